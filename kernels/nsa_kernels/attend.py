@@ -1,0 +1,206 @@
+"""The attention loop. Prefill, decode and attention over selected blocks all run it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .addressing import (
+    Context,
+    Rows,
+    cache_pointers,
+    load_tile,
+    pages_of,
+    row_pointers,
+    rows,
+    scaled,
+    store_tile,
+)
+from .configs import Tile
+from .merge import Partials, merge, store_partial
+from .sketch import BLOCK
+from .softmax import FLOOR, LOG2_E, Logits, Softmax, absorb, finish, per_head, soft_capped
+from .topk import Selection
+from .worklist import WorkList, chunk_range, item_rows, load_item
+
+
+class _Queries(NamedTuple):
+    tile: tl.tensor  # [rows, dim]
+    factor: tl.tensor  # from q . k to a base-2 logit
+    head: tl.tensor  # [rows]
+    position: tl.tensor  # [rows]
+    first: tl.tensor  # [rows] the first key that each sees
+    last: tl.tensor  # [rows] and the last
+
+
+class _Sequence(NamedTuple):
+    """The keys that one program walks: a request's, or its selected blocks laid end to end."""
+
+    table: tl.tensor  # pages; or if `selected`, blocks by their number in the cache
+    selected: tl.tensor
+    blocks: tl.tensor  # if `selected`, the same blocks by their number in the request
+    kv_head: tl.tensor
+    begin: tl.tensor  # no key outside [begin, end) may be read
+    end: tl.tensor
+
+
+@triton.jit
+def _either(condition: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """One of two pointers. The AMD backend of Triton 3.6 can only choose between integers."""
+    return tl.where(condition, first.to(tl.int64), second.to(tl.int64)).to(first.dtype)
+
+
+@triton.jit
+def _locate(sequence: _Sequence, key: tl.tensor, live: tl.tensor, PAGE: tl.constexpr) -> tuple:
+    """The page that holds `key`, and the token within it."""
+    index, token = key // PAGE, key % PAGE
+    if sequence.selected is not None and PAGE != BLOCK:
+        index = tl.where(sequence.selected, key // BLOCK, index)
+    if live is None:
+        page = tl.load(sequence.table + index)
+    else:
+        page = tl.load(sequence.table + index, live, other=0)
+    if sequence.selected is not None and PAGE != BLOCK:
+        token = tl.where(sequence.selected, page % (PAGE // BLOCK) * BLOCK + key % BLOCK, token)
+        page = tl.where(sequence.selected, page // (PAGE // BLOCK), page)
+    return page, token
+
+
+@triton.jit
+def _attend_tile(
+    state: Softmax,
+    queries: _Queries,
+    sequence: _Sequence,
+    context: Context,
+    logits: Logits,
+    start: tl.tensor,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> Softmax:
+    """Absorb `KEYS` keys from `start`. Unless `MASKED`, every row sees every one of them."""
+    PAGE: tl.constexpr = context.k.page_size
+    key = start + tl.arange(0, KEYS)
+    live = (key >= sequence.begin) & (key < sequence.end) if MASKED else None
+    if PAGE % KEYS == 0 and (sequence.selected is None or KEYS <= BLOCK):
+        page, token = _locate(sequence, start, None, PAGE)
+        token = tl.multiple_of(token, KEYS) + tl.arange(0, KEYS)
+    else:
+        page, token = _locate(sequence, key, live, PAGE)
+        page = page[:, None]
+    k = load_tile(cache_pointers(context.k, page, token, sequence.kv_head), live, context.k)
+    scores = tl.dot(queries.tile, k.to(queries.tile.dtype).T, input_precision="ieee")
+
+    factor = queries.factor
+    if logits.softcap is not None:
+        scores, factor = soft_capped(scores * factor, logits.softcap), 1.0
+    if logits.alibi_slopes is not None:
+        position = key
+        if sequence.selected is not None:
+            listed = sequence.selected & (key < sequence.end)
+            block = tl.load(sequence.blocks + key // BLOCK, listed, other=key // BLOCK)
+            position = block * BLOCK + key % BLOCK
+        distance = queries.position[:, None] - position[None, :]
+        slope = per_head(logits.alibi_slopes, queries.head)
+        scores, factor = scores * factor - slope[:, None] * distance, 1.0
+    if MASKED:
+        seen = key[None, :] <= queries.last[:, None]
+        if context.window > 0:
+            seen &= key[None, :] >= queries.first[:, None]
+        scores = tl.where(seen, scores, -float("inf"))
+
+    v_pointers = cache_pointers(context.v, page, token, sequence.kv_head)
+    v = load_tile(v_pointers, live, context.v)
+    return absorb(state, scores, factor, v.to(queries.tile.dtype))
+
+
+@triton.jit
+def attend_kernel(
+    out: Rows,
+    partials: Partials,
+    q: Rows,
+    context: Context,
+    logits: Logits,
+    selection: Selection,
+    work: WorkList,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    PEEL: tl.constexpr,
+) -> None:
+    """One program runs one item for one KV head: softmax(q k) v over its chunk of the keys.
+
+    It reads only keys that one of its rows sees, so the rest of the cache may hold anything.
+    """
+    # With the head changing fastest, programs that share K/V meet on one die of an AMD GPU.
+    index, kv_head = tl.program_id(0) // context.k.heads, tl.program_id(0) % context.k.heads
+    item = load_item(work.items, index)
+    if index >= tl.load(work.counts):
+        return
+
+    lane = tl.arange(0, ROWS)
+    token, head, position = item_rows(item, lane, kv_head, GROUP)
+    table = pages_of(context, item.request)
+    first, last, selected, blocks = position * 0, position, None, None
+    if context.window > 0:
+        first = tl.maximum(position - context.window + 1, 0)
+    if selection is not None:
+        selected = item.selection >= 0
+        listed_at = (item.selection * context.k.heads + kv_head) * selection.count
+        blocks = selection.blocks + listed_at
+        table = _either(selected, selection.cache_blocks + listed_at, table)
+        last = tl.where(selected, position % BLOCK + (selection.count - 1) * BLOCK, last)
+    sequence = _Sequence(table, selected, blocks, kv_head, tl.min(first), tl.max(last) + 1)
+
+    q_tile = load_tile(row_pointers(q, token, head, context.k.padded_dim), None, context.k)
+    queries = _Queries(
+        q_tile, scaled(logits.scale * LOG2_E, context.k), head, position, first, last
+    )
+
+    peak, mass = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
+    if logits.sinks is not None:
+        if item.chunk == 0:
+            peak, mass = tl.maximum(per_head(logits.sinks, head), FLOOR), mass + 1
+    state = Softmax(peak, mass, tl.zeros([ROWS, context.v.padded_dim], tl.float32))
+
+    # Tiles [inner, outer) need no mask. Without PEEL, that range is left empty.
+    begin, end = chunk_range(item, sequence.begin // KEYS, tl.cdiv(sequence.end, KEYS))
+    inner, outer = begin, begin
+    if PEEL:
+        inner = tl.minimum(tl.maximum(tl.cdiv(tl.max(first), KEYS), begin), end)
+        outer = tl.minimum(tl.maximum((tl.min(last) + 1) // KEYS, inner), end)
+        for tile in range(inner, outer):
+            start = tile * KEYS
+            state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, False)
+    for edge in range(begin, end - (outer - inner)):
+        start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
+        state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, True)
+
+    result, log_mass = finish(state)
+    result, live = scaled(result, context.v), lane < item.rows
+    if item.chunks == 1:
+        store_tile(row_pointers(out, token, head, context.v.padded_dim), result, live, context.v)
+    else:
+        store_partial(partials, item.partial * context.k.heads + kv_head, result, log_mass, live)
+
+
+def attend(
+    out: torch.Tensor,
+    q: torch.Tensor,
+    context: Context,
+    logits: Logits,
+    selection: Selection | None,
+    work: WorkList,
+    partials: Partials,
+    tile: Tile,
+) -> None:
+    """Run a work list, and merge the jobs that it split."""
+    kv_heads = context.k.heads.value
+    group = q.shape[1] // kv_heads
+    out_rows = rows(out)
+    attend_kernel[(work.items.shape[0] * kv_heads,)](
+        *(out_rows, partials, rows(q), context, logits, selection, work),
+        *(group, tile.rows, tile.keys, tile.peel),
+        **tile.launch_options,
+    )
+    merge(out_rows, partials, context.v, work, group, tile.rows)

@@ -1,0 +1,59 @@
+"""The online softmax that prefill, decode and selection share. Logits are in base 2."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# Stands for minus infinity in a running maximum, so that a row with no key yet makes no NaN.
+FLOOR = tl.constexpr(-1e30)
+
+
+class Logits(NamedTuple):
+    """What turns q . k into a logit. Options that are off are None."""
+
+    scale: float
+    softcap: float | None
+    alibi_slopes: tl.tensor  # [heads]
+    sinks: tl.tensor  # [heads]: one more logit in each softmax, with a value of zero
+
+
+class Softmax(NamedTuple):
+    peak: tl.tensor  # [rows] the largest logit so far
+    mass: tl.tensor  # [rows] the sum of 2 ** (logit - peak)
+    total: tl.tensor  # [rows, dim] the values, weighted likewise
+
+
+@triton.jit
+def per_head(values: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Each head's entry, from natural logits to base 2."""
+    return tl.load(values + head).to(tl.float32) * LOG2_E
+
+
+@triton.jit
+def soft_capped(logits: tl.tensor, softcap: float) -> tl.tensor:
+    """cap * tanh(logits / cap), with the logits and the result in base 2."""
+    cap = softcap * LOG2_E
+    return cap - 2 * cap / (tl.exp2(logits * (2 / softcap)) + 1)
+
+
+@triton.jit
+def absorb(state: Softmax, scores: tl.tensor, factor: tl.tensor, values: tl.tensor) -> Softmax:
+    """Add a tile of keys, whose logits are `scores` times a positive `factor`.
+
+    No exponent is positive, so the bare hardware exp2 needs no range guard.
+    """
+    peak = tl.maximum(state.peak, tl.max(scores, 1) * factor)
+    weights = tl.exp2(scores * factor - peak[:, None])
+    decay = tl.exp2(state.peak - peak)
+    total = state.total * decay[:, None]
+    total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+    return Softmax(peak, state.mass * decay + tl.sum(weights, 1), total)
+
+
+@triton.jit
+def finish(state: Softmax) -> tuple:
+    """The output and its log-sum-exp. A row that saw no key gives zeros and `FLOOR`."""
+    mass = tl.where(state.mass == 0, 1.0, state.mass)
+    return state.total * (1 / mass)[:, None], state.peak + tl.log2(mass)

@@ -1,0 +1,177 @@
+"""Choose each query's blocks from their estimated logits, with no sort."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .addressing import Context, pages_of
+from .sketch import BLOCK
+from .softmax import FLOOR
+from .worklist import WorkList, item_rows, load_item
+
+
+class Selection(NamedTuple):
+    """The chosen blocks, [queries, kv_heads, count] int32, in ascending order of position."""
+
+    blocks: tl.tensor  # by their number in the request
+    cache_blocks: tl.tensor  # by their number in the cache: the first slot over the block size
+    count: tl.constexpr
+    sink_blocks: tl.constexpr  # the first blocks, always kept
+    local: tl.constexpr  # the blocks that hold this many last tokens are always kept
+
+
+class Estimates(NamedTuple):
+    """Scratch: the largest estimated logit of each block, [queries, heads, blocks] float32.
+
+    A batch with more queries than it holds is scored in several rounds.
+    """
+
+    base: tl.tensor
+    blocks: int
+
+
+@triton.jit
+def candidates_end(position: tl.tensor, selection: Selection) -> tl.tensor:
+    """Blocks from the sink up to this one compete. All of them are complete."""
+    return (position + 1 - selection.local) // BLOCK
+
+
+@triton.jit
+def _load_logits(
+    rows: tl.tensor, block: tl.tensor, begin: tl.constexpr, end: tl.tensor
+) -> tl.tensor:
+    competes = (block >= begin) & (block < end)
+    return tl.load(rows[:, None] + block[None, :], competes[None, :], other=-float("inf"))
+
+
+@triton.jit
+def _score(
+    scores: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    begin: tl.constexpr,
+    end: tl.tensor,
+    STEP: tl.constexpr,
+) -> None:
+    """Store the sum over the `live` rows of each one's softmax over the blocks [begin, end)."""
+    peak = tl.full(rows.shape, FLOOR, tl.float32)
+    mass = tl.zeros(rows.shape, tl.float32)
+    for first in range(0, end, STEP):
+        logits = _load_logits(rows, first + tl.arange(0, STEP), begin, end)
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        mass = mass * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
+        peak = new_peak
+    share = tl.where(live, 1 / mass, 0.0)
+    for first in range(0, end, STEP):
+        block = first + tl.arange(0, STEP)
+        logits = _load_logits(rows, block, begin, end)
+        score = tl.sum(tl.exp2(logits - peak[:, None]) * share[:, None], 0)
+        tl.debug_barrier()  # `scores` may be one of the rows
+        tl.store(scores + block, score, block < end)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _ranks(scores: tl.tensor, block: tl.tensor, begin: tl.constexpr, end: tl.tensor) -> tl.tensor:
+    """Integers in the order of the scores, and -1 outside [begin, end). Even a NaN has one."""
+    competes = (block >= begin) & (block < end)
+    bits = tl.load(scores + block, competes).to(tl.int32, bitcast=True)
+    return tl.where(competes, bits & 0x7FFFFFFF, -1)
+
+
+@triton.jit
+def _cutoff(
+    scores: tl.tensor, wanted: tl.tensor, begin: tl.constexpr, end: tl.tensor, STEP: tl.constexpr
+) -> tuple:
+    """A rank, found bit by bit, and how many blocks of just that rank complete the `wanted`."""
+    lane = tl.arange(0, STEP)
+    first_ranks = _ranks(scores, lane, begin, end)
+    cutoff, above, bit = 0, 0, 1 << 30
+    while bit > 0:
+        trial = cutoff + bit
+        reached = (first_ranks >= trial).to(tl.int32)
+        for first in range(STEP, end, STEP):
+            reached += _ranks(scores, first + lane, begin, end) >= trial
+        count = tl.sum(reached)
+        bit >>= 1
+        if count == wanted:
+            cutoff, above, bit = trial - 1, count, bit * 0
+        elif count > wanted:
+            cutoff = trial
+        else:
+            above = count
+    return cutoff, wanted - above
+
+
+@triton.jit(do_not_specialize=["first_query"])
+def topk_kernel(
+    selection: Selection,
+    estimates: Estimates,
+    context: Context,
+    work: WorkList,
+    first_query: int,
+    sparse_count: tl.tensor,
+    GROUP: tl.constexpr,
+    LANES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """One program lists the blocks of one query and KV head: the forced ones and the best others.
+
+    On a tie the lower block wins. The list is always full, whatever the scores hold.
+    """
+    query, kv_head, kv_heads = first_query + tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    item = load_item(work.finishers, query)
+    if query >= tl.load(work.counts + 1):
+        return
+    _, _, position = item_rows(item, 0, kv_head, GROUP)
+    BEGIN: tl.constexpr = selection.sink_blocks
+    end, blocks = candidates_end(position, selection), position // BLOCK + 1
+
+    scores = estimates.base + (tl.program_id(0) * kv_heads + kv_head) * GROUP * estimates.blocks
+    member = tl.arange(0, LANES)
+    rows = scores + tl.minimum(member, GROUP - 1) * estimates.blocks
+    _score(scores, rows, member < GROUP, BEGIN, end, STEP // LANES * min(LANES, 4))
+    forced = blocks - end + BEGIN
+    cutoff, ties = _cutoff(scores, -forced + selection.count, BEGIN, end, STEP)
+
+    PAGE_BLOCKS: tl.constexpr = context.k.page_size // BLOCK
+    table = pages_of(context, item.request)
+    listed = (query * kv_heads + kv_head) * selection.count
+    for first in range(0, blocks, STEP):
+        block = first + tl.arange(0, STEP)
+        page = tl.load(table + block // PAGE_BLOCKS, block < blocks)
+        rank = _ranks(scores, block, BEGIN, end)
+        tied = (rank == cutoff).to(tl.int32)
+        kept = (rank < 0) | (rank > cutoff) | ((rank == cutoff) & (tl.cumsum(tied) <= ties))
+        kept = (kept & (block < blocks)).to(tl.int32)
+        at = listed + tl.cumsum(kept) - 1
+        cache_block = page * PAGE_BLOCKS + block % PAGE_BLOCKS
+        tl.store(selection.blocks + at, block, kept > 0)
+        tl.store(selection.cache_blocks + at, cache_block, kept > 0)
+        listed += tl.sum(kept)
+        ties -= tl.sum(tied)
+
+    if sparse_count is not None:
+        if kv_head == 0:
+            tl.atomic_add(sparse_count, 1, sem="relaxed")
+
+
+def topk(
+    selection: Selection,
+    estimates: Estimates,
+    context: Context,
+    work: WorkList,
+    queries: range,
+    group: int,
+    sparse_count: torch.Tensor | None,
+) -> None:
+    topk_kernel[len(queries), context.k.heads.value](
+        *(selection, estimates, context, work, queries.start, sparse_count),
+        *(group, triton.next_power_of_2(group), STEP),
+        num_warps=WARPS,
+    )
+
+
+STEP, WARPS = 2048, 8

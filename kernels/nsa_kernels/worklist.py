@@ -1,0 +1,232 @@
+"""Cut a batch into work items, on the device, from its live lengths.
+
+A request's queries times its GQA group are its *rows*. A *job* is one tile of those rows. When
+there are too few jobs to fill the GPU, each job's keys are cut into *chunks*, in proportion to
+its length. An *item* is one chunk of one job, and one program per KV head runs it.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+UNBOUNDED = 2**31 - 1
+_UNBOUNDED = tl.constexpr(UNBOUNDED)
+
+# The stages that take a work list.
+PREFILL = tl.constexpr(0)  # attention for long runs of queries
+DECODE = tl.constexpr(1)  # attention for short runs, and for every query that selects
+SCAN = tl.constexpr(2)  # block scoring, for queries that select
+
+_STEP = tl.constexpr(256)
+
+
+class Item(NamedTuple):
+    request: tl.tensor
+    query_start: tl.tensor  # the request's first token in q
+    query_len: tl.tensor
+    seq_len: tl.tensor
+    first_row: tl.tensor  # counted within the request
+    rows: tl.tensor
+    chunk: tl.tensor
+    chunks: tl.tensor
+    partial: tl.tensor  # where a chunk leaves its result, when there are several
+    selection: tl.tensor  # the query's index among those that select, or -1
+
+
+_FIELDS = tl.constexpr(len(Item._fields))
+
+
+class WorkList(NamedTuple):
+    items: tl.tensor  # [capacity, fields] int32
+    # What the next kernel finishes: the first item of each job that has chunks to merge, or in a
+    # scan, of each query that selects.
+    finishers: tl.tensor
+    counts: tl.tensor  # [2] int32: how many of each are in use
+
+
+class Batch(NamedTuple):
+    query_start: tl.tensor
+    seq_lens: tl.tensor
+    generating: tl.tensor  # [requests] bool, or None for all
+
+
+class Cut(NamedTuple):
+    """How one stage cuts its requests."""
+
+    stage: int
+    group: int
+    rows: int  # of a job
+    keys: int  # of a tile
+    reach: int  # the most keys that one exact job can see
+    budget: int  # the keys that a query which selects attends to
+    selects_from: int  # the shortest context that selects, or 0 if none does
+    target: int  # items to aim for; chunks of jobs that are split never number more
+
+
+class _Share(NamedTuple):
+    """What one request, or each of a vector of them, brings to a stage."""
+
+    query_start: tl.tensor
+    query_len: tl.tensor
+    seq_len: tl.tensor
+    selecting: tl.tensor  # how many of its last queries select
+    span: tl.tensor  # rows that may share a job: all, or one query's if it selects
+    jobs: tl.tensor
+    tiles: tl.tensor  # of its longest job
+
+
+@triton.jit
+def _share(batch: Batch, request: tl.tensor, sizes: tl.tuple, CUT: tl.constexpr) -> _Share:
+    """Tokens past the last request count as one more request, with no keys."""
+    requests, tokens, short_len, generating_len = sizes
+    real = request < requests
+    start = tl.load(batch.query_start + request, request <= requests, other=tokens)
+    query_len = tl.load(batch.query_start + request + 1, real, other=tokens) - start
+    seq_len = tl.load(batch.seq_lens + request, real, other=0)
+
+    selecting = query_len * 0
+    if CUT.selects_from > 0:
+        generating = query_len <= generating_len
+        if batch.generating is not None:
+            generating &= tl.load(batch.generating + request, real, other=0) != 0
+        long_enough = tl.maximum(seq_len - CUT.selects_from + 1, 0)
+        selecting = tl.where(generating, tl.minimum(long_enough, query_len), 0)
+    selects = selecting > 0
+    short = selects | (tl.where(real, query_len, _UNBOUNDED) <= short_len)
+
+    if CUT.stage == SCAN:
+        taken, keys = selects, seq_len
+    else:
+        taken = short if CUT.stage == DECODE else ~short
+        keys = tl.where(selects, CUT.budget, tl.minimum(seq_len, CUT.reach))
+    span = tl.where(selects, 1, query_len) * CUT.group
+    jobs = tl.where(selects, query_len, 1) * tl.cdiv(span, CUT.rows)
+    jobs = tl.where(taken, jobs, 0)
+    return _Share(start, query_len, seq_len, selecting, span, jobs, tl.cdiv(keys, CUT.keys))
+
+
+@triton.jit
+def _store_items(table: tl.tensor, index: tl.tensor, item: Item, mask: tl.tensor) -> None:
+    for field in tl.static_range(_FIELDS):
+        tl.store(table + index * _FIELDS + field, item[field], mask)
+
+
+@triton.jit
+def load_item(table: tl.tensor, index: tl.tensor) -> Item:
+    at = table + index * _FIELDS
+    return Item(
+        tl.load(at),
+        tl.load(at + 1),
+        tl.load(at + 2),
+        tl.load(at + 3),
+        tl.load(at + 4),
+        tl.load(at + 5),
+        tl.load(at + 6),
+        tl.load(at + 7),
+        tl.load(at + 8),
+        tl.load(at + 9),
+    )
+
+
+@triton.jit
+def item_rows(item: Item, lane: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr) -> tuple:
+    """The token in q, head and position of the item's rows. Spare lanes repeat the last row."""
+    row = item.first_row + tl.minimum(lane, item.rows - 1)
+    query = row // GROUP
+    position = item.seq_len - item.query_len + query
+    return item.query_start + query, kv_head * GROUP + row % GROUP, position
+
+
+@triton.jit
+def chunk_range(item: Item, begin: tl.tensor, end: tl.tensor) -> tuple:
+    """The item's even part of the tiles [begin, end)."""
+    tiles = tl.maximum(end - begin, 0)
+    first = begin + tiles * item.chunk // item.chunks
+    return first, begin + tiles * (item.chunk + 1) // item.chunks
+
+
+@triton.jit(do_not_specialize=["requests", "tokens", "short_len", "generating_len"])
+def plan_kernel(
+    work: WorkList,
+    batch: Batch,
+    requests: int,
+    tokens: int,
+    short_len: int,
+    generating_len: int,
+    CUT: tl.constexpr,
+) -> None:
+    """One program lists one request's items, after those of the requests before it.
+
+    Every program derives the same chunk size from the whole batch, so none waits for another.
+    """
+    request = tl.program_id(0)
+    sizes = (requests, tokens, short_len, generating_len)
+    lane = tl.arange(0, _STEP)
+
+    load = tl.zeros([_STEP], tl.int64)
+    for first in range(0, requests, _STEP):
+        other = _share(batch, first + lane, sizes, CUT)
+        load += other.jobs.to(tl.int64) * other.tiles
+    chunk_tiles = tl.minimum(tl.cdiv(tl.sum(load), CUT.target), _UNBOUNDED).to(tl.int32)
+    chunk_tiles = tl.maximum(chunk_tiles, 2)
+
+    first_item, first_partial, first_merge, first_selection = 0, 0, 0, 0
+    for first in range(0, request, _STEP):
+        other = _share(batch, first + lane, sizes, CUT)
+        before = first + lane < request
+        other_chunks = tl.maximum(other.tiles // chunk_tiles, 1)
+        split_jobs = tl.where(before & (other_chunks > 1), other.jobs, 0)
+        first_item += tl.sum(tl.where(before, other.jobs * other_chunks, 0))
+        first_partial += tl.sum(split_jobs * other_chunks)
+        first_merge += tl.sum(split_jobs)
+        first_selection += tl.sum(tl.where(before, other.selecting, 0))
+
+    own = _share(batch, request, sizes, CUT)
+    chunks = tl.maximum(own.tiles // chunk_tiles, 1)
+    jobs_per_span = tl.maximum(tl.cdiv(own.span, CUT.rows), 1)
+    for first in range(0, own.jobs * chunks, _STEP):
+        index = first + lane
+        live, chunk = index < own.jobs * chunks, index % chunks
+        job = own.jobs - 1 - index // chunks  # the last queries see most keys, so they start first
+        span, offset = job // jobs_per_span, job % jobs_per_span * CUT.rows
+        nth = span - (own.query_len - own.selecting)
+        selection = tl.where((own.selecting > 0) & (nth >= 0), first_selection + nth, -1)
+        item = Item(
+            request,
+            own.query_start,
+            own.query_len,
+            own.seq_len,
+            span * own.span + offset,
+            tl.minimum(own.span - offset, CUT.rows),
+            chunk,
+            chunks,
+            first_partial + index,
+            selection,
+        )
+        _store_items(work.items, first_item + index, item, live)
+        live &= chunk == 0
+        if CUT.stage == SCAN:
+            _store_items(work.finishers, selection, item, live & (offset == 0) & (selection >= 0))
+        else:
+            _store_items(work.finishers, first_merge + job, item, live & (chunks > 1))
+
+    if request == requests:
+        tl.store(work.counts, first_item + own.jobs)
+        tl.store(work.counts + 1, first_selection if CUT.stage == SCAN else first_merge)
+
+
+def plan(
+    batch: Batch, tokens: int, cut: Cut, max_jobs: int, short_len: int, generating_len: int
+) -> WorkList:
+    """List one stage's items. The host supplies a bound on the jobs, and reads nothing back.
+
+    Runs of at most `short_len` queries go to `DECODE`. Only runs of at most `generating_len` select.
+    """
+    requests, device = batch.seq_lens.shape[0], batch.seq_lens.device
+    finishers = max_jobs if cut.stage == SCAN else min(max_jobs, cut.target // 2)
+    shapes = (max_jobs + cut.target, _FIELDS.value), (finishers, _FIELDS.value), (2,)
+    work = WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
+    plan_kernel[(requests + 1,)](work, batch, requests, tokens, short_len, generating_len, cut)
+    return work

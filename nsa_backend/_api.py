@@ -1,0 +1,151 @@
+"""The public functions."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import torch
+
+from nsa_kernels.softmax import Logits
+
+from . import _checks, _dispatch
+from ._cache import FLOAT_DTYPES, PagedKVCache
+from ._checks import check_tensor
+from ._config import SparseConfig, require_count
+from ._step import GENERATING_LEN, Step
+
+
+def _on(device: torch.device) -> AbstractContextManager:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+    """Store new keys and values, and summarise each block whose last slot is among them.
+
+    Args:
+        k: [tokens, kv_heads, head_dim], with any strides.
+        v: [tokens, kv_heads, v_head_dim], likewise.
+        slots: [tokens] int32 or int64: page * page_size + offset. Slot -1 is skipped.
+    """
+    shape = ["tokens", cache.kv_heads, cache.head_dim]
+    check_tensor("k", k, shape, _checks.token_dtypes(cache), cache.device)
+    check_tensor("v", v, [len(k), cache.kv_heads, cache.v_head_dim], [k.dtype], cache.device)
+    _checks.check_slots(slots, cache, len(k))
+    _checks.check_runnable(k.dtype, cache.dtype, cache.device)
+    if len(slots):
+        with _on(cache.device):
+            _dispatch.store(cache, k, v, slots)
+
+
+def refresh_summaries(cache: PagedKVCache, slots: torch.Tensor) -> None:
+    """Summarise each block whose last slot is in `slots`, after other code wrote its keys."""
+    if cache.summaries is None:
+        raise ValueError("this cache has no summaries: allocate it with sparse=SparseConfig(...)")
+    _checks.check_slots(slots, cache, "tokens")
+    _checks.check_runnable(cache.dtype, cache.dtype, cache.device)
+    if len(slots):
+        with _on(cache.device):
+            _dispatch.summarise(cache, slots)
+
+
+def paged_attention(
+    q: torch.Tensor,
+    cache: PagedKVCache,
+    block_table: torch.Tensor,
+    query_start: torch.Tensor,
+    seq_lens: torch.Tensor,
+    max_query_len: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    sparse: SparseConfig | None = None,
+    *,
+    generating: torch.Tensor | None = None,
+    sparse_count: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Causal attention over a paged cache that already holds the new tokens.
+
+    Args:
+        q: [tokens, heads, head_dim]. Each request's queries are its last positions.
+        block_table: [requests, max_pages] int32.
+        query_start: [requests + 1] int32: where each request's queries start in `q`.
+        seq_lens: [requests] int32, the new tokens included.
+        max_query_len: A bound on one request's queries. With it, the call makes no host sync and
+            can be captured in a graph, but cannot check lengths and pages that are on a GPU.
+        scale: The factor on q . k; by default head_dim ** -0.5.
+        window: How many keys a query sees, its own included.
+        softcap: Logits become softcap * tanh(logit / softcap).
+        sinks: [heads]: one more logit in each softmax, with a value of zero.
+        alibi_slopes: [heads]: a logit loses its slope times the distance to the key.
+        sparse: Select blocks for the requests that are generating. The cache must have summaries.
+        generating: [requests] bool. By default, requests of at most 8 queries are generating.
+        sparse_count: One int64 element, to which the call adds the queries that selected.
+        out: Where to put the result.
+
+    Returns:
+        [tokens, heads, v_head_dim]. Rows of a request of length 0, or of no request, are zero.
+    """
+    device = cache.device
+    check_tensor("q", q, ["tokens", "heads", cache.head_dim], _checks.token_dtypes(cache), device)
+    _checks.check_runnable(q.dtype, cache.dtype, device)
+    tokens, heads, _ = q.shape
+    if heads == 0 or heads % cache.kv_heads:
+        raise ValueError(f"q's {heads} heads are not a multiple of the cache's {cache.kv_heads}")
+    shape = (tokens, heads, cache.v_head_dim)
+    out = q.new_empty(shape) if out is None else out
+    check_tensor("out", out, shape, [q.dtype], device)
+    logits = _checked_logits(q, scale, softcap, alibi_slopes, sinks)
+
+    step = Step(block_table, query_start, seq_lens, 0, window, sparse, generating)
+    _check_options(step, cache, sparse_count)
+    _checks.check_batch_tensors(step, cache)
+    if max_query_len is None:
+        max_query_len = _checks.check_batch_values(step, cache, tokens)
+    else:
+        require_count("max_query_len", max_query_len, 0)
+        if device.type == "cpu" and _checks.check_batch_values(step, cache, tokens) > max_query_len:
+            raise ValueError(f"a request has more queries than max_query_len={max_query_len}")
+    if max_query_len == 0 or tokens == 0 or len(seq_lens) == 0:
+        return out.zero_()
+
+    any_length = sparse is not None and generating is not None
+    generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
+    step = replace(step, max_query_len=max_query_len, generating_len=generating_len)
+    with _on(device):
+        _dispatch.make_plan(step, q, cache).run(out, q, cache, logits, sparse_count)
+    return out
+
+
+def _checked_logits(
+    q: torch.Tensor,
+    scale: float | None,
+    softcap: float | None,
+    alibi_slopes: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+) -> Logits:
+    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
+    _checks.check_positive("scale", scale)
+    if softcap is not None:
+        _checks.check_positive("softcap", softcap := float(softcap))
+    for name, per_head in ("alibi_slopes", alibi_slopes), ("sinks", sinks):
+        if per_head is not None:
+            check_tensor(name, per_head, [q.shape[1]], FLOAT_DTYPES, q.device, dense_rows=True)
+    return Logits(scale, softcap, alibi_slopes, sinks)
+
+
+def _check_options(step: Step, cache: PagedKVCache, sparse_count: torch.Tensor | None) -> None:
+    if step.window is not None:
+        require_count("window", step.window, 1)
+    if sparse_count is not None:
+        check_tensor("sparse_count", sparse_count.view(-1), [1], [torch.int64], cache.device)
+    if step.sparse is None:
+        return
+    if not isinstance(step.sparse, SparseConfig):
+        raise TypeError(f"sparse must be a SparseConfig, not {type(step.sparse).__name__}")
+    if cache.summaries is None:
+        raise ValueError("selection needs summaries: allocate the cache with sparse=SparseConfig()")
+    if step.window is not None:
+        raise ValueError("a windowed layer is always exact: pass window or sparse, not both")

@@ -1,0 +1,108 @@
+"""Checks that the public functions make before any launch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from nsa_kernels.configs import gpu_of
+
+from ._cache import FLOAT_DTYPES, FP8_DTYPES, PagedKVCache
+from ._step import Step, runs_kernels
+
+MAX_CONTEXT = 1 << 24
+"""The most tokens that a row of the block table may address."""
+
+
+def check_tensor(
+    name: str,
+    tensor: torch.Tensor,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+    *,
+    dense_rows: bool = False,
+) -> None:
+    """A word in `shape` stands for any size."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.ndim != len(shape) or any(
+        not isinstance(want, str) and want != size
+        for want, size in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ValueError(f"{name} must be [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the cache is on {device}")
+    if dense_rows and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+        raise ValueError(f"the last axis of {name} must be contiguous")
+
+
+def check_positive(name: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+
+
+def token_dtypes(cache: PagedKVCache) -> Sequence[torch.dtype]:
+    """The dtypes that q, and new keys and values, may have."""
+    return FLOAT_DTYPES if cache.dtype in FP8_DTYPES else (cache.dtype,)
+
+
+def check_runnable(dtype: torch.dtype, cache_dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse the dtypes that the kernels would get wrong on this device."""
+    if not runs_kernels(device):
+        return
+    if device.type == "cpu":
+        if dtype == torch.bfloat16:
+            raise ValueError(
+                "Triton's interpreter computes bfloat16 wrongly: use float16 or float32"
+            )
+    elif cache_dtype in FP8_DTYPES and cache_dtype not in (gpu := gpu_of(device)).fp8_dtypes:
+        native = " or ".join(map(str, gpu.fp8_dtypes)) or "a 16-bit cache"
+        raise ValueError(f"{gpu.arch} does not compute in {cache_dtype}: use {native}")
+
+
+def check_slots(slots: torch.Tensor, cache: PagedKVCache, tokens: int | str) -> None:
+    check_tensor(
+        "slots", slots, [tokens], (torch.int32, torch.int64), cache.device, dense_rows=True
+    )
+    capacity = cache.pages * cache.page_size
+    if slots.device.type == "cpu" and (slots >= capacity).any():
+        raise ValueError(f"slot {int(slots.max())} is outside the cache's {capacity} slots")
+
+
+def check_batch_tensors(step: Step, cache: PagedKVCache) -> None:
+    table, device = step.block_table, cache.device
+    check_tensor(
+        "block_table", table, ["requests", "max_pages"], [torch.int32], device, dense_rows=True
+    )
+    requests = table.shape[0]
+    for name, tensor, size, dtype in (
+        ("query_start", step.query_start, requests + 1, torch.int32),
+        ("seq_lens", step.seq_lens, requests, torch.int32),
+        ("generating", step.generating, requests, torch.bool),
+    ):
+        if tensor is not None:
+            check_tensor(name, tensor, [size], [dtype], device, dense_rows=True)
+    if (reach := table.shape[1] * cache.page_size) > MAX_CONTEXT:
+        raise ValueError(f"block_table addresses {reach} tokens; the limit is {MAX_CONTEXT}")
+
+
+def check_batch_values(step: Step, cache: PagedKVCache, tokens: int) -> int:
+    """Check the lengths and the pages in use, and give the longest query. This syncs with a GPU."""
+    starts, seq_lens, table = step.query_start.cpu(), step.seq_lens.cpu(), step.block_table.cpu()
+    query_lens = starts.diff()
+    if starts[0] != 0 or starts[-1] > tokens or (query_lens < 0).any():
+        raise ValueError(f"query_start must rise from 0 to at most the {tokens} tokens of q")
+    if ((seq_lens != 0) & (seq_lens < query_lens)).any():
+        raise ValueError("seq_lens must count each request's new tokens too, or be 0 for padding")
+    if (seq_lens > (reach := table.shape[1] * cache.page_size)).any():
+        raise ValueError(f"seq_lens has {int(seq_lens.max())}, but block_table addresses {reach}")
+    page_start = torch.arange(table.shape[1]) * cache.page_size
+    read = (page_start < seq_lens[:, None]) & (query_lens[:, None] > 0)
+    if step.window is not None:
+        read &= page_start + cache.page_size > (seq_lens - query_lens + 1 - step.window)[:, None]
+    if len(outside := table[read & ((table < 0) | (table >= cache.pages))]):
+        raise ValueError(f"block_table names page {int(outside[0])}; the cache has {cache.pages}")
+    return max(query_lens.tolist(), default=0)

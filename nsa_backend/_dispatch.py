@@ -1,0 +1,33 @@
+"""The operations, on whichever path their tensors call for. Arguments are already checked."""
+
+import torch
+
+from nsa_kernels import sketch, write
+
+from . import _torch_path
+from ._cache import PagedKVCache
+from ._kernel_path import KernelPlan
+from ._step import Step, runs_kernels
+
+Plan = KernelPlan | _torch_path.TorchPlan
+
+
+def make_plan(step: Step, q: torch.Tensor, cache: PagedKVCache) -> Plan:
+    return KernelPlan(step, q, cache) if runs_kernels(q.device) else _torch_path.TorchPlan(step)
+
+
+def summarise(cache: PagedKVCache, slots: torch.Tensor) -> None:
+    if runs_kernels(cache.device):
+        sketch.summarise(cache._sketches, cache._paged[0], slots)
+    else:
+        _torch_path.summarise(cache, slots)
+
+
+def store(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+    """Write one token for each slot, then summarise the blocks that this completed."""
+    if runs_kernels(cache.device):
+        write.write(*cache._paged, k, v, slots)
+    else:
+        _torch_path.write(cache, k[: len(slots)], v[: len(slots)], slots)
+    if cache.summaries is not None:
+        summarise(cache, slots)

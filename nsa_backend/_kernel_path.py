@@ -1,0 +1,176 @@
+"""The Triton path: plan a step once, then launch its stages for each layer."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from nsa_kernels import configs, worklist
+from nsa_kernels.attend import Context, attend
+from nsa_kernels.configs import Gpu, Shape, Tile
+from nsa_kernels.merge import Partials
+from nsa_kernels.scan import scan
+from nsa_kernels.softmax import Logits
+from nsa_kernels.topk import Estimates, Selection, topk
+from nsa_kernels.worklist import DECODE, PREFILL, SCAN, UNBOUNDED, Batch, Cut, WorkList
+
+from ._cache import PagedKVCache
+from ._config import BLOCK_SIZE, SparseConfig
+from ._step import Step
+
+ESTIMATE_BYTES = 64 << 20
+"""The cap on the scratch for block scores, unless a single query needs more."""
+
+
+class _Stage(NamedTuple):
+    tile: Tile
+    work: WorkList
+
+
+def _target(gpu: Gpu, tile: Tile, kv_heads: int) -> int:
+    """How many items fill the GPU."""
+    return max(2, gpu.units * tile.per_unit // kv_heads)
+
+
+def _partial_rows(gpu: Gpu, tile: Tile, kv_heads: int) -> int:
+    return _target(gpu, tile, kv_heads) * kv_heads * tile.rows
+
+
+def _round_size(heads: int, max_blocks: int, queries: int) -> tuple[int, int]:
+    """How many queries one round of scoring takes, and the width of a row of their scores."""
+    width = triton.cdiv(max_blocks, 16) * 16
+    return min(queries, max(1, ESTIMATE_BYTES // (4 * heads * width))), width
+
+
+def shape_of(heads: int, kv_heads: int, dims: tuple[int, int], sizes: tuple[int, int]) -> Shape:
+    """`dims` are the K and V head sizes, and `sizes` the bytes of a query and a cache element."""
+    return Shape(heads // kv_heads, *map(triton.next_power_of_2, dims), *sizes)
+
+
+def scratch_bytes(
+    gpu: Gpu, shape: Shape, kv_heads: int, sparse: SparseConfig | None, queries: int, max_len: int
+) -> int:
+    """A bound on the scratch of one call with that many generating queries, work lists aside."""
+    tiles = configs.prefill_tile(gpu, shape), configs.decode_tile(gpu, shape, queries)
+    size = max(_partial_rows(gpu, tile, kv_heads) for tile in tiles) * (shape.value_dim + 1)
+    if sparse is not None:
+        heads = kv_heads * shape.group
+        per_round, width = _round_size(heads, triton.cdiv(max_len, BLOCK_SIZE), queries)
+        size = max(size, per_round * heads * width)
+        size += 2 * queries * kv_heads * sparse.budget // BLOCK_SIZE
+    return 4 * size
+
+
+class KernelPlan:
+    """The work lists of one step. Making them reads nothing back from the device.
+
+    It serves every layer whose q and cache are shaped like those that it was made with.
+    """
+
+    def __init__(self, step: Step, q: torch.Tensor, cache: PagedKVCache) -> None:
+        tokens, heads, _ = q.shape
+        requests = step.seq_lens.shape[0]
+        self._step, self._gpu = step, configs.gpu_of(q.device)
+        dims, sizes = (cache.head_dim, cache.v_head_dim), (q.itemsize, cache.dtype.itemsize)
+        shape = shape_of(heads, cache.kv_heads, dims, sizes)
+        group, sparse = shape.group, step.sparse
+
+        decode_tile = configs.decode_tile(self._gpu, shape, step.generating_len)
+        short_len = max(1, decode_tile.rows // group)
+        has_long = step.max_query_len > short_len
+        has_short = not has_long or requests > 1 or sparse is not None
+        short_len = UNBOUNDED if not has_long else short_len if has_short else 0
+        batch = Batch(step.query_start, step.seq_lens, step.generating if sparse else None)
+
+        def stage(kind: tl.constexpr, tile: Tile, max_jobs: int) -> _Stage:
+            reach = UNBOUNDED if step.window is None else step.window + tile.rows // group
+            cut = Cut(
+                *(kind.value, group, tile.rows, tile.keys, min(reach, UNBOUNDED)),
+                *((sparse.budget, sparse._selects_from) if sparse else (0, 0)),
+                _target(self._gpu, tile, cache.kv_heads),
+            )
+            work = worklist.plan(batch, tokens, cut, max_jobs, short_len, step.generating_len)
+            return _Stage(tile, work)
+
+        def packed_jobs(tile: Tile) -> int:
+            return tokens * group // tile.rows + requests + 1
+
+        self._prefill = self._decode = self._scan = None
+        self._selecting = min(tokens, requests * step.generating_len) if sparse else 0
+        if has_long:
+            tile = configs.prefill_tile(self._gpu, shape)
+            self._prefill = stage(PREFILL, tile, packed_jobs(tile))
+        if has_short:
+            per_query = triton.cdiv(group, decode_tile.rows)
+            if has_long:
+                jobs = max(requests, self._selecting) * per_query
+            else:
+                jobs = packed_jobs(decode_tile) + self._selecting * per_query
+            self._decode = stage(DECODE, decode_tile, min(jobs, tokens * per_query))
+        if sparse is not None:
+            tile = configs.scan_tile(self._gpu, shape)
+            self._scan = stage(SCAN, tile, self._selecting * triton.cdiv(group, tile.rows))
+
+    def run(
+        self,
+        out: torch.Tensor,
+        q: torch.Tensor,
+        cache: PagedKVCache,
+        logits: Logits,
+        sparse_count: torch.Tensor | None = None,
+    ) -> None:
+        context = self._context(cache)
+        if self._decode is not None:
+            selection = self.select(q, cache, logits, sparse_count) if self._scan else None
+            self._attend(self._decode, out, q, context, logits, selection)
+        if self._prefill is not None:
+            self._attend(self._prefill, out, q, context, logits, None)
+
+    def select(
+        self,
+        q: torch.Tensor,
+        cache: PagedKVCache,
+        logits: Logits,
+        sparse_count: torch.Tensor | None = None,
+    ) -> Selection:
+        """Score and choose blocks for the queries that select, in the order of the batch."""
+        sparse, table, heads = self._step.sparse, self._step.block_table, q.shape[1]
+        assert sparse is not None and self._scan is not None
+        tile, work = self._scan
+        count = sparse.budget // BLOCK_SIZE
+        shape = (self._selecting, cache.kv_heads, count)
+        lists = (q.new_empty(shape, dtype=torch.int32) for _ in range(2))
+        selection = Selection(
+            *lists, *map(tl.constexpr, (count, sparse._sink_blocks, sparse.local))
+        )
+
+        max_blocks = table.shape[1] * cache.page_size // BLOCK_SIZE
+        per_round, width = _round_size(heads, max_blocks, self._selecting)
+        estimates = Estimates(q.new_empty((per_round, heads, width), dtype=torch.float32), width)
+        context, group = self._context(cache), heads // cache.kv_heads
+        for first in range(0, self._selecting, per_round):
+            queries = range(first, min(first + per_round, self._selecting))
+            scan(estimates, q, cache._sketches, context, logits, selection, work, queries, tile)
+            topk(selection, estimates, context, work, queries, group, sparse_count)
+        return selection
+
+    def _context(self, cache: PagedKVCache) -> Context:
+        table = self._step.block_table
+        return Context(*cache._paged, table, table.stride(0), tl.constexpr(self._step.window or 0))
+
+    def _attend(
+        self,
+        stage: _Stage,
+        out: torch.Tensor,
+        q: torch.Tensor,
+        context: Context,
+        logits: Logits,
+        selection: Selection | None,
+    ) -> None:
+        rows = _partial_rows(self._gpu, stage.tile, context.k.heads.value)
+        partials = Partials(
+            q.new_empty((rows, context.v.padded_dim.value), dtype=torch.float32),
+            q.new_empty(rows, dtype=torch.float32),
+        )
+        attend(out, q, context, logits, selection, stage.work, partials, stage.tile)

@@ -1,0 +1,43 @@
+"""What the two paths, Triton's and PyTorch's, are asked to compute, and which of them runs."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from ._config import SparseConfig
+
+GENERATING_LEN = 8
+"""Unless the caller says which requests are generating, those with this many queries at most are."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch, as every layer of one kind sees it. The tensors stay on the device."""
+
+    block_table: torch.Tensor  # [requests, max_pages]
+    query_start: torch.Tensor  # [requests + 1]
+    seq_lens: torch.Tensor  # [requests]
+    max_query_len: int  # an upper bound
+    window: int | None = None
+    sparse: SparseConfig | None = None
+    generating: torch.Tensor | None = None  # [requests] bool; None for all
+    generating_len: int = GENERATING_LEN  # a request with more queries is never generating
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """Whether tensors on this device go to the Triton kernels, and not to the PyTorch path."""
+    interpreting = triton.knobs.runtime.interpret
+    if device.type == "cuda":
+        return True
+    if device.type != "cpu":
+        raise ValueError(f"nsa-rocm runs on GPU and CPU tensors, not on {device}")
+    if os.environ.get("NSA_ROCM_INTERPRET") != "1":
+        return False
+    if not interpreting:
+        raise RuntimeError(
+            "NSA_ROCM_INTERPRET=1 came too late: Triton is already imported. "
+            "Set TRITON_INTERPRET=1 as well, before Python starts."
+        )
+    return True

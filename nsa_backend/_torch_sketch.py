@@ -1,0 +1,75 @@
+"""Block summaries and selection in PyTorch. `nsa_kernels.sketch` describes the format."""
+
+import torch
+
+from nsa_kernels.sketch import CODE_ROWS, sketch_bytes
+
+from ._config import BLOCK_SIZE, SparseConfig
+
+_ROWS: int = CODE_ROWS.value
+_HALF_MAX = torch.finfo(torch.float16).max
+
+
+def _run(dim: int) -> int:
+    """The channels that one rotation mixes: the largest power of two that divides `dim`."""
+    return dim & -dim
+
+
+def _hadamard(x: torch.Tensor) -> torch.Tensor:
+    run = _run(x.shape[-1])
+    y = x.reshape(-1, run)
+    for _ in range(run.bit_length() - 1):
+        even, odd = y[:, 0::2], y[:, 1::2]
+        y = torch.cat([even + odd, even - odd], dim=1)
+    return y.view(x.shape)
+
+
+def _to_half(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(-_HALF_MAX, _HALF_MAX).half()
+
+
+def _shifts(device: torch.device) -> torch.Tensor:
+    return 2 * torch.arange(4, device=device)[:, None, None]
+
+
+def sketch(keys: torch.Tensor) -> torch.Tensor:
+    """Blocks of stored keys [..., 64, dim] in float32, to their sketches [..., bytes] in int8."""
+    mean = keys.mean(-2, keepdim=True)
+    rotated = _hadamard(keys - mean)
+    step = rotated.square().mean((-2, -1), keepdim=True).sqrt()
+    level = (rotated >= -step).int() + (rotated >= 0) + (rotated >= step)
+    codes = (level.unflatten(-2, (4, _ROWS)) << _shifts(keys.device)).sum(-3) ^ 0x80
+    parts = codes.to(torch.uint8), _to_half(mean), step / _run(keys.shape[-1])
+    return torch.cat([part.flatten(-2).view(torch.int8) for part in parts], dim=-1)
+
+
+def largest_products(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
+    """Estimate each block's largest q . k.
+
+    Takes q [kv_heads, group, dim] and sketches [blocks, kv_heads, bytes], and gives
+    [kv_heads, group, blocks].
+    """
+    dim = q.shape[-1]
+    codes, mean, step = sketches[..., : sketch_bytes(dim)].split([_ROWS * dim, 2 * dim, 4], -1)
+    codes = (codes.view(torch.uint8) ^ 0x80).unflatten(-1, (1, _ROWS, dim))
+    level = (codes >> _shifts(q.device) & 3).flatten(2, 3).float() - 1.5
+
+    rotated = _hadamard(q)
+    unit = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    spread = torch.einsum("hgd,bhtd->hgbt", (rotated / unit + 0.5).floor(), level).amax(-1) * unit
+    centre = torch.einsum("hgd,bhd->hgb", _to_half(q).float(), mean.view(torch.float16).float())
+    return centre + spread * step.view(torch.float32).permute(1, 2, 0)
+
+
+def candidates(position: int, config: SparseConfig) -> range:
+    """The blocks that compete for the query at `position`. Those around them are always kept."""
+    return range(config._sink_blocks, (position + 1 - config.local) // BLOCK_SIZE)
+
+
+def choose(logits: torch.Tensor, position: int, config: SparseConfig) -> torch.Tensor:
+    """From the candidates' logits [kv_heads, group, blocks], the block lists [kv_heads, count]."""
+    competing = candidates(position, config)
+    scores = logits.new_full((logits.shape[0], position // BLOCK_SIZE + 1), torch.inf)
+    scores[:, competing.start : competing.stop] = logits.softmax(-1).sum(1).nan_to_num()
+    ranked = scores.argsort(dim=-1, descending=True, stable=True)
+    return ranked[:, : config.budget // BLOCK_SIZE].sort().values

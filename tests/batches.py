@@ -1,0 +1,131 @@
+"""Random batches in a paged cache whose unused bytes are all NaN."""
+
+import itertools
+import math
+
+import torch
+
+import oracle
+from nsa_backend import PagedKVCache, paged_attention, write_kv
+
+# The physical order of [layers, pages, heads, tokens, content], as vLLM names them.
+POOL_ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
+LAYOUTS = [*POOL_ORDERS, "NHD", "HND", "packed", "packed-transposed-v"]
+
+
+def poisoned(shape, dtype, device):
+    return torch.full(shape, torch.nan, device=device).to(dtype)
+
+
+def empty_cache(layout, pages, page, heads, dim, v_dim, dtype, device, sparse=None, **options):
+    if layout == "allocate":
+        cache = PagedKVCache.allocate(
+            pages, page, heads, dim, dtype, device, sparse, v_head_dim=v_dim, **options
+        )
+        for view in cache.k, cache.v:
+            view.copy_(poisoned([], dtype, device))
+        if sparse:
+            cache.summaries.fill_(-1)
+        return cache
+    if sparse:
+        shape = (pages, page // 64, heads, 18 * dim + 16)
+        options |= {"sparse": sparse, "summaries": -torch.ones(shape, device=device).char()}
+    if layout in POOL_ORDERS:
+        sizes = {"L": 2, "B": pages, "H": heads, "N": page, "C": dim + v_dim}
+        pool = poisoned([sizes[axis] for axis in layout], dtype, device)
+        layer = pool.permute([layout.index(axis) for axis in "LBNHC"])[1]
+        return PagedKVCache(layer[..., :dim], layer[..., dim:], **options)
+    if layout == "NHD":
+        k, v = (poisoned((pages, page, heads, d), dtype, device) for d in (dim, v_dim))
+        return PagedKVCache(k, v, **options)
+    if layout == "HND":
+        k, v = (poisoned((pages, heads, page, d), dtype, device) for d in (dim, v_dim))
+        return PagedKVCache(k.transpose(1, 2), v.transpose(1, 2), **options)
+    x = 16 // dtype.itemsize
+    k = poisoned((pages, heads, dim // x, page, x), dtype, device)
+    v_shape = (page // x, v_dim, x) if layout == "packed" else (v_dim, page)
+    return PagedKVCache.from_packed(k, poisoned((pages, heads, *v_shape), dtype, device), **options)
+
+
+class Batch:
+    """`lengths` lists (queries, context) for each request. Pages are shuffled."""
+
+    def __init__(
+        self,
+        path,
+        lengths,
+        heads=(4, 2),
+        dim=64,
+        v_dim=None,
+        page=64,
+        layout="allocate",
+        sparse=None,
+        cache_dtype=None,
+        seed=0,
+        **scales,
+    ):
+        self.path, self.lengths, self.sparse, self.scales = path, lengths, sparse, scales
+        device, v_dim = path.device, v_dim or dim
+        random = torch.Generator(device).manual_seed(seed)
+
+        def draw(*shape):
+            return torch.randn(shape, generator=random, device=device).to(path.dtype)
+
+        counts = [math.ceil(context / page) for _, context in lengths]
+        order = torch.randperm(sum(counts) + 1, generator=random, device=device).int()
+        # Entries past a request's end name a page that holds only NaN.
+        self.table = order[-1].repeat(len(lengths), max(counts) + 1)
+        for row, pages in zip(self.table, order[:-1].split(counts), strict=True):
+            row[: len(pages)] = pages
+        starts = [0, *itertools.accumulate(queries for queries, _ in lengths)]
+        self.starts = torch.tensor(starts, dtype=torch.int32, device=device)
+        self.seq_lens = torch.tensor([n for _, n in lengths], dtype=torch.int32, device=device)
+
+        # Doubled queries give logits with a spread of 2, so that a few keys matter most.
+        self.q = 2 * draw(starts[-1], heads[0], dim)
+        self.k = [draw(context, heads[1], dim) for _, context in lengths]
+        self.v = [draw(context, heads[1], v_dim) for _, context in lengths]
+        shape = (len(order), page, heads[1], dim, v_dim, cache_dtype or path.dtype, device)
+        self.cache = empty_cache(layout, *shape, sparse, **scales)
+        self.write()
+
+    def slots(self, request):
+        position = torch.arange(self.lengths[request][1], device=self.path.device)
+        page = self.cache.page_size
+        return self.table[request, position // page].long() * page + position % page
+
+    def write(self):
+        slots = torch.cat([self.slots(request) for request in range(len(self.lengths))])
+        write_kv(self.cache, torch.cat(self.k), torch.cat(self.v), slots)
+
+    def stored(self, request):
+        """The request's keys and values, after the cache's rounding."""
+        dtype, limit = self.cache.dtype, torch.finfo(self.cache.dtype).max
+        for name, new in ("k_scale", self.k[request]), ("v_scale", self.v[request]):
+            scale = torch.tensor([self.scales.get(name, 1.0)], device=new.device)
+            yield (new.float() / scale).clamp(-limit, limit).to(dtype).double() * scale
+
+    def queries(self, request):
+        return self.q[self.starts[request] : self.starts[request + 1]]
+
+    def run(self, **options):
+        options.setdefault("sparse", self.sparse)
+        out = poisoned((*self.q.shape[:2], self.cache.v_head_dim), self.q.dtype, self.q.device)
+        arguments = self.q, self.cache, self.table, self.starts, self.seq_lens
+        return paged_attention(*arguments, out=out, **options)
+
+    def expected(self, keep=None, **options):
+        return torch.cat(
+            [
+                oracle.attention(
+                    self.queries(request),
+                    *self.stored(request),
+                    keep=keep[request] if keep else None,
+                    **options,
+                )
+                for request in range(len(self.lengths))
+            ]
+        )
+
+    def check(self, **options):
+        oracle.assert_close(self.run(**options), self.expected(**options))

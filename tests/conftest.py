@@ -1,0 +1,65 @@
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # must precede the import of Triton
+
+
+@dataclass(frozen=True)
+class Path:
+    """One way to run the library."""
+
+    name: str
+    device: str
+    dtype: torch.dtype
+
+    @property
+    def on_gpu(self):
+        return self.device == "cuda"
+
+    def size(self, small, real):
+        """The interpreter is slow, so only a GPU gets real sizes."""
+        return real if self.on_gpu else small
+
+
+TORCH = Path("torch", "cpu", torch.float32)
+INTERPRETER = Path("interpreter", "cpu", torch.float16)
+GPU_PATHS = [Path("gpu-bf16", "cuda", torch.bfloat16), Path("gpu-fp16", "cuda", torch.float16)]
+
+
+def _param(path):
+    return pytest.param(path, id=path.name, marks=[pytest.mark.gpu] if path.on_gpu else [])
+
+
+def _enter(path, monkeypatch):
+    if path is INTERPRETER and HAS_GPU:
+        pytest.skip("a process with a GPU compiles the kernels and cannot interpret them")
+    monkeypatch.setenv("NSA_ROCM_INTERPRET", "1" if path is INTERPRETER else "0")
+    return path
+
+
+@pytest.fixture(params=[_param(p) for p in [TORCH, INTERPRETER, *GPU_PATHS]])
+def path(request, monkeypatch):
+    """Every path."""
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[_param(p) for p in [INTERPRETER, *GPU_PATHS]])
+def kernels(request, monkeypatch):
+    """The paths that run Triton kernels."""
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[_param(p) for p in GPU_PATHS[:1]])
+def gpu(request):
+    return request.param
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))

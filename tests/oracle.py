@@ -1,0 +1,81 @@
+"""Attention and selection in float64, from their definitions. Shares no code with the package."""
+
+import torch
+
+BLOCK = 64
+
+
+def attention(
+    q, k, v, scale=None, window=None, softcap=None, sinks=None, alibi_slopes=None, keep=None
+):
+    """q [n, heads, dim] are the last positions of k and v [length, kv_heads, dim].
+
+    `keep` [n, kv_heads, length] limits each query to some keys.
+    """
+    q, k, v = q.double(), k.double(), v.double()
+    n, heads, dim = q.shape
+    length, group = len(k), heads // k.shape[1]
+    key = torch.arange(length, device=q.device)
+    distance = key[length - n :, None] - key
+    out = q.new_empty(n, heads, v.shape[2])
+    for head in range(heads):
+        logits = q[:, head] @ k[:, head // group].T * (dim**-0.5 if scale is None else scale)
+        if softcap is not None:
+            logits = softcap * torch.tanh(logits / softcap)
+        if alibi_slopes is not None:
+            logits -= alibi_slopes[head].double() * distance
+        seen = distance >= 0
+        if window is not None:
+            seen &= distance < window
+        if keep is not None:
+            seen &= keep[:, head // group]
+        logits[~seen] = -torch.inf
+        total = logits.logsumexp(1, keepdim=True)
+        if sinks is not None:
+            total = torch.logaddexp(total, sinks[head].double())
+        out[:, head] = (logits - total).exp() @ v[:, head // group]
+    return out
+
+
+def rotation(dim, device):
+    """Orthonormal Hadamard blocks along the diagonal, as large as divide `dim`."""
+    block = torch.ones(1, 1, dtype=torch.float64)
+    while dim % (2 * len(block)) == 0:
+        block = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]).double(), block) / 2**0.5
+    return torch.block_diag(*[block] * (dim // len(block))).to(device)
+
+
+def sketched(k):
+    """The keys [blocks * 64, kv_heads, dim] as their 2-bit sketches give them back."""
+    blocks = k.double().unflatten(0, (-1, BLOCK))
+    mean, turn = blocks.mean(1, keepdim=True), rotation(k.shape[2], k.device)
+    rotated = (blocks - mean) @ turn
+    step = rotated.square().mean((1, 3), keepdim=True).sqrt().clamp(min=1e-300)
+    rounded = ((rotated / step).floor().clamp(-2, 1) + 0.5) * step
+    return (rounded @ turn.T + mean).flatten(0, 1)
+
+
+def block_scores(q, k, config, softcap=None, alibi_slopes=None):
+    """Scores [kv_heads, blocks] for q [heads, dim] at the last position of k. Forced is inf."""
+    length, kv_heads, dim = k.shape
+    start = torch.arange(0, length, BLOCK, device=q.device)
+    free = (start >= config.sink) & (start + BLOCK <= length - config.local)
+    keys = sketched(k[: length // BLOCK * BLOCK]).unflatten(0, (-1, BLOCK))[free[: length // BLOCK]]
+    grouped = q.double().view(kv_heads, -1, dim)
+    logits = torch.einsum("hgd,bthd->hgbt", grouped, keys).amax(-1) * dim**-0.5
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    if alibi_slopes is not None:
+        logits -= alibi_slopes.view(kv_heads, -1, 1) * (length - start[free] - BLOCK)
+    scores = logits.new_full((kv_heads, len(start)), torch.inf)
+    scores[:, free] = logits.softmax(-1).sum(1)
+    return scores
+
+
+def assert_close(out, expected):
+    """Each row is within a few roundings of the output's dtype, relative to its own norm."""
+    tolerance = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}[out.dtype]
+    assert out.shape == expected.shape
+    assert out.isfinite().all()
+    error = (out.double() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-3)
+    assert (error <= tolerance).all(), f"relative error {error.max():.2e} over {tolerance}"
