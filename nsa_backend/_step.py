@@ -41,3 +41,9 @@ def runs_kernels(device: torch.device) -> bool:
             "Set TRITON_INTERPRET=1 as well, before Python starts."
         )
     return True
+
+
+def describe_path(device: torch.device) -> str:
+    if not runs_kernels(device):
+        return "the PyTorch path"
+    return "the Triton kernels" if device.type == "cuda" else "the kernels in Triton's interpreter"

@@ -1,4 +1,6 @@
+import json
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
@@ -59,7 +61,30 @@ def gpu(request):
     return request.param
 
 
+@pytest.fixture
+def serve(tmp_path):
+    """Starts `vllm serve` and waits for it. Every server stops when the test ends."""
+    from nsa_backend._server import Server  # after TRITON_INTERPRET is set
+
+    with ExitStack() as stack:
+
+        def start(model, *arguments, settings=None, backend="nsa_rocm", env=None, wait=True):
+            arguments = [*arguments, f"--attention-backend={backend}"]
+            if settings is not None:
+                arguments += ["--additional-config", json.dumps({"nsa_rocm": settings})]
+            log = tmp_path / f"server-{len(list(tmp_path.glob('*.log')))}.log"
+            server = Server(str(model), arguments, log, {"OMP_NUM_THREADS": "1", **(env or {})})
+            stack.callback(server.stop)
+            return server.__enter__() if wait else server
+
+        yield start
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if HAS_GPU and item.get_closest_marker("host"):
+            item.add_marker(
+                pytest.mark.skip(reason="serves on the CPU, so needs a machine with no GPU")
+            )

@@ -8,6 +8,7 @@ from batches import Batch
 from nsa_backend import SparseConfig, _dispatch, _kernel_path, refresh_summaries, write_kv
 from nsa_backend._step import Step
 from nsa_backend._torch_path import _Request
+from nsa_kernels import topk
 from nsa_kernels.softmax import Logits
 
 SMALL = SparseConfig(budget=384, sink=64, local=100, exact_below=0)
@@ -86,8 +87,16 @@ def test_mixed_batch(path, dim, page):
     check_sparse(Batch(path, lengths, heads, dim, page=page, sparse=config_for(path)))
 
 
-def test_more_blocks_than_one_step_of_top_k(path):
-    check_sparse(Batch(path, [(1, path.size(140000, 600000))], (2, 1), 32, sparse=SMALL))
+@pytest.fixture
+def many_steps(path, monkeypatch):
+    """A context that top-k takes in several steps."""
+    if not path.on_gpu:
+        monkeypatch.setattr(topk, "STEP", 16)
+    return path.size(2560, 600000)
+
+
+def test_more_blocks_than_one_step_of_top_k(path, many_steps):
+    check_sparse(Batch(path, [(1, many_steps)], (2, 1), 32, sparse=SMALL))
 
 
 def test_several_rounds_of_scoring(kernels, monkeypatch):
@@ -135,8 +144,8 @@ def test_a_planted_key_is_found(path):
     oracle.assert_close(batch.run(), batch.v[0][1300][None].double())
 
 
-def test_ties_go_to_the_lower_blocks(path):
-    batch = Batch(path, [(1, path.size(140000, 300000))], (2, 1), 32, sparse=SMALL)
+def test_ties_go_to_the_lower_blocks(path, many_steps):
+    batch = Batch(path, [(1, many_steps + 10)], (2, 1), 32, sparse=SMALL)
     batch.q.zero_()
     last = (batch.lengths[0][1] - 1) // 64
     assert selected_blocks(batch).tolist() == [[[0, 1, 2, last - 2, last - 1, last]]]

@@ -1,0 +1,1 @@
+"""The vLLM adapter. vLLM reaches it through entry points. Only `stats` is public."""

@@ -176,6 +176,10 @@ def attend_kernel(
         start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
         state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, True)
 
+    # Read again, so that the rows' addresses take no registers during the loops.
+    tl.debug_barrier()
+    item = load_item(work.items, index)
+    token, head, position = item_rows(item, lane, kv_head, GROUP)
     result, log_mass = finish(state)
     result, live = scaled(result, context.v), lane < item.rows
     if item.chunks == 1:

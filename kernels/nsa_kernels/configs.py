@@ -46,9 +46,11 @@ class Tile:
     per_unit: int  # programs to aim for on each compute unit, when cutting keys into chunks
     peel: bool = False  # whether tiles that need no mask get a loop of their own
 
+    hints: tuple[tuple[str, int], ...] = ()  # launch options that only one vendor's compiler takes
+
     @property
     def launch_options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+        return {"num_warps": self.warps, "num_stages": self.stages, **dict(self.hints)}
 
 
 KNOWN_GPUS = {

@@ -1,0 +1,1 @@
+"""`nsa-rocm bench`: our kernels beside their peers, in one run."""

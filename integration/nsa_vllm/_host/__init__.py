@@ -1,0 +1,1 @@
+"""A vLLM platform for machines with no GPU: its GPU model runner, on CPU tensors."""

@@ -1,0 +1,71 @@
+"""What the backend tells vLLM: the features that it has, and the cache that it wants."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
+
+from nsa_backend._cache import FLOAT_DTYPES, HEAD_DIMS, summary_elements
+from nsa_backend._config import BLOCK_SIZE
+
+from ._impl import NSARocmImpl
+from ._metadata import NSARocmMetadataBuilder
+from ._plugin import BACKEND_NAME
+from ._settings import server_config
+
+
+def _has_summaries() -> bool:
+    return server_config().selection is not None
+
+
+class NSARocmBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOAT_DTYPES)
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return BACKEND_NAME
+
+    @staticmethod
+    def get_impl_cls() -> type[NSARocmImpl]:
+        return NSARocmImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[NSARocmMetadataBuilder]:
+        return NSARocmMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(BLOCK_SIZE if _has_summaries() else 16)]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """With pages of 64, a tile of keys needs one page lookup."""
+        return max(default_block_size, BLOCK_SIZE)
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """Summaries live in the page, so vLLM counts them and copies them with it."""
+        if not _has_summaries():
+            return spec
+        elements = spec.head_size + spec.head_size_v + summary_elements(spec.head_size, spec.dtype)
+        return replace(spec, state_content_bytes=elements * spec.dtype.itemsize)
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...] | None:
+        """Summaries need each head of a page to be one contiguous run."""
+        return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC) if _has_summaries() else None
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size in HEAD_DIMS
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_kv_connector(cls) -> bool:
+        return False

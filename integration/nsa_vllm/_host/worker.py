@@ -1,0 +1,38 @@
+"""vLLM's GPU worker, with what needs a device replaced."""
+
+import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # stands in for streams; must be first
+
+from contextlib import AbstractContextManager, nullcontext
+
+import psutil
+import torch
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from . import sampling
+
+_CACHE_BYTES = 2 << 30
+
+
+class HostWorker(Worker):
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        sampling.adapt_to_interpreter(self.model_config.get_vocab_size())
+        self._init_workspace_and_model_runner()
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager:
+        return nullcontext()
+
+    def determine_available_memory(self) -> int:
+        """`--kv-cache-memory-bytes`, or 2 GiB if a quarter of the free memory allows it."""
+        spare = psutil.virtual_memory().available // (4 * self.parallel_config.world_size)
+        return self.cache_config.kv_cache_memory_bytes or min(_CACHE_BYTES, spare)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        set_random_seed(self.model_config.seed)
+        return CompilationTimes(language_model=0.0, encoder=0.0)

@@ -1,0 +1,40 @@
+"""Entry points. vLLM loads them in every process, chosen or not, so they import little."""
+
+import os
+from typing import Any
+
+BACKEND_NAME = "NSA_ROCM"
+
+
+def register() -> Any:
+    """Add the backend's name to vLLM's enum, once, and return its member."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if BACKEND_NAME not in AttentionBackendEnum.__members__:
+        register_backend(BACKEND_NAME, "nsa_vllm._backend.NSARocmBackend")
+        # A spawned engine unpickles its config, this member included, before it loads plugins.
+        AttentionBackendEnum[BACKEND_NAME].__reduce_ex__ = lambda protocol: (register, ())
+    return AttentionBackendEnum[BACKEND_NAME]
+
+
+def host_platform() -> str | None:
+    """Offer the CPU as a platform, but only where vLLM would otherwise have none."""
+    from importlib.metadata import entry_points
+
+    from vllm.platforms import builtin_platform_plugins
+
+    if len(entry_points(group="vllm.platform_plugins")) > 1:
+        return None
+    if any(_detects(probe) for probe in builtin_platform_plugins.values()):
+        return None
+    # vLLM's bookkeeping kernels need Triton's interpreter, and vLLM only keeps Triton on without
+    # a driver if no device is visible.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", TORCH_COMPILE_DISABLE="1")
+    return "nsa_vllm._host.platform.HostPlatform"
+
+
+def _detects(probe: Any) -> bool:
+    try:
+        return probe() is not None
+    except Exception:  # vLLM takes a probe that fails to mean that its device is absent
+        return False

@@ -1,0 +1,121 @@
+"""Run the benchmark, print its table and write its JSON."""
+
+import argparse
+import json
+import os
+from collections.abc import Mapping
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from .._cache import check_sparse_shape
+from . import measure
+from .cases import CASES, Case, Problem
+from .contenders import Ours, Peer, find_peers
+
+FORMAT_VERSION = 1
+OURS = "nsa_rocm"
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", default="", metavar="TEXT", help="rows whose name contains TEXT")
+    parser.add_argument("--dtype", choices=_DTYPES, default="bf16")
+    parser.add_argument("--page-size", type=int, choices=(16, 32, 64, 128, 256), default=64)
+    parser.add_argument(
+        "--json",
+        type=Path,
+        default=Path("nsa-rocm-bench.json"),
+        metavar="FILE",
+        help="where to write the results (default: %(default)s)",
+    )
+
+
+def _run_case(problem: Problem, peers: Mapping[str, Peer], bandwidth: float) -> dict[str, Any]:
+    """A contender whose output is wrong gets no time."""
+    case, ours = problem.case, Ours(problem)
+    calls, errors = {}, {}
+    for name, run in {OURS: ours, **{name: peer(problem) for name, peer in peers.items()}}.items():
+        out = torch.full_like(problem.q, torch.nan)
+        run(out)
+        error = measure.worst_error(problem, out, ours.selected_blocks() if name == OURS else None)
+        errors[name] = error if error == error else None
+        if error <= measure.TOLERANCE:
+            calls[name] = partial(run, out)
+    return {
+        "name": case.name,
+        "microseconds": measure.median_microseconds(calls, 15 if case.max_query_len > 8 else 51),
+        "relative_error": errors,
+        "memory_limit_microseconds": ours.bytes_read() / bandwidth * 1e6,
+        "exact_operations": case.operations,
+    }
+
+
+def format_header(peers: list[str]) -> str:
+    return f"{'work':34}{'limit µs':>9}{OURS + ' µs':>13}" + "".join(
+        f"{name + ' µs':>17}{'ratio':>8}" for name in peers
+    )
+
+
+def format_row(row: Mapping[str, Any], peers: list[str]) -> str:
+    """A ratio is the peer's time over ours, so above 1 we are faster."""
+    times = row["microseconds"]
+    text = {name: f"{times[name]:.1f}" if name in times else "WRONG" for name in (OURS, *peers)}
+    line = f"{row['name']:34}{row['memory_limit_microseconds']:9.1f}{text[OURS]:>13}"
+    for name in peers:
+        ratio = f"{times[name] / times[OURS]:.2f}x" if {name, OURS} <= times.keys() else "-"
+        line += f"{text[name]:>17}{ratio:>8}"
+    return line
+
+
+def _checked_cases(options: argparse.Namespace) -> list[Case]:
+    cases = [case for case in CASES if options.only in case.name]
+    if not cases:
+        names = "; ".join(case.name for case in CASES)
+        raise ValueError(f"no row's name contains {options.only!r}. The rows are: {names}")
+    for case in cases:
+        if case.sparse is not None:
+            check_sparse_shape(options.page_size, case.head_dim)
+    if options.json.is_dir() or not os.access(options.json.parent, os.W_OK):
+        raise ValueError(f"cannot write {options.json}")
+    if not torch.cuda.is_available():
+        raise ValueError("the benchmark needs a GPU, and PyTorch finds none")
+    return cases
+
+
+def run(options: argparse.Namespace) -> int:
+    """Exits with 1 if any output is wrong."""
+    cases = _checked_cases(options)
+    peers, missing = find_peers()
+    bandwidth = measure.memory_bytes_per_second()
+    rows: list[dict[str, Any]] = []
+    report = {
+        "format_version": FORMAT_VERSION,
+        "gpu": torch.cuda.get_device_name(),
+        "versions": {
+            "nsa-rocm": version("nsa-rocm"),
+            "torch": torch.__version__,
+            "triton": triton.__version__,
+        },
+        "dtype": options.dtype,
+        "page_size": options.page_size,
+        "memory_bytes_per_second": bandwidth,
+        "missing_peers": missing,
+        "rows": rows,
+    }
+    print(f"{report['gpu']}, {options.dtype}, memory limit {bandwidth / 1e12:.2f} TB/s")
+    for name, reason in missing.items():
+        print(f"{name} is not installed: {reason}")
+    print(format_header(list(peers)))
+    for case in cases:
+        problem = Problem(case, options.page_size, _DTYPES[options.dtype], torch.device("cuda"))
+        rows.append(_run_case(problem, peers, bandwidth))
+        del problem
+        print(format_row(rows[-1], list(peers)), flush=True)
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    print(f"Wrote {options.json}")
+    return int(any(len(row["microseconds"]) < len(row["relative_error"]) for row in rows))

@@ -1,0 +1,76 @@
+"""One attention layer of a served model: what an engine's adapter drives."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from nsa_kernels import configs
+from nsa_kernels.softmax import Logits
+
+from . import _dispatch, _kernel_path
+from ._cache import PagedKVCache
+from ._config import SparseConfig
+from ._step import Step
+
+
+class SharedStep:
+    """A step, and the plans that its layers share: one for each kind of layer."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.plans: dict[Hashable, tuple[Layer, _dispatch.Plan]] = {}
+
+
+@dataclass(eq=False)
+class Layer:
+    heads: int
+    logits: Logits
+    window: int | None = None
+    sparse: SparseConfig | None = None
+    sparse_count: torch.Tensor | None = None  # queries that have selected in this layer
+    _warm_for: PagedKVCache | None = field(default=None, init=False)
+
+    def attend(
+        self, out: torch.Tensor, q: torch.Tensor, cache: PagedKVCache, shared: SharedStep
+    ) -> None:
+        """The first layer of a kind plans for the others.
+
+        It plans again whenever it runs again, so a graph that is captured after a trial run on
+        the same step still holds the planning, and replays it on live lengths.
+        """
+        kind = (q.shape, cache.kv_heads, cache.v_head_dim, cache.dtype, self.window, self.sparse)
+        planner, plan = shared.plans.get(kind, (self, None))
+        if plan is None or planner is self:
+            plan = _dispatch.make_plan(self._own(shared.step), q, cache)
+            shared.plans[kind] = self, plan
+        if self._warm_for is not cache:
+            self._warm_up(out, q, cache, shared.step)
+        plan.run(out, q, cache, self.logits, self.sparse_count)
+
+    def _own(self, step: Step) -> Step:
+        return replace(step, window=self.window, sparse=self.sparse)
+
+    def _warm_up(self, out: torch.Tensor, q: torch.Tensor, cache: PagedKVCache, step: Step) -> None:
+        """Compile every kernel that a step can launch, by running both stages on empty requests."""
+        if q.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        self._warm_for = cache
+        if q.is_cuda:
+            nothing = step.seq_lens.new_zeros(len(step.seq_lens) + 1)
+            for max_query_len in 1, 1 << 20:
+                empty = replace(step, query_start=nothing, max_query_len=max_query_len)
+                plan = _dispatch.make_plan(self._own(empty), q, cache)
+                plan.run(out, q, cache, self.logits, self.sparse_count)
+
+    def reserve_scratch(
+        self, q: torch.Tensor, v: torch.Tensor, cache_bytes: int, queries: int, max_len: int
+    ) -> None:
+        """Take and free the most scratch that a call needs, for an engine's memory profiler."""
+        if q.is_cuda:
+            _, kv_heads, v_head_dim = v.shape
+            dims, sizes = (q.shape[2], v_head_dim), (q.itemsize, cache_bytes)
+            shape = _kernel_path.shape_of(self.heads, kv_heads, dims, sizes)
+            gpu = configs.gpu_of(q.device)
+            size = _kernel_path.scratch_bytes(gpu, shape, kv_heads, self.sparse, queries, max_len)
+            q.new_empty(size, dtype=torch.int8)

@@ -1,0 +1,98 @@
+"""Seeded random checkpoints, and what transformers makes of a server's output."""
+
+import random
+from typing import NamedTuple
+
+import torch
+import transformers
+
+import oracle
+
+TINY = dict(
+    vocab_size=512,
+    hidden_size=128,
+    intermediate_size=256,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=64,
+    max_position_embeddings=4096,
+    tie_word_embeddings=False,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=2,
+)
+
+
+def checkpoint(folder, kind, dtype=torch.float32, **config):
+    """Weights keep activations near 1, so attention is far from uniform and its errors show."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **TINY | config)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim >= 2:
+                gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
+                weight.normal_(std=gain * weight.shape[-1] ** -0.5)
+            elif "sinks" in name:
+                weight.normal_(mean=3.0)
+    model.to(dtype).save_pretrained(folder)
+    return model.eval()
+
+
+def prompts(*lengths, seed=0):
+    draw = random.Random(seed)
+    return [draw.choices(range(3, TINY["vocab_size"]), k=length) for length in lengths]
+
+
+class Completion(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+
+
+def complete(server, batch, new_tokens, **options):
+    """Greedy completions of a batch of prompts."""
+    body = {"prompt": batch, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"logprobs": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    choices = server.post("/v1/completions", body | options)["choices"]
+    completions = [
+        Completion(prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+        for prompt, choice in zip(batch, choices, strict=True)
+    ]
+    assert all(len(completion.tokens) == new_tokens for completion in completions)
+    return completions
+
+
+@torch.no_grad()
+def reference_logprobs(model, completion):
+    """[new tokens, vocabulary]: the model's prediction at each step of the completion."""
+    tokens = torch.tensor([completion.prompt + completion.tokens[:-1]], device=model.device)
+    logits = model(tokens, use_cache=False).logits[0, len(completion.prompt) - 1 :]
+    return logits.float().log_softmax(-1).cpu()
+
+
+def assert_greedy(model, completions, tolerance=1e-3):
+    """The tokens are the model's greedy output, and the logprobs are its own."""
+    for completion in completions:
+        best = reference_logprobs(model, completion).max(-1)
+        assert completion.tokens == best.indices.tolist()
+        torch.testing.assert_close(
+            torch.tensor(completion.logprobs), best.values, atol=tolerance, rtol=0
+        )
+
+
+def make_sparse(model, config, prompt_len):
+    """From now on the model's generated tokens attend to the blocks that the oracle scores best."""
+
+    def attention(module, query, key, value, mask, **options):
+        q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+        keep = torch.ones(len(q), k.shape[1], len(k), dtype=torch.bool)
+        for position in range(max(prompt_len, config.budget), len(q)):
+            scores = oracle.block_scores(q[position], k[: position + 1], config)
+            best = scores.topk(config.budget // 64).indices
+            keep[position] = (best[:, :, None] == torch.arange(len(k)) // 64).any(1)
+        return oracle.attention(q, k, v, keep=keep).to(q.dtype)[None], None
+
+    transformers.AttentionInterface.register("sparse_oracle", attention)
+    model.config._attn_implementation = "sparse_oracle"

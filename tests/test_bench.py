@@ -1,0 +1,64 @@
+"""The benchmark's own checks and reports. No test here times anything."""
+
+import json
+
+import pytest
+import torch
+
+from nsa_backend._bench import command, contenders, measure
+from nsa_backend._bench.cases import Case, Problem
+from nsa_backend._cli import main
+
+
+def test_the_output_check_tells_right_from_wrong():
+    problem = Problem(
+        Case("", ((20, 90), (1, 70)), 4, 2, 32), 16, torch.float32, torch.device("cpu")
+    )
+    out = torch.empty_like(problem.q)
+    contenders.Ours(problem)(out)
+    assert measure.worst_error(problem, out) < 1e-5
+    out[-1, 0] *= 1.1
+    assert measure.worst_error(problem, out) > measure.TOLERANCE
+    out[1, 0, 0] = torch.nan  # in a query that is not sampled
+    assert not measure.worst_error(problem, out) <= 1
+
+
+def test_operations_count_causal_pairs():
+    assert Case("", ((2, 3), (1, 10)), heads=1, head_dim=1).operations == 4 * (2 + 3 + 10)
+
+
+def test_a_wrong_peer_gets_no_ratio():
+    times = {"nsa_rocm": 10.0, "right": 25.0}
+    row = {"name": "row", "memory_limit_microseconds": 9.0, "microseconds": times}
+    line = command.format_row(row, ["right", "wrong"])
+    assert line.split() == ["row", "9.0", "10.0", "25.0", "2.50x", "WRONG", "-"]
+
+
+@pytest.mark.host
+def test_missing_peers_are_named():
+    found, missing = contenders.find_peers()
+    assert found.keys() == {"TRITON_ATTN"}
+    assert missing.keys() == {"AITER", "FLASH_ATTN_3"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        pytest.param([], "needs a GPU", marks=pytest.mark.host),
+        (["--only", "nothing"], "The rows are: prefill 8k; "),
+        (["--page-size", "16"], "multiple of 64"),
+        (["--json", "no/such/folder.json"], "cannot write"),
+    ],
+)
+def test_errors_come_before_any_work(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments])
+    assert message in capsys.readouterr().err
+
+
+def test_a_run_writes_its_json(gpu, tmp_path):
+    assert main(["bench", "--only", "decode 1 x 8k", "--json", str(tmp_path / "out.json")]) == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["format_version"] == 1
+    (row,) = report["rows"]
+    assert row["microseconds"].keys() == row["relative_error"].keys() >= {"nsa_rocm"}

@@ -1,0 +1,43 @@
+"""What the cache and a call take."""
+
+import pytest
+import torch
+
+from batches import Batch
+from nsa_backend import PagedKVCache, SparseConfig, _kernel_path
+from nsa_kernels import configs
+
+
+def cache_bytes(dim, sparse):
+    return PagedKVCache.allocate(2, 64, 2, dim, sparse=sparse).k.untyped_storage().nbytes()
+
+
+@pytest.mark.parametrize("dim", [32, 64, 80, 96, 128, 256, 512])
+def test_summaries_take_at_most_9_percent(dim):
+    assert cache_bytes(dim, None) == 2 * 64 * 2 * 2 * dim * 2
+    assert 1 < cache_bytes(dim, SparseConfig()) / cache_bytes(dim, None) <= 1.09
+
+
+@pytest.mark.parametrize("arch", configs.KNOWN_GPUS)
+def test_scratch_is_bounded(arch):
+    def scratch(sparse, max_len):
+        shape = _kernel_path.shape_of(32, 8, (128, 128), (2, 2))
+        return _kernel_path.scratch_bytes(configs.KNOWN_GPUS[arch], shape, 8, sparse, 1024, max_len)
+
+    assert scratch(None, 8192) == scratch(None, 1 << 20) < 48 << 20
+    assert scratch(SparseConfig(), 1 << 17) == scratch(SparseConfig(), 1 << 20) < 72 << 20
+
+
+@pytest.mark.parametrize("sparse", [None, SparseConfig()], ids=["exact", "sparse"])
+@pytest.mark.parametrize("max_len", [1 << 15, 1 << 20])
+def test_a_call_takes_no_more_than_was_reserved(gpu, sparse, max_len):
+    batch = Batch(gpu, [(1, 20000)] * 15 + [(500, 20000)], (32, 8), 128, sparse=sparse)
+    batch.table = torch.nn.functional.pad(batch.table, (0, max_len // 64 - batch.table.shape[1]))
+    shape = _kernel_path.shape_of(32, 8, (128, 128), (2, 2))
+    reserved = _kernel_path.scratch_bytes(
+        configs.gpu_of(batch.q.device), shape, 8, sparse, 128, max_len
+    )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = batch.run(max_query_len=500)
+    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + reserved + (2 << 20)

@@ -1,0 +1,114 @@
+"""The adapter against vLLM's own classes, with no server."""
+
+import importlib
+import pickle
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from vllm.config import AttentionConfig
+from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheLayout,
+    compute_layout_strides,
+    create_kv_cache_views,
+)
+
+from batches import Batch
+from conftest import TORCH
+from nsa_backend import PagedKVCache, SparseConfig
+from nsa_vllm import _plugin, _settings
+from nsa_vllm._backend import NSARocmBackend
+
+SPEC = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.bfloat16)
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    monkeypatch.setattr(_settings, "_latest", None)
+    return lambda text: monkeypatch.setenv("NSA_ROCM", text)
+
+
+def selector(**changes):
+    options = dict(head_size=128, dtype=torch.bfloat16, kv_cache_dtype="auto", block_size=None)
+    return AttentionSelectorConfig(**options | changes)
+
+
+@pytest.fixture(params=["gfx942", "gfx950"])
+def rocm(request, monkeypatch):
+    """vLLM's ROCm platform class, on a device that is only a name."""
+    device = SimpleNamespace(gcnArchName=request.param + ":sramecc+:xnack-")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: device)
+    sys.modules.pop("vllm.platforms.rocm", None)
+    yield importlib.import_module("vllm.platforms.rocm").RocmPlatform
+    del sys.modules["vllm.platforms.rocm"]
+
+
+def test_the_rocm_platform_accepts_the_backend(rocm):
+    _plugin.register()
+    backend = AttentionConfig(backend="nsa_rocm").backend
+    assert rocm.get_device_capability().major == 9
+    path = rocm.get_attn_backend_cls(backend, selector(has_sliding_window=True))
+    assert path == "nsa_vllm._backend.NSARocmBackend"
+    with pytest.raises(ValueError, match="MLA"):
+        rocm.get_attn_backend_cls(backend, selector(use_mla=True))
+
+
+def test_the_name_unpickles_before_plugins_load():
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).name)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], input=pickle.dumps(_plugin.register()), capture_output=True
+    )
+    assert done.stdout.split()[-1] == b"NSA_ROCM", done.stderr
+
+
+@pytest.mark.parametrize("name", ["cuda", "rocm", "cpu"])
+def test_the_host_platform_yields_to_any_other(name):
+    with (
+        mock.patch.dict("vllm.platforms.builtin_platform_plugins", {name: lambda: "some.Platform"}),
+        mock.patch.dict("os.environ", clear=True) as environment,
+    ):
+        assert _plugin.host_platform() is None
+        assert not environment
+
+
+def test_vllm_counts_summaries_only_when_sparse(settings):
+    assert NSARocmBackend.customize_spec(SPEC) == SPEC
+    assert NSARocmBackend.supported_kv_cache_layouts() is None
+    settings('{"sparse": "decode"}')
+    assert 1 < NSARocmBackend.customize_spec(SPEC).page_size_bytes / SPEC.page_size_bytes <= 1.09
+    assert not NSARocmBackend.supports_block_size(16)
+
+
+def vllm_pools(spec, layout, pages):
+    """Two layers' views, made by vLLM, over one buffer of NaN."""
+    strides = compute_layout_strides(spec, pages, 2, layout)
+    placement = SimpleNamespace(
+        layers="ab", layer_stride=strides[0], block_stride=strides[1], offset=0
+    )
+    raw = torch.full((2 * pages * spec.page_size_bytes,), -1, dtype=torch.int8)
+    return create_kv_cache_views(raw, spec, pages, layout, placement)
+
+
+@pytest.mark.parametrize(
+    ("layout", "sparse"),
+    [(layout, None) for layout in KVCacheLayout]
+    + [
+        (layout, SparseConfig(384, exact_below=0))
+        for layout in (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC)
+    ],
+)
+def test_vllms_views_are_used_in_place(settings, layout, sparse):
+    settings('{"sparse": "decode"}' if sparse else "{}")
+    batch = Batch(TORCH, [(1, 700), (30, 100)], sparse=sparse)
+    expected = batch.run()
+    spec = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.float32)
+    other, pool = vllm_pools(NSARocmBackend.customize_spec(spec), layout, batch.cache.pages)
+    batch.cache = PagedKVCache._over_pool(pool, 64, 64, sparse=sparse)
+    batch.write()
+    assert torch.equal(batch.run(), expected)
+    assert other.isnan().all() and not pool.isnan().all()
