@@ -53,12 +53,9 @@ def check_runnable(dtype: torch.dtype, cache_dtype: torch.dtype, device: torch.d
     """Refuse the dtypes that the kernels would get wrong on this device."""
     if not runs_kernels(device):
         return
-    if device.type == "cpu":
-        if dtype == torch.bfloat16:
-            raise ValueError(
-                "Triton's interpreter computes bfloat16 wrongly: use float16 or float32"
-            )
-    elif cache_dtype in FP8_DTYPES and cache_dtype not in (gpu := gpu_of(device)).fp8_dtypes:
+    if device.type == "cpu" and dtype == torch.bfloat16:
+        raise ValueError("Triton's interpreter computes bfloat16 wrongly: use float16 or float32")
+    if cache_dtype in FP8_DTYPES and cache_dtype not in (gpu := gpu_of(device)).fp8_dtypes:
         native = " or ".join(map(str, gpu.fp8_dtypes)) or "a 16-bit cache"
         raise ValueError(f"{gpu.arch} does not compute in {cache_dtype}: use {native}")
 

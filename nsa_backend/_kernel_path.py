@@ -7,12 +7,14 @@ import triton
 import triton.language as tl
 
 from nsa_kernels import configs, worklist
-from nsa_kernels.attend import Context, attend
+from nsa_kernels.addressing import Context
+from nsa_kernels.attend import attend
 from nsa_kernels.configs import Gpu, Shape, Tile
 from nsa_kernels.merge import Partials
 from nsa_kernels.scan import scan
 from nsa_kernels.softmax import Logits
 from nsa_kernels.topk import Estimates, Selection, topk
+from nsa_kernels.visibility import Visibility
 from nsa_kernels.worklist import DECODE, PREFILL, SCAN, UNBOUNDED, Batch, Cut, WorkList
 
 from ._cache import PagedKVCache
@@ -30,7 +32,7 @@ class _Stage(NamedTuple):
 
 def _target(gpu: Gpu, tile: Tile, kv_heads: int) -> int:
     """How many items fill the GPU."""
-    return max(2, gpu.units * tile.per_unit // kv_heads)
+    return max(1, gpu.units * tile.per_unit // kv_heads)
 
 
 def _partial_rows(gpu: Gpu, tile: Tile, kv_heads: int) -> int:
@@ -62,6 +64,12 @@ def scratch_bytes(
     return 4 * size
 
 
+def _visibility(step: Step) -> Visibility:
+    by_request = step.causal if isinstance(step.causal, torch.Tensor) else None
+    window, causal = tl.constexpr(step.window or 0), tl.constexpr(step.causal is True)
+    return Visibility(window, causal, by_request, step.spans, tl.constexpr(step.spans_in_window))
+
+
 class KernelPlan:
     """The work lists of one step. Making them reads nothing back from the device.
 
@@ -71,24 +79,35 @@ class KernelPlan:
     def __init__(self, step: Step, q: torch.Tensor, cache: PagedKVCache) -> None:
         tokens, heads, _ = q.shape
         requests = step.seq_lens.shape[0]
-        self._step, self._gpu = step, configs.gpu_of(q.device)
         dims, sizes = (cache.head_dim, cache.v_head_dim), (q.itemsize, cache.dtype.itemsize)
-        shape = shape_of(heads, cache.kv_heads, dims, sizes)
+        gpu, shape = configs.gpu_of(q.device), shape_of(heads, cache.kv_heads, dims, sizes)
         group, sparse = shape.group, step.sparse
+        self._step, self._gpu, self._visibility = step, gpu, _visibility(step)
+        self._group = tl.constexpr(group)
+        self._selecting = min(tokens, requests * step.generating_len) if sparse else 0
 
-        decode_tile = configs.decode_tile(self._gpu, shape, step.generating_len)
+        # Runs of queries that fit one decode tile are short. A stage that would surely be empty
+        # is left out, and the other then takes every request.
+        decode_tile = configs.decode_tile(gpu, shape, step.generating_len)
         short_len = max(1, decode_tile.rows // group)
-        has_long = step.max_query_len > short_len
-        has_short = not has_long or requests > 1 or sparse is not None
-        short_len = UNBOUNDED if not has_long else short_len if has_short else 0
+        if step.batch_invariant or (
+            step.max_query_len > short_len and requests == 1 and not sparse
+        ):
+            short_len = 0
+        elif step.max_query_len <= short_len:
+            short_len = UNBOUNDED
         batch = Batch(step.query_start, step.seq_lens, step.generating if sparse else None)
 
         def stage(kind: tl.constexpr, tile: Tile, max_jobs: int) -> _Stage:
-            reach = UNBOUNDED if step.window is None else step.window + tile.rows // group
             cut = Cut(
-                *(kind.value, group, tile.rows, tile.keys, min(reach, UNBOUNDED)),
-                *((sparse.budget, sparse._selects_from) if sparse else (0, 0)),
-                _target(self._gpu, tile, cache.kv_heads),
+                stage=kind.value,
+                group=group,
+                rows=tile.rows,
+                keys=tile.keys,
+                reach=min((step.window or UNBOUNDED) + tile.rows // group, UNBOUNDED),
+                budget=sparse.budget if sparse else 0,
+                selects_from=sparse._selects_from if sparse else 0,
+                target=_target(gpu, tile, cache.kv_heads),
             )
             work = worklist.plan(batch, tokens, cut, max_jobs, short_len, step.generating_len)
             return _Stage(tile, work)
@@ -97,19 +116,19 @@ class KernelPlan:
             return tokens * group // tile.rows + requests + 1
 
         self._prefill = self._decode = self._scan = None
-        self._selecting = min(tokens, requests * step.generating_len) if sparse else 0
-        if has_long:
-            tile = configs.prefill_tile(self._gpu, shape)
+        if short_len < UNBOUNDED:
+            choose = configs.invariant_tile if step.batch_invariant else configs.prefill_tile
+            tile = choose(gpu, shape)
             self._prefill = stage(PREFILL, tile, packed_jobs(tile))
-        if has_short:
+        if short_len > 0:
             per_query = triton.cdiv(group, decode_tile.rows)
-            if has_long:
+            if short_len < UNBOUNDED:
                 jobs = max(requests, self._selecting) * per_query
             else:
                 jobs = packed_jobs(decode_tile) + self._selecting * per_query
             self._decode = stage(DECODE, decode_tile, min(jobs, tokens * per_query))
         if sparse is not None:
-            tile = configs.scan_tile(self._gpu, shape)
+            tile = configs.scan_tile(gpu, shape)
             self._scan = stage(SCAN, tile, self._selecting * triton.cdiv(group, tile.rows))
 
     def run(
@@ -136,7 +155,7 @@ class KernelPlan:
     ) -> Selection:
         """Score and choose blocks for the queries that select, in the order of the batch."""
         sparse, table, heads = self._step.sparse, self._step.block_table, q.shape[1]
-        assert sparse is not None and self._scan is not None
+        assert sparse is not None and table is not None and self._scan is not None
         tile, work = self._scan
         count = sparse.budget // BLOCK_SIZE
         shape = (self._selecting, cache.kv_heads, count)
@@ -148,16 +167,17 @@ class KernelPlan:
         max_blocks = table.shape[1] * cache.page_size // BLOCK_SIZE
         per_round, width = _round_size(heads, max_blocks, self._selecting)
         estimates = Estimates(q.new_empty((per_round, heads, width), dtype=torch.float32), width)
-        context, group = self._context(cache), heads // cache.kv_heads
+        context = self._context(cache)
         for first in range(0, self._selecting, per_round):
             queries = range(first, min(first + per_round, self._selecting))
             scan(estimates, q, cache._sketches, context, logits, selection, work, queries, tile)
-            topk(selection, estimates, context, work, queries, group, sparse_count)
+            topk(selection, estimates, context, work, queries, sparse_count)
         return selection
 
     def _context(self, cache: PagedKVCache) -> Context:
         table = self._step.block_table
-        return Context(*cache._paged, table, table.stride(0), tl.constexpr(self._step.window or 0))
+        stride = 0 if table is None else table.stride(0)
+        return Context(*cache._paged, table, stride, self._group)
 
     def _attend(
         self,
@@ -173,4 +193,5 @@ class KernelPlan:
             q.new_empty((rows, context.v.padded_dim.value), dtype=torch.float32),
             q.new_empty(rows, dtype=torch.float32),
         )
-        attend(out, q, context, logits, selection, stage.work, partials, stage.tile)
+        tile, work = stage
+        attend(out, q, context, self._visibility, logits, selection, work, partials, tile)

@@ -27,9 +27,10 @@ class Layer:
     heads: int
     logits: Logits
     window: int | None = None
+    spans_in_window: bool = False
     sparse: SparseConfig | None = None
     sparse_count: torch.Tensor | None = None  # queries that have selected in this layer
-    _warm_for: PagedKVCache | None = field(default=None, init=False)
+    _warm_for: object = field(default=None, init=False)
 
     def attend(
         self, out: torch.Tensor, q: torch.Tensor, cache: PagedKVCache, shared: SharedStep
@@ -39,37 +40,53 @@ class Layer:
         It plans again whenever it runs again, so a graph that is captured after a trial run on
         the same step still holds the planning, and replays it on live lengths.
         """
-        kind = (q.shape, cache.kv_heads, cache.v_head_dim, cache.dtype, self.window, self.sparse)
+        shapes = (q.shape, cache.kv_heads, cache.v_head_dim, cache.dtype)
+        kind = (*shapes, self.window, self.spans_in_window, self.sparse)
         planner, plan = shared.plans.get(kind, (self, None))
         if plan is None or planner is self:
             plan = _dispatch.make_plan(self._own(shared.step), q, cache)
             shared.plans[kind] = self, plan
-        if self._warm_for is not cache:
-            self._warm_up(out, q, cache, shared.step)
+        self._warm_up(out, q, cache, shared.step)
         plan.run(out, q, cache, self.logits, self.sparse_count)
 
+    def attend_uncached(
+        self, out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step
+    ) -> None:
+        """Attention among each request's own tokens, as in an encoder."""
+        step = replace(step, block_table=None, seq_lens=step.query_start.diff())
+        self.attend(out, q, PagedKVCache(k[:, None], v[:, None]), SharedStep(step))
+
     def _own(self, step: Step) -> Step:
-        return replace(step, window=self.window, sparse=self.sparse)
+        if self.sparse is not None and step.causal is not True:
+            raise ValueError('non-causal attention cannot select blocks: set "sparse": "off"')
+        return replace(
+            step, window=self.window, spans_in_window=self.spans_in_window, sparse=self.sparse
+        )
 
     def _warm_up(self, out: torch.Tensor, q: torch.Tensor, cache: PagedKVCache, step: Step) -> None:
-        """Compile every kernel that a step can launch, by running both stages on empty requests."""
-        if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        """Compile all that a step can launch on this cache, by running two steps with no queries."""
+        identity = "uncached" if step.block_table is None else cache
+        if identity == self._warm_for or not q.is_cuda or torch.cuda.is_current_stream_capturing():
             return
-        self._warm_for = cache
-        if q.is_cuda:
-            nothing = step.seq_lens.new_zeros(len(step.seq_lens) + 1)
-            for max_query_len in 1, 1 << 20:
-                empty = replace(step, query_start=nothing, max_query_len=max_query_len)
-                plan = _dispatch.make_plan(self._own(empty), q, cache)
-                plan.run(out, q, cache, self.logits, self.sparse_count)
+        self._warm_for = identity
+        no_queries = torch.zeros_like(step.query_start)
+        for max_query_len in 1, 1 << 20:
+            empty = replace(step, query_start=no_queries, max_query_len=max_query_len)
+            plan = _dispatch.make_plan(self._own(empty), q, cache)
+            plan.run(out, q, cache, self.logits, self.sparse_count)
 
     def reserve_scratch(
-        self, q: torch.Tensor, v: torch.Tensor, cache_bytes: int, queries: int, max_len: int
+        self,
+        q: torch.Tensor,
+        kv_heads: int,
+        v_dim: int,
+        cache_bytes: int,
+        queries: int,
+        max_len: int,
     ) -> None:
         """Take and free the most scratch that a call needs, for an engine's memory profiler."""
         if q.is_cuda:
-            _, kv_heads, v_head_dim = v.shape
-            dims, sizes = (q.shape[2], v_head_dim), (q.itemsize, cache_bytes)
+            dims, sizes = (q.shape[2], v_dim), (q.itemsize, cache_bytes)
             shape = _kernel_path.shape_of(self.heads, kv_heads, dims, sizes)
             gpu = configs.gpu_of(q.device)
             size = _kernel_path.scratch_bytes(gpu, shape, kv_heads, self.sparse, queries, max_len)

@@ -16,7 +16,7 @@ GENERATING_LEN = 8
 class Step:
     """One batch, as every layer of one kind sees it. The tensors stay on the device."""
 
-    block_table: torch.Tensor  # [requests, max_pages]
+    block_table: torch.Tensor | None  # [requests, max_pages]; None if page i is token i of q
     query_start: torch.Tensor  # [requests + 1]
     seq_lens: torch.Tensor  # [requests]
     max_query_len: int  # an upper bound
@@ -24,6 +24,12 @@ class Step:
     sparse: SparseConfig | None = None
     generating: torch.Tensor | None = None  # [requests] bool; None for all
     generating_len: int = GENERATING_LEN  # a request with more queries is never generating
+    causal: bool | torch.Tensor = True  # for all requests, or [requests] bool
+    spans: torch.Tensor | None = None  # [tokens, 2] int32: as in `nsa_kernels.visibility`
+    spans_in_window: bool = False
+    batch_invariant: bool = (
+        False  # whether a query's result must not depend on the rest, to the bit
+    )
 
 
 def runs_kernels(device: torch.device) -> bool:

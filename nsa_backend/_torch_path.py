@@ -61,45 +61,59 @@ class TorchPlan:
     ) -> None:
         step = self._step
         out.zero_()
-        starts = step.query_start.tolist()
-        for index, seq_len in enumerate(step.seq_lens.tolist()):
-            request = _Request(step, step.block_table[index], cache, logits)
-            query_len = starts[index + 1] - starts[index]
-            offset = starts[index + 1] - seq_len  # from a position to its token in q
-            first = max(seq_len - query_len, 0)
-            exact_end = seq_len
-            generating = step.generating is None or step.generating[index]
-            if step.sparse and generating and query_len <= step.generating_len:
-                exact_end = min(max(step.sparse._selects_from - 1, first), seq_len)
-
-            at_once = max(1, _SCORES_AT_ONCE // (q.shape[1] * max(seq_len, 1)))
-            for begin in range(first, exact_end, at_once):
-                end = min(begin + at_once, exact_end)
-                tokens = slice(offset + begin, offset + end)
-                out[tokens] = request.attend_exactly(q[tokens], begin)
-            for position in range(exact_end, seq_len):
-                out[offset + position] = request.attend_sparsely(q[offset + position], position)
+        for index in range(len(step.seq_lens)):
+            request = _Request(step, index, cache, logits)
+            if request.length == 0:
+                continue
+            exact_end = request.tokens.stop - request.selecting
+            at_once = (
+                1 if step.batch_invariant else _SCORES_AT_ONCE // (q.shape[1] * request.length)
+            )
+            for begin in range(request.tokens.start, exact_end, at_once := max(at_once, 1)):
+                tokens = torch.arange(begin, min(begin + at_once, exact_end))
+                out[tokens] = request.attend_exactly(q[tokens], tokens).to(out.dtype)
+            for token in range(exact_end, request.tokens.stop):
+                out[token] = request.attend_sparsely(q[token], token + request.to_position)
             if sparse_count is not None:
-                sparse_count += seq_len - exact_end
+                sparse_count += request.selecting
 
 
 class _Request:
     """One request's view of a layer. Logits are [kv_heads, group, queries, keys]."""
 
-    def __init__(
-        self, step: Step, pages: torch.Tensor, cache: PagedKVCache, logits: Logits
-    ) -> None:
-        self._step, self._pages, self._cache, self._logits = step, pages, cache, logits
+    def __init__(self, step: Step, index: int, cache: PagedKVCache, logits: Logits) -> None:
+        self._step, self._cache, self._logits = step, cache, logits
+        self.tokens = range(*step.query_start[index : index + 2].tolist())
+        self.length = int(step.seq_lens[index])
+        self.to_position = self.length - self.tokens.stop  # from a token of q
+        self._causal = step.causal if isinstance(step.causal, bool) else step.causal[index]
+        table = step.block_table
+        self._pages = torch.tensor(self.tokens) if table is None else table[index]
+        self.selecting = 0  # of its last queries
+        generating = step.generating is None or step.generating[index]
+        if step.sparse and generating and len(self.tokens) <= step.generating_len:
+            long_enough = max(self.length - step.sparse._selects_from + 1, 0)
+            self.selecting = min(long_enough, len(self.tokens))
 
-    def attend_exactly(self, q: torch.Tensor, position: int) -> torch.Tensor:
-        """Attention for the queries [n, heads, dim] that start at `position`."""
-        window = self._step.window
-        last = torch.arange(position, position + len(q))
-        first = last * 0 if window is None else (last - window + 1).clamp(min=0)
+    def _visible_keys(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first and the last key of each token."""
+        step, position = self._step, tokens + self.to_position
+        window = step.window or len(self.tokens) + self.length
+        first, last = position - window + 1, position if self._causal else position + window - 1
+        if step.spans is not None:
+            span_first, span_last = step.spans[tokens].unbind(1)
+            last = last.maximum(span_last)
+            if not step.spans_in_window:
+                first = torch.where(span_first >= 0, first.minimum(span_first), first)
+        return first.clamp(min=0), last.clamp(max=self.length - 1)
+
+    def attend_exactly(self, q: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """Attention for the queries [n, heads, dim] of those tokens."""
+        first, last = self._visible_keys(tokens)
         keys = torch.arange(int(first.min()), int(last.max()) + 1)
         seen = (keys >= first[:, None]) & (keys <= last[:, None])
         k, v = (part.transpose(0, 1) for part in self._read(keys))
-        return self._attend(q, k, v, last[:, None] - keys, seen)
+        return self._attend(q, k, v, (tokens + self.to_position)[:, None] - keys, seen)
 
     def attend_sparsely(self, q: torch.Tensor, position: int) -> torch.Tensor:
         """Attention for one query [heads, dim] over the blocks that it selects."""
@@ -137,6 +151,7 @@ class _Request:
         if options.softcap is not None:
             logits = options.softcap * torch.tanh(logits / options.softcap)
         if options.alibi_slopes is not None:
+            distance = distance.clamp(min=0).sqrt() if options.alibi_sqrt else distance
             logits = logits - self._per_head(options.alibi_slopes) * distance
         return logits
 

@@ -6,17 +6,32 @@ BLOCK = 64
 
 
 def attention(
-    q, k, v, scale=None, window=None, softcap=None, sinks=None, alibi_slopes=None, keep=None
+    q,
+    k,
+    v,
+    scale=None,
+    window=None,
+    softcap=None,
+    sinks=None,
+    alibi_slopes=None,
+    keep=None,
+    seen=None,
+    alibi_sqrt=False,
 ):
     """q [n, heads, dim] are the last positions of k and v [length, kv_heads, dim].
 
-    `keep` [n, kv_heads, length] limits each query to some keys.
+    `keep` [n, kv_heads, length] limits each query to some keys. `seen` [n, length] takes the
+    place of the causal mask and the window.
     """
     q, k, v = q.double(), k.double(), v.double()
     n, heads, dim = q.shape
     length, group = len(k), heads // k.shape[1]
     key = torch.arange(length, device=q.device)
-    distance = key[length - n :, None] - key
+    distance = torch.arange(length - n, length, device=q.device)[:, None] - key
+    if seen is None:
+        seen = (distance >= 0) & (distance < (window or length))
+    if alibi_sqrt:
+        distance = distance.clamp(min=0).double().sqrt()
     out = q.new_empty(n, heads, v.shape[2])
     for head in range(heads):
         logits = q[:, head] @ k[:, head // group].T * (dim**-0.5 if scale is None else scale)
@@ -24,12 +39,9 @@ def attention(
             logits = softcap * torch.tanh(logits / softcap)
         if alibi_slopes is not None:
             logits -= alibi_slopes[head].double() * distance
-        seen = distance >= 0
-        if window is not None:
-            seen &= distance < window
-        if keep is not None:
-            seen &= keep[:, head // group]
         logits[~seen] = -torch.inf
+        if keep is not None:
+            logits[~keep[:, head // group]] = -torch.inf
         total = logits.logsumexp(1, keepdim=True)
         if sinks is not None:
             total = torch.logaddexp(total, sinks[head].double())

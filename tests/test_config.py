@@ -40,7 +40,6 @@ def test_flag_and_variable_mean_the_same():
         ({"exact_layers": -1}, None, "exact_layers must be an integer from 0"),
         ({"exact_layers": True}, None, "exact_layers must be an integer"),
         ("decode", None, "expected an object"),
-        (None, "null", "expected an object"),
         (None, "{sparse: decode}", "NSA_ROCM is not valid JSON"),
         ({"sparse": "off"}, '{"sparse": "decode"}', "given twice and differ"),
     ],

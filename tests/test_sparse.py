@@ -43,7 +43,7 @@ def selected_blocks(batch, softcap=None, alibi_slopes=None):
         return plan.select(batch.q, batch.cache, logits).blocks[: len(selecting(batch))]
     return torch.stack(
         [
-            _Request(step, batch.table[request], batch.cache, logits).select(
+            _Request(step, request, batch.cache, logits).select(
                 query_at(batch, request, position), position
             )
             for request, position in selecting(batch)

@@ -53,7 +53,7 @@ def test_the_rocm_platform_accepts_the_backend(rocm):
     backend = AttentionConfig(backend="nsa_rocm").backend
     assert rocm.get_device_capability().major == 9
     path = rocm.get_attn_backend_cls(backend, selector(has_sliding_window=True))
-    assert path == "nsa_vllm._backend.NSARocmBackend"
+    assert path == "nsa_vllm._checked.NSARocmBackend"
     with pytest.raises(ValueError, match="MLA"):
         rocm.get_attn_backend_cls(backend, selector(use_mla=True))
 

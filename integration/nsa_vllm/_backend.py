@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from nsa_backend._cache import FLOAT_DTYPES, HEAD_DIMS, summary_elements
@@ -14,6 +14,7 @@ from ._impl import NSARocmImpl
 from ._metadata import NSARocmMetadataBuilder
 from ._plugin import BACKEND_NAME
 from ._settings import server_config
+from ._support import CACHE_DTYPES, with_advice
 
 
 def _has_summaries() -> bool:
@@ -22,6 +23,7 @@ def _has_summaries() -> bool:
 
 class NSARocmBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOAT_DTYPES)
+    supported_kv_cache_dtypes: ClassVar[list[str]] = CACHE_DTYPES
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -59,13 +61,22 @@ class NSARocmBackend(AttentionBackend):
         return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC) if _has_summaries() else None
 
     @classmethod
+    def validate_configuration(cls, *arguments: Any, **options: Any) -> list[str]:
+        reasons = super().validate_configuration(*arguments, **options)
+        return [with_advice(reason) for reason in reasons]
+
+    @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return head_size in HEAD_DIMS
 
     @classmethod
-    def supports_sliding_window(cls) -> bool:
-        return True
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return head_size_v in HEAD_DIMS
 
     @classmethod
-    def supports_kv_connector(cls) -> bool:
-        return False
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in list(AttentionType)
+
+    supports_sliding_window = supports_sink = staticmethod(lambda: True)
+    supports_alibi_sqrt = supports_mm_prefix = staticmethod(lambda: True)
+    supports_non_causal = supports_batch_invariance = staticmethod(lambda: not _has_summaries())

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import triton.language as tl
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
@@ -10,14 +11,28 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_q
 
 from nsa_backend import PagedKVCache, _dispatch
 from nsa_backend._cache import check_sparse_shape
+from nsa_backend._checks import check_runnable
+from nsa_backend._config import BLOCK_SIZE
 from nsa_backend._layer import Layer
 from nsa_backend._step import describe_path
+from nsa_kernels.configs import gpu_of
 from nsa_kernels.softmax import Logits
 
 from ._metadata import NSARocmMetadata
 from ._settings import server_config
+from ._support import check_server
 
 logger = init_logger("vllm.nsa_rocm")
+
+
+def _fp8_dtype(name: str, device: torch.device) -> torch.dtype | None:
+    """vLLM's name for the cache's dtype, in this GPU's own flavour."""
+    if not name.startswith("fp8"):
+        return None
+    if name == "fp8_e5m2":
+        return torch.float8_e5m2
+    fnuz = torch.float8_e4m3fnuz
+    return fnuz if fnuz in gpu_of(device).fp8_dtypes else torch.float8_e4m3fn
 
 
 class NSARocmImpl(AttentionImpl):
@@ -33,26 +48,28 @@ class NSARocmImpl(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
-        **extras: Any,
+        sinks: torch.Tensor | None = None,
+        use_alibi_sqrt: bool = False,
+        **unknown: Any,
     ) -> None:
+        if names := [name for name, value in unknown.items() if value is not None]:
+            raise ValueError(
+                f"this model's attention uses {', '.join(names)}, which nsa_rocm does not support: "
+                "choose another --attention-backend"
+            )
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
-        vllm_config = get_current_vllm_config()
-        unsupported = {
-            "ALiBi": alibi_slopes,
-            "logit softcap": logits_soft_cap or None,
-            "layers that share KV": kv_sharing_target_layer_name,
-            "speculative decoding": vllm_config.speculative_config,
-            **extras,
-        }
-        if names := [name for name, value in unsupported.items() if value is not None]:
-            raise NotImplementedError(f"nsa_rocm does not support {', '.join(names)} yet")
+        self.alibi_slopes, self.sinks, self.attn_type = alibi_slopes, sinks, attn_type
+        self._softcap = float(logits_soft_cap) if logits_soft_cap else None
+        self._window, self._alibi_sqrt = sliding_window, use_alibi_sqrt
 
-        self._config = server_config()
-        self._config.check_checkpoint(vllm_config.model_config.hf_text_config)
+        vllm_config, self._config = get_current_vllm_config(), server_config()
+        check_server(vllm_config, self._config)
+        # Layers that stay exact keep summaries too: a later layer may share their cache.
+        global_decoder = attn_type == AttentionType.DECODER and sliding_window is None
+        self._summaries_for = self._config.selection if global_decoder else None
         if self._config.selection is not None:
-            check_sparse_shape(64, head_size)
-        self._window = sliding_window
+            check_sparse_shape(BLOCK_SIZE, head_size)
         self._max_generating = vllm_config.scheduler_config.max_num_seqs
         self._max_generating *= max_decode_query_len(vllm_config)
         self._max_len = vllm_config.model_config.max_model_len
@@ -61,25 +78,32 @@ class NSARocmImpl(AttentionImpl):
         path = describe_path(torch.device(vllm_config.device_config.device_type))
         logger.info_once("nsa_rocm runs %s, on %s.", self._config.describe(), path)
 
-    def _layer_for(self, layer: Any, device: torch.device) -> Layer:
+    def _layer_for(self, layer: Any, query: torch.Tensor) -> Layer:
         """vLLM names the layer only when it runs it, first in the memory profiler."""
-        if self.layer is None:
-            sparse = count = None
-            if self._config.selection is not None:
-                index = extract_layer_index(layer.layer_name)
-                sparse = self._config.selection_for(index, self._window)
-            if sparse is not None:
-                count = torch.zeros(1, dtype=torch.int64, device=device)
-            logits = Logits(self.scale, None, None, None)
-            self.layer = Layer(self.num_heads, logits, self._window, sparse, count)
+        if self.layer is not None:
+            return self.layer
+        device, sparse, count, slopes = query.device, None, None, None
+        check_runnable(query.dtype, _fp8_dtype(self.kv_cache_dtype, device) or query.dtype, device)
+        if self._summaries_for is not None and not layer.is_draft_layer:
+            sparse = self._config.selection_for(extract_layer_index(layer.layer_name), self._window)
+        if sparse is not None:
+            count = torch.zeros(1, dtype=torch.int64, device=device)
+        if self.alibi_slopes is not None:
+            slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)
+        logits = Logits(
+            self.scale, self._softcap, slopes, self.sinks, tl.constexpr(self._alibi_sqrt)
+        )
+        spans_in_window = layer.mm_prefix_clamp_sliding_window
+        self.layer = Layer(self.num_heads, logits, self._window, spans_in_window, sparse, count)
         return self.layer
 
     def _cache_for(self, layer: Any, pool: torch.Tensor) -> PagedKVCache:
         if pool is not self._pool:
-            self._pool = pool
-            self._cache = PagedKVCache._over_pool(
-                pool, self.head_size, layer.head_size_v, sparse=self._config.selection
-            )
+            self._pool, scales = pool, (1.0, 1.0)
+            if fp8 := _fp8_dtype(self.kv_cache_dtype, pool.device):
+                pool, scales = pool.view(fp8), (layer._k_scale, layer._v_scale)
+            dims = self.head_size, layer.head_size_v
+            self._cache = PagedKVCache._over_pool(pool, *dims, *scales, self._summaries_for)
         return self._cache
 
     def do_kv_cache_update(
@@ -91,7 +115,7 @@ class NSARocmImpl(AttentionImpl):
         slot_mapping: torch.Tensor,
     ) -> None:
         if kv_cache.numel() and len(slot_mapping):
-            _dispatch.store(self._cache_for(layer, kv_cache), key, value, slot_mapping)
+            _dispatch.store(self._cache_for(layer, kv_cache), key, value, slot_mapping[: len(key)])
 
     def forward(
         self,
@@ -107,10 +131,13 @@ class NSARocmImpl(AttentionImpl):
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise NotImplementedError("nsa_rocm does not fuse output quantisation")
-        ours = self._layer_for(layer, query.device)
+        ours = self._layer_for(layer, query)
         if attn_metadata is None:  # vLLM is measuring memory, to size the cache
-            cache_bytes = layer.kv_cache_torch_dtype.itemsize
-            ours.reserve_scratch(query, value, cache_bytes, self._max_generating, self._max_len)
-            return output.zero_()
-        ours.attend(output, query, self._cache_for(layer, kv_cache), attn_metadata.step)
+            geometry = self.num_kv_heads, layer.head_size_v, layer.kv_cache_torch_dtype.itemsize
+            ours.reserve_scratch(query, *geometry, self._max_generating, self._max_len)
+            output.zero_()
+        elif self.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):
+            ours.attend_uncached(output, query, key, value, attn_metadata.shared.step)
+        else:
+            ours.attend(output, query, self._cache_for(layer, kv_cache), attn_metadata.shared)
         return output

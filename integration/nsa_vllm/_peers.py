@@ -20,7 +20,7 @@ def _common_arguments(problem: Problem) -> dict[str, Any]:
         "block_table": problem.block_table,
         "softmax_scale": problem.case.head_dim**-0.5,
         "causal": True,
-        "window_size": (-1, -1),
+        "window_size": (problem.case.window - 1, 0) if problem.case.window else (-1, -1),
         "softcap": 0.0,
         "q_descale": None,
         "k_descale": None,

@@ -11,7 +11,7 @@ def register() -> Any:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if BACKEND_NAME not in AttentionBackendEnum.__members__:
-        register_backend(BACKEND_NAME, "nsa_vllm._backend.NSARocmBackend")
+        register_backend(BACKEND_NAME, "nsa_vllm._checked.NSARocmBackend")
         # A spawned engine unpickles its config, this member included, before it loads plugins.
         AttentionBackendEnum[BACKEND_NAME].__reduce_ex__ = lambda protocol: (register, ())
     return AttentionBackendEnum[BACKEND_NAME]

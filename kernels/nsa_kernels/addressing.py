@@ -33,9 +33,11 @@ class Context(NamedTuple):
 
     k: Paged
     v: Paged
-    block_table: tl.tensor
+    block_table: tl.tensor  # None if the pages are the batch's own tokens, one each
     table_stride: int
-    window: tl.constexpr  # counts the query's own token; 0 for no window
+    # Query heads per KV head. Keep a constant last: only then does Triton 3.6 retain the constants
+    # of nested tuples across a branch.
+    group: tl.constexpr
 
 
 class Rows(NamedTuple):

@@ -20,8 +20,9 @@ from .addressing import (
 from .configs import Tile
 from .merge import Partials, merge, store_partial
 from .sketch import BLOCK
-from .softmax import FLOOR, LOG2_E, Logits, Softmax, absorb, finish, per_head, soft_capped
+from .softmax import FLOOR, LOG2_E, Logits, Softmax, absorb, alibi, finish, per_head, soft_capped
 from .topk import Selection
+from .visibility import Visibility, visible_keys
 from .worklist import WorkList, chunk_range, item_rows, load_item
 
 
@@ -30,14 +31,16 @@ class _Queries(NamedTuple):
     factor: tl.tensor  # from q . k to a base-2 logit
     head: tl.tensor  # [rows]
     position: tl.tensor  # [rows]
-    first: tl.tensor  # [rows] the first key that each sees
+    first: tl.tensor  # [rows] the first key that each sees, or None for key 0
     last: tl.tensor  # [rows] and the last
 
 
 class _Sequence(NamedTuple):
     """The keys that one program walks: a request's, or its selected blocks laid end to end."""
 
-    table: tl.tensor  # pages; or if `selected`, blocks by their number in the cache
+    # Points to pages; or if `selected`, to blocks by their number in the cache. For keys with no
+    # block table, it is the first page.
+    table: tl.tensor
     selected: tl.tensor
     blocks: tl.tensor  # if `selected`, the same blocks by their number in the request
     kv_head: tl.tensor
@@ -57,7 +60,9 @@ def _locate(sequence: _Sequence, key: tl.tensor, live: tl.tensor, PAGE: tl.const
     index, token = key // PAGE, key % PAGE
     if sequence.selected is not None and PAGE != BLOCK:
         index = tl.where(sequence.selected, key // BLOCK, index)
-    if live is None:
+    if not sequence.table.dtype.is_ptr():
+        page = sequence.table + index
+    elif live is None:
         page = tl.load(sequence.table + index)
     else:
         page = tl.load(sequence.table + index, live, other=0)
@@ -101,11 +106,10 @@ def _attend_tile(
             block = tl.load(sequence.blocks + key // BLOCK, listed, other=key // BLOCK)
             position = block * BLOCK + key % BLOCK
         distance = queries.position[:, None] - position[None, :]
-        slope = per_head(logits.alibi_slopes, queries.head)
-        scores, factor = scores * factor - slope[:, None] * distance, 1.0
+        scores, factor = scores * factor - alibi(logits, queries.head[:, None], distance), 1.0
     if MASKED:
         seen = key[None, :] <= queries.last[:, None]
-        if context.window > 0:
+        if queries.first is not None:
             seen &= key[None, :] >= queries.first[:, None]
         scores = tl.where(seen, scores, -float("inf"))
 
@@ -120,10 +124,10 @@ def attend_kernel(
     partials: Partials,
     q: Rows,
     context: Context,
+    rule: Visibility,
     logits: Logits,
     selection: Selection,
     work: WorkList,
-    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PEEL: tl.constexpr,
@@ -139,11 +143,10 @@ def attend_kernel(
         return
 
     lane = tl.arange(0, ROWS)
-    token, head, position = item_rows(item, lane, kv_head, GROUP)
-    table = pages_of(context, item.request)
-    first, last, selected, blocks = position * 0, position, None, None
-    if context.window > 0:
-        first = tl.maximum(position - context.window + 1, 0)
+    token, head, position = item_rows(item, lane, kv_head, context.group)
+    first, last = visible_keys(rule, item, token, position)
+    table = item.query_start if context.block_table is None else pages_of(context, item.request)
+    selected, blocks = None, None
     if selection is not None:
         selected = item.selection >= 0
         listed_at = (item.selection * context.k.heads + kv_head) * selection.count
@@ -153,9 +156,12 @@ def attend_kernel(
     sequence = _Sequence(table, selected, blocks, kv_head, tl.min(first), tl.max(last) + 1)
 
     q_tile = load_tile(row_pointers(q, token, head, context.k.padded_dim), None, context.k)
-    queries = _Queries(
-        q_tile, scaled(logits.scale * LOG2_E, context.k), head, position, first, last
-    )
+    factor = scaled(logits.scale * LOG2_E, context.k)
+    if context.k.base.dtype.element_ty.is_fp8() and q_tile.dtype == tl.bfloat16:
+        # fp8 widens to float16 far more cheaply than to bfloat16. The queries shrink if they must.
+        shrink = tl.maximum(tl.max(tl.abs(q_tile.to(tl.float32))) / 32768, 1.0)
+        q_tile, factor = (q_tile * (1 / shrink)).to(tl.float16), factor * shrink
+    queries = _Queries(q_tile, factor, head, position, first if rule.window > 0 else None, last)
 
     peak, mass = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
     if logits.sinks is not None:
@@ -179,7 +185,7 @@ def attend_kernel(
     # Read again, so that the rows' addresses take no registers during the loops.
     tl.debug_barrier()
     item = load_item(work.items, index)
-    token, head, position = item_rows(item, lane, kv_head, GROUP)
+    token, head, position = item_rows(item, lane, kv_head, context.group)
     result, log_mass = finish(state)
     result, live = scaled(result, context.v), lane < item.rows
     if item.chunks == 1:
@@ -192,6 +198,7 @@ def attend(
     out: torch.Tensor,
     q: torch.Tensor,
     context: Context,
+    rule: Visibility,
     logits: Logits,
     selection: Selection | None,
     work: WorkList,
@@ -200,11 +207,11 @@ def attend(
 ) -> None:
     """Run a work list, and merge the jobs that it split."""
     kv_heads = context.k.heads.value
-    group = q.shape[1] // kv_heads
     out_rows = rows(out)
     attend_kernel[(work.items.shape[0] * kv_heads,)](
-        *(out_rows, partials, rows(q), context, logits, selection, work),
-        *(group, tile.rows, tile.keys, tile.peel),
+        *(out_rows, partials, rows(q), context, rule, logits, selection, work),
+        *(tile.rows, tile.keys, tile.peel),
         **tile.launch_options,
     )
-    merge(out_rows, partials, context.v, work, group, tile.rows)
+    if len(work.finishers):
+        merge(out_rows, partials, context.v, work, context.group.value, tile.rows)

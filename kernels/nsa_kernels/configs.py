@@ -123,6 +123,13 @@ def decode_tile(gpu: Gpu, shape: Shape, queries: int) -> Tile:
 
 
 @cache
+def invariant_tile(gpu: Gpu, shape: Shape) -> Tile:
+    """One tile for every request, in one loop and never split: a row's arithmetic is then fixed."""
+    tile = prefill_tile(gpu, shape)
+    return replace(tile, rows=min(tile.rows, 64), warps=4, per_unit=0, peel=False, hints=())
+
+
+@cache
 def scan_tile(gpu: Gpu, shape: Shape) -> Tile:
     """Here `keys` counts the tokens whose sketches one step reads."""
     rows = 16 if gpu.is_amd or shape.group > 8 else 8

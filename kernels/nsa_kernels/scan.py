@@ -7,7 +7,7 @@ import triton.language as tl
 from .addressing import Context, Paged, Rows, load_tile, pages_of, row_pointers, rows, scaled
 from .configs import Tile
 from .sketch import BLOCK, CODE_ROWS, HALF_MAX, Sketches, hadamard, sketch_pointers
-from .softmax import LOG2_E, Logits, per_head, soft_capped
+from .softmax import LOG2_E, Logits, alibi, soft_capped
 from .topk import Estimates, Selection, candidates_end
 from .worklist import WorkList, chunk_range, item_rows, load_item
 
@@ -43,7 +43,6 @@ def scan_kernel(
     work: WorkList,
     first_query: int,
     end_query: int,
-    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
@@ -60,8 +59,8 @@ def scan_kernel(
         return
 
     lane = tl.arange(0, ROWS)
-    token, head, _positions = item_rows(item, lane, kv_head, GROUP)
-    position = item_rows(item, 0, kv_head, GROUP)[2]
+    token, head, _positions = item_rows(item, lane, kv_head, context.group)
+    position = item_rows(item, 0, kv_head, context.group)[2]
     queries = load_tile(row_pointers(q, token, head, context.k.padded_dim), None, context.k).to(
         tl.float32
     )
@@ -71,7 +70,7 @@ def scan_kernel(
     factor = scaled(logits.scale * LOG2_E, context.k)
 
     table = pages_of(context, item.request)
-    row = (item.selection - first_query) * context.k.heads * GROUP + head
+    row = (item.selection - first_query) * context.k.heads * context.group + head
     out = estimates.base + row * estimates.blocks
     channel = tl.arange(0, context.k.padded_dim)[None, :]
     code_row = tl.arange(0, BLOCKS * CODE_ROWS)
@@ -100,7 +99,7 @@ def scan_kernel(
             estimate = soft_capped(estimate, logits.softcap)
         if logits.alibi_slopes is not None:
             distance = position - (block * BLOCK + BLOCK - 1)
-            estimate -= distance[:, None] * per_head(logits.alibi_slopes, head)[None, :]
+            estimate -= alibi(logits, head[None, :], distance[:, None])
         tl.store(out[None, :] + block[:, None], estimate, lane[None, :] < item.rows)
 
 
@@ -118,6 +117,6 @@ def scan(
     kv_heads = context.k.heads.value
     scan_kernel[(work.items.shape[0] * kv_heads,)](
         *(estimates, rows(q), store, context, logits, selection, work, queries.start, queries.stop),
-        *(q.shape[1] // kv_heads, tile.rows, tile.keys // BLOCK.value),
+        *(tile.rows, tile.keys // BLOCK.value),
         **tile.launch_options,
     )

@@ -17,6 +17,7 @@ class Logits(NamedTuple):
     softcap: float | None
     alibi_slopes: tl.tensor  # [heads]
     sinks: tl.tensor  # [heads]: one more logit in each softmax, with a value of zero
+    alibi_sqrt: tl.constexpr = tl.constexpr(False)  # whether slopes act on the distance's root
 
 
 class Softmax(NamedTuple):
@@ -29,6 +30,15 @@ class Softmax(NamedTuple):
 def per_head(values: tl.tensor, head: tl.tensor) -> tl.tensor:
     """Each head's entry, from natural logits to base 2."""
     return tl.load(values + head).to(tl.float32) * LOG2_E
+
+
+@triton.jit
+def alibi(logits: Logits, head: tl.tensor, distance: tl.tensor) -> tl.tensor:
+    """What a logit loses for a key that lies `distance` behind its query."""
+    distance = distance.to(tl.float32)
+    if logits.alibi_sqrt:
+        distance = tl.sqrt(tl.maximum(distance, 0.0))
+    return per_head(logits.alibi_slopes, head) * distance
 
 
 @triton.jit

@@ -113,7 +113,6 @@ def topk_kernel(
     work: WorkList,
     first_query: int,
     sparse_count: tl.tensor,
-    GROUP: tl.constexpr,
     LANES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
@@ -125,14 +124,16 @@ def topk_kernel(
     item = load_item(work.finishers, query)
     if query >= tl.load(work.counts + 1):
         return
-    _, _, position = item_rows(item, 0, kv_head, GROUP)
+    _, _, position = item_rows(item, 0, kv_head, context.group)
     BEGIN: tl.constexpr = selection.sink_blocks
     end, blocks = candidates_end(position, selection), position // BLOCK + 1
 
-    scores = estimates.base + (tl.program_id(0) * kv_heads + kv_head) * GROUP * estimates.blocks
+    scores = (
+        estimates.base + (tl.program_id(0) * kv_heads + kv_head) * context.group * estimates.blocks
+    )
     member = tl.arange(0, LANES)
-    rows = scores + tl.minimum(member, GROUP - 1) * estimates.blocks
-    _score(scores, rows, member < GROUP, BEGIN, end, STEP // LANES * min(LANES, 4))
+    rows = scores + tl.minimum(member, context.group - 1) * estimates.blocks
+    _score(scores, rows, member < context.group, BEGIN, end, STEP // LANES * min(LANES, 4))
     forced = blocks - end + BEGIN
     cutoff, ties = _cutoff(scores, -forced + selection.count, BEGIN, end, STEP)
 
@@ -164,12 +165,11 @@ def topk(
     context: Context,
     work: WorkList,
     queries: range,
-    group: int,
     sparse_count: torch.Tensor | None,
 ) -> None:
     topk_kernel[len(queries), context.k.heads.value](
         *(selection, estimates, context, work, queries.start, sparse_count),
-        *(group, triton.next_power_of_2(group), STEP),
+        *(triton.next_power_of_2(context.group.value), STEP),
         num_warps=WARPS,
     )
 

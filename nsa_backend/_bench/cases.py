@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from nsa_kernels.configs import gpu_of
+
 from .._config import SparseConfig
 
 K = 1024
@@ -19,6 +21,8 @@ class Case:
     kv_heads: int = 8
     head_dim: int = 128
     sparse: SparseConfig | None = None  # ours alone: peers always attend to everything
+    window: int | None = None
+    fp8: bool = False  # ours alone: peers keep the 16-bit cache
 
     @property
     def max_query_len(self) -> int:
@@ -31,7 +35,8 @@ class Case:
     @property
     def operations(self) -> int:
         """Multiplications and additions of exact causal attention."""
-        pairs = sum(n * context - n * (n - 1) // 2 for n, context in self.lengths)
+        seen = (key + 1 for n, context in self.lengths for key in range(context - n, context))
+        pairs = sum(min(keys, self.window or keys) for keys in seen)
         return 4 * pairs * self.heads * self.head_dim
 
 
@@ -45,12 +50,15 @@ CASES = (
     Case("prefill 8k", ((8 * K, 8 * K),)),
     Case("prefill 2k over 30k", ((2 * K, 32 * K),)),
     Case("prefill 8k, 16/8 heads of 256", ((8 * K, 8 * K),), heads=16, head_dim=256),
+    Case("prefill 16k, window 4k", ((16 * K, 16 * K),), window=4 * K),
     Case("decode 1 x 8k", _decode(1, 8 * K)),
     Case("decode 1 x 128k", _decode(1, 128 * K)),
     Case("decode 8 x 64k", _decode(8, 64 * K)),
     Case("decode 64 x 4k", _decode(64, 4 * K)),
     Case("decode 128k among 63 x 1k", _decode(31, K) + _decode(1, 128 * K) + _decode(32, K)),
     Case("decode 16 x 8196, 32/32 heads", _decode(16, 8196), kv_heads=32),
+    Case("decode 8 x 64k, our cache in fp8", _decode(8, 64 * K), fp8=True),
+    Case("verify 8 x 64k, 4 tokens", ((4, 64 * K),) * 8),
     Case("sparse 1 x 128k", _decode(1, 128 * K), sparse=_SPARSE),
     Case("sparse 8 x 64k", _decode(8, 64 * K), sparse=_SPARSE),
     Case("sparse 16 x 128k", _decode(16, 128 * K), sparse=_SPARSE),
@@ -77,6 +85,9 @@ class Problem:
 
         self.q = draw(starts[-1], case.heads, case.head_dim)
         pool = draw(len(pages), page_size, case.kv_heads, 2 * case.head_dim)
+        if case.fp8:  # numbers that every cache holds exactly, so one reference serves all
+            pool = pool.to(gpu_of(device).fp8_dtypes[0]).to(dtype)
+        self.pool = pool
         self.k, self.v = pool.split(case.head_dim, dim=-1)  # [pages, page_size, kv_heads, head_dim]
 
     def slots(self, request: int, positions: torch.Tensor) -> torch.Tensor:

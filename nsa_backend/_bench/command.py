@@ -112,7 +112,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"{name} is not installed: {reason}")
     print(format_header(list(peers)))
     for case in cases:
-        problem = Problem(case, options.page_size, _DTYPES[options.dtype], torch.device("cuda"))
+        problem = Problem(case, options.page_size, _DTYPES[options.dtype], torch.device("cuda", 0))
         rows.append(_run_case(problem, peers, bandwidth))
         del problem
         print(format_row(rows[-1], list(peers)), flush=True)

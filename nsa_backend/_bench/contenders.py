@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 
 import torch
 
+from nsa_kernels.configs import gpu_of
 from nsa_kernels.sketch import sketch_bytes
 from nsa_kernels.softmax import Logits
 
@@ -42,7 +43,8 @@ class Ours:
         self._problem, case, device = problem, problem.case, problem.q.device
         self._batch = problem.block_table, problem.query_start, problem.seq_lens
         if case.sparse is None:
-            self._cache = PagedKVCache(problem.k, problem.v)
+            pool = problem.pool.to(gpu_of(device).fp8_dtypes[0]) if case.fp8 else problem.pool
+            self._cache = PagedKVCache(*pool.split(case.head_dim, dim=-1))
             return
         self._cache = PagedKVCache.allocate(*problem.k.shape, problem.k.dtype, device, case.sparse)
         self._cache.k.copy_(problem.k)
@@ -63,7 +65,13 @@ class Ours:
         if case.sparse is not None:
             refresh_summaries(self._cache, self._new_slots)
         paged_attention(
-            q, self._cache, *self._batch, case.max_query_len, sparse=case.sparse, out=out
+            q,
+            self._cache,
+            *self._batch,
+            case.max_query_len,
+            window=case.window,
+            sparse=case.sparse,
+            out=out,
         )
 
     def selected_blocks(self) -> torch.Tensor | None:

@@ -27,7 +27,8 @@ def worst_error(problem: Problem, out: torch.Tensor, blocks: torch.Tensor | None
         k, v = (cache.flatten(0, 1)[slots].float() for cache in (problem.k, problem.v))
         query = torch.linspace(0, queries - 1, min(queries, _CHECKED_QUERIES)).long().to(key.device)
         q = problem.q[start + query].float().unflatten(1, (case.kv_heads, -1))
-        seen = (key <= (context - queries + query)[:, None])[:, None]  # [query, kv_head, key]
+        distance = (context - queries + query)[:, None, None] - key  # [query, kv_head, key]
+        seen = (distance >= 0) & (distance < (case.window or context))
         if blocks is not None:
             seen = seen & (blocks[start + query, :, :, None] == key // BLOCK_SIZE).any(2)
         logits = torch.einsum("nhgd,khd->nhgk", q, k) * case.head_dim**-0.5

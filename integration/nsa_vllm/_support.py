@@ -1,0 +1,64 @@
+"""What the backend refuses at start-up, each with what to do instead."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nsa_backend._config import ServerConfig
+
+CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
+
+_USE_ANOTHER = "choose another --attention-backend"
+
+# By the start of the reason that vLLM gives.
+_ADVICE = {
+    "MLA": "nsa_rocm is for GQA models, not for DeepSeek-style MLA, sparse or dense; "
+    "leave out --attention-backend",
+    "kv_cache_dtype": f"set --kv-cache-dtype to one of {', '.join(CACHE_DTYPES)}",
+    "head_size": f"heads of 32 to 512 are; {_USE_ANOTHER}",
+    "block_size": "leave out --block-size, or make it a multiple of 16 (of 64 with sparse decode)",
+    "DCP": "turn off decode context parallelism",
+    "PCP": "turn off prefill context parallelism",
+    "batch invariance": 'it needs exact attention; set "sparse": "off"',
+    "non-causal attention": 'it needs exact attention; set "sparse": "off"',
+}
+
+
+def with_advice(reason: str) -> str:
+    advice = next((text for key, text in _ADVICE.items() if reason.startswith(key)), _USE_ANOTHER)
+    return f"{reason} ({advice})"
+
+
+def _split_page_connectors(name: str, extra: Mapping[str, Any]) -> Iterator[str]:
+    """Connectors that may not give a page back whole, to a server with the same settings.
+
+    The others copy by token row, re-tile pages between peers, or keep pages under names that
+    ignore our settings.
+    """
+    if name == "MultiConnector":
+        for part in extra.get("connectors", []):
+            options = part.get("kv_connector_extra_config") or {}
+            yield from _split_page_connectors(part.get("kv_connector"), options)
+    elif name == "OffloadingConnector":
+        if (spec := extra.get("spec_name", "CPUOffloadingSpec")) != "CPUOffloadingSpec":
+            yield f"{name} with {spec}"
+        elif extra.get("canonical_layout"):
+            yield f"{name} with canonical_layout"
+    elif name == "SimpleCPUOffloadConnector":
+        if extra.get("kv_offload_backend", "cpu") != "cpu":
+            yield f"{name} to disk"
+    else:
+        yield name
+
+
+def check_server(vllm_config: Any, config: ServerConfig) -> None:
+    """Refuse the combinations that vLLM's own questions to a backend do not cover."""
+    config.check_checkpoint(vllm_config.model_config.hf_text_config)
+    transfer = vllm_config.kv_transfer_config
+    if config.selection is None or transfer is None or transfer.kv_connector is None:
+        return
+    extra = transfer.kv_connector_extra_config
+    if refused := list(_split_page_connectors(transfer.kv_connector, extra)):
+        raise ValueError(
+            f"sparse decode keeps summaries inside each page, and {refused[0]} would not carry "
+            'them safely. Offload to the CPU with --kv-offloading-size, or set "sparse": "off".'
+        )

@@ -1,0 +1,35 @@
+"""Which keys a query sees. Every rule here comes down to one run of positions."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .worklist import Item
+
+
+class Visibility(NamedTuple):
+    window: tl.constexpr  # counts the query's own token, and reaches both ways unless causal; or 0
+    causal: tl.constexpr
+    causal_requests: tl.tensor  # [requests] bool, in the place of `causal`; or None
+    spans: tl.tensor  # [tokens, 2]: first and last key that a token also sees, or -1, -1; or None
+    spans_in_window: tl.constexpr  # whether the window also cuts the start of a span
+
+
+@triton.jit
+def visible_keys(rule: Visibility, item: Item, token: tl.tensor, position: tl.tensor) -> tuple:
+    """The first and the last key of each row. A span holds its own query, so it leaves no gap."""
+    first, ahead = position * 0, position * 0 + item.seq_len - 1
+    if rule.window > 0:
+        first = tl.maximum(position - rule.window + 1, 0)
+        ahead = position + tl.minimum(ahead - position, rule.window - 1)
+    if rule.causal_requests is not None:
+        last = tl.where(tl.load(rule.causal_requests + item.request) != 0, position, ahead)
+    else:
+        last = position if rule.causal else ahead
+    if rule.spans is not None:
+        span_first, span_last = tl.load(rule.spans + 2 * token), tl.load(rule.spans + 2 * token + 1)
+        last = tl.maximum(last, tl.minimum(span_last, item.seq_len - 1))
+        if not rule.spans_in_window:
+            first = tl.where(span_first >= 0, tl.minimum(first, span_first), first)
+    return first, last
