@@ -6,5 +6,14 @@ The names below are public. Every module whose name starts with an underscore is
 from ._api import paged_attention, refresh_summaries, write_kv
 from ._cache import PagedKVCache
 from ._config import SparseConfig
+from ._layouts import convert_cache, view_cache
 
-__all__ = ["PagedKVCache", "SparseConfig", "paged_attention", "refresh_summaries", "write_kv"]
+__all__ = [
+    "PagedKVCache",
+    "SparseConfig",
+    "convert_cache",
+    "paged_attention",
+    "refresh_summaries",
+    "view_cache",
+    "write_kv",
+]

@@ -27,7 +27,7 @@ def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch
         v: [tokens, kv_heads, v_head_dim], likewise.
         slots: [tokens] int32 or int64: page * page_size + offset. Slot -1 is skipped.
     """
-    shape = ["tokens", cache.kv_heads, cache.head_dim]
+    shape = "tokens", cache.kv_heads, cache.head_dim
     check_tensor("k", k, shape, _checks.token_dtypes(cache), cache.device)
     check_tensor("v", v, [len(k), cache.kv_heads, cache.v_head_dim], [k.dtype], cache.device)
     _checks.check_slots(slots, cache, len(k))

@@ -71,6 +71,8 @@ def check_slots(slots: torch.Tensor, cache: PagedKVCache, tokens: int | str) -> 
 
 def check_batch_tensors(step: Step, cache: PagedKVCache) -> None:
     table, device = step.block_table, cache.device
+    if table is None:
+        raise TypeError("block_table must be a tensor, not None")
     check_tensor(
         "block_table", table, ["requests", "max_pages"], [torch.int32], device, dense_rows=True
     )
@@ -88,6 +90,7 @@ def check_batch_tensors(step: Step, cache: PagedKVCache) -> None:
 
 def check_batch_values(step: Step, cache: PagedKVCache, tokens: int) -> int:
     """Check the lengths and the pages in use, and give the longest query. This syncs with a GPU."""
+    assert step.block_table is not None
     starts, seq_lens, table = step.query_start.cpu(), step.seq_lens.cpu(), step.block_table.cpu()
     query_lens = starts.diff()
     if starts[0] != 0 or starts[-1] > tokens or (query_lens < 0).any():

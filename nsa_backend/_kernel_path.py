@@ -47,7 +47,8 @@ def _round_size(heads: int, max_blocks: int, queries: int) -> tuple[int, int]:
 
 def shape_of(heads: int, kv_heads: int, dims: tuple[int, int], sizes: tuple[int, int]) -> Shape:
     """`dims` are the K and V head sizes, and `sizes` the bytes of a query and a cache element."""
-    return Shape(heads // kv_heads, *map(triton.next_power_of_2, dims), *sizes)
+    key_dim, value_dim = map(triton.next_power_of_2, dims)
+    return Shape(heads // kv_heads, key_dim, value_dim, *sizes)
 
 
 def scratch_bytes(

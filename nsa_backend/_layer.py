@@ -64,7 +64,7 @@ class Layer:
         )
 
     def _warm_up(self, out: torch.Tensor, q: torch.Tensor, cache: PagedKVCache, step: Step) -> None:
-        """Compile all that a step can launch on this cache, by running two steps with no queries."""
+        """Compile all that a step can launch on this cache, by running two empty steps."""
         identity = "uncached" if step.block_table is None else cache
         if identity == self._warm_for or not q.is_cuda or torch.cuda.is_current_stream_capturing():
             return

@@ -39,10 +39,10 @@ class Server:
     ) -> None:
         port = _free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", log
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *_STATS]
         with log.open("w") as output:
             self.process = subprocess.Popen(
-                [*command, *_STATS, "--host", "127.0.0.1", "--port", str(port)],
+                [*command, *arguments, "--host", "127.0.0.1", "--port", str(port)],
                 env={**os.environ, **_PRIVATE, "VLLM_SERVER_DEV_MODE": "1", **(env or {})},
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -67,8 +67,10 @@ class Server:
                 return self.open("/health").close()
             time.sleep(0.5)
         lines = self.log.read_text(errors="replace").splitlines()
-        causes = [line for line in lines if "Error: " in line][:3] or lines[-10:]
-        raise ServerError("\n".join([f"the server did not start; {self.log} says:", *causes]))
+        causes = [line for line in lines if "Error: " in line and "WARNING" not in line]
+        raise ServerError(
+            "\n".join([f"the server did not start; {self.log} says:", *(causes[:3] or lines[-9:])])
+        )
 
     def stop(self) -> None:
         """End the server's own process group."""

@@ -9,7 +9,7 @@ import triton
 from ._config import SparseConfig
 
 GENERATING_LEN = 8
-"""Unless the caller says which requests are generating, those with this many queries at most are."""
+"""Unless the caller says otherwise, a request of at most this many queries is generating."""
 
 
 @dataclass(frozen=True)

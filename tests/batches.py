@@ -6,7 +6,7 @@ import math
 import torch
 
 import oracle
-from nsa_backend import PagedKVCache, paged_attention, write_kv
+from nsa_backend import PagedKVCache, paged_attention, view_cache, write_kv
 
 # The physical order of [layers, pages, heads, tokens, content], as vLLM names them.
 POOL_ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
@@ -15,6 +15,19 @@ LAYOUTS = [*POOL_ORDERS, "NHD", "HND", "packed", "packed-transposed-v"]
 
 def poisoned(shape, dtype, device):
     return torch.full(shape, torch.nan, device=device).to(dtype)
+
+
+def layout_shapes(layout, pages, page, heads, dim, v_dim, dtype):
+    if layout in POOL_ORDERS:
+        sizes = {"L": 2, "B": pages, "H": heads, "N": page, "C": dim + v_dim}
+        return [[sizes[axis] for axis in layout]]
+    x = 16 // dtype.itemsize
+    return {
+        "NHD": [(pages, page, heads, dim), (pages, page, heads, v_dim)],
+        "HND": [(pages, heads, page, dim), (pages, heads, page, v_dim)],
+        "packed": [(pages, heads, dim // x, page, x), (pages, heads, page // x, v_dim, x)],
+        "packed-transposed-v": [(pages, heads, dim // x, page, x), (pages, heads, v_dim, page)],
+    }[layout]
 
 
 def empty_cache(layout, pages, page, heads, dim, v_dim, dtype, device, sparse=None, **options):
@@ -30,21 +43,9 @@ def empty_cache(layout, pages, page, heads, dim, v_dim, dtype, device, sparse=No
     if sparse:
         shape = (pages, page // 64, heads, 18 * dim + 16)
         options |= {"sparse": sparse, "summaries": -torch.ones(shape, device=device).char()}
-    if layout in POOL_ORDERS:
-        sizes = {"L": 2, "B": pages, "H": heads, "N": page, "C": dim + v_dim}
-        pool = poisoned([sizes[axis] for axis in layout], dtype, device)
-        layer = pool.permute([layout.index(axis) for axis in "LBNHC"])[1]
-        return PagedKVCache(layer[..., :dim], layer[..., dim:], **options)
-    if layout == "NHD":
-        k, v = (poisoned((pages, page, heads, d), dtype, device) for d in (dim, v_dim))
-        return PagedKVCache(k, v, **options)
-    if layout == "HND":
-        k, v = (poisoned((pages, heads, page, d), dtype, device) for d in (dim, v_dim))
-        return PagedKVCache(k.transpose(1, 2), v.transpose(1, 2), **options)
-    x = 16 // dtype.itemsize
-    k = poisoned((pages, heads, dim // x, page, x), dtype, device)
-    v_shape = (page // x, v_dim, x) if layout == "packed" else (v_dim, page)
-    return PagedKVCache.from_packed(k, poisoned((pages, heads, *v_shape), dtype, device), **options)
+    shapes = layout_shapes(layout, pages, page, heads, dim, v_dim, dtype)
+    tensors = [poisoned(shape, dtype, device) for shape in shapes]
+    return view_cache(layout, *tensors, layer=1, head_dim=dim, **options)
 
 
 class Batch:

@@ -57,14 +57,15 @@ def rotation(dim, device):
     return torch.block_diag(*[block] * (dim // len(block))).to(device)
 
 
-def sketched(k):
-    """The keys [blocks * 64, kv_heads, dim] as their 2-bit sketches give them back."""
-    blocks = k.double().unflatten(0, (-1, BLOCK))
-    mean, turn = blocks.mean(1, keepdim=True), rotation(k.shape[2], k.device)
-    rotated = (blocks - mean) @ turn
-    step = rotated.square().mean((1, 3), keepdim=True).sqrt().clamp(min=1e-300)
-    rounded = ((rotated / step).floor().clamp(-2, 1) + 0.5) * step
-    return (rounded @ turn.T + mean).flatten(0, 1)
+def sketched_products(q, k):
+    """q [kv_heads, group, dim] . k [blocks, 64, kv_heads, dim], with q in 8 bits and k in 2."""
+    mean, turn = k.mean(1), rotation(k.shape[-1], k.device)
+    k_turned, q_turned = (k - mean[:, None]) @ turn, q @ turn
+    step = k_turned.square().mean((1, 3), keepdim=True).sqrt().clamp(min=1e-300)
+    k_rounded = ((k_turned / step).floor().clamp(-2, 1) + 0.5) * step
+    unit = q_turned.abs().amax(-1, keepdim=True).clamp(min=1e-300) / 127
+    spread = torch.einsum("hgd,bthd->hgbt", (q_turned / unit).round() * unit, k_rounded)
+    return torch.einsum("hgd,bhd->hgb", q, mean)[..., None] + spread
 
 
 def block_scores(q, k, config, softcap=None, alibi_slopes=None):
@@ -72,9 +73,8 @@ def block_scores(q, k, config, softcap=None, alibi_slopes=None):
     length, kv_heads, dim = k.shape
     start = torch.arange(0, length, BLOCK, device=q.device)
     free = (start >= config.sink) & (start + BLOCK <= length - config.local)
-    keys = sketched(k[: length // BLOCK * BLOCK]).unflatten(0, (-1, BLOCK))[free[: length // BLOCK]]
-    grouped = q.double().view(kv_heads, -1, dim)
-    logits = torch.einsum("hgd,bthd->hgbt", grouped, keys).amax(-1) * dim**-0.5
+    keys = k[start[free][:, None] + torch.arange(BLOCK, device=q.device)].double()
+    logits = sketched_products(q.double().view(kv_heads, -1, dim), keys).amax(-1) * dim**-0.5
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
     if alibi_slopes is not None:

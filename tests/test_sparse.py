@@ -67,8 +67,8 @@ def check_sparse(batch, sinks=None, **scoring):
         chosen = torch.zeros_like(scores, dtype=bool).scatter_(1, blocks, True)
         worst_in = scores.masked_fill(~chosen, torch.inf).amin(1)
         best_out = scores.masked_fill(chosen, 0).amax(1)
-        # Scoring rounds q to 8 bits, which moves a logit by a few hundredths.
-        assert (worst_in >= 0.9 * best_out).all()
+        # In float32, a number at the edge of a level can round the other way.
+        assert (worst_in >= 0.95 * best_out).all()
         row = keep[request][position - len(k)]
         row[:, : position + 1] = chosen.repeat_interleave(64, 1)[:, : position + 1]
 

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm.config import AttentionConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
@@ -21,8 +22,10 @@ from vllm.v1.kv_cache_interface import (
 from batches import Batch
 from conftest import TORCH
 from nsa_backend import PagedKVCache, SparseConfig
-from nsa_vllm import _plugin, _settings
+from nsa_backend._config import ServerConfig
+from nsa_vllm import _compat, _plugin, _settings
 from nsa_vllm._backend import NSARocmBackend
+from nsa_vllm._support import check_server
 
 SPEC = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.bfloat16)
 
@@ -112,3 +115,93 @@ def test_vllms_views_are_used_in_place(settings, layout, sparse):
     batch.write()
     assert torch.equal(batch.run(), expected)
     assert other.isnan().all() and not pool.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"use_mla": True}, "MLA not supported .nsa_rocm is for GQA models"),
+        ({"kv_cache_dtype": "int4_per_token_head"}, "set --kv-cache-dtype to one of auto"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "set --kv-cache-dtype"),
+        ({"kv_cache_dtype": "fp8_per_token_head"}, "set --kv-cache-dtype"),
+        ({"use_rswa": True}, "R-SWA not supported .choose another"),
+        ({"use_dcp": True}, "turn off decode context parallelism"),
+        ({"use_pcp": True}, "turn off prefill context parallelism"),
+        ({"head_size": 576}, "heads of 32 to 512"),
+        ({"block_size": 8}, "leave out --block-size"),
+    ],
+)
+def test_refusals_say_what_to_do(settings, rocm, changes, message):
+    with pytest.raises(ValueError, match=message):
+        rocm.get_attn_backend_cls(_plugin.register(), selector(**changes))
+
+
+def reasons(**changes):
+    options = selector(**changes)._asdict()
+    return NSARocmBackend.validate_configuration(device_capability=None, **options)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"kv_cache_dtype": "fp8"},
+        {"kv_cache_dtype": "fp8_e5m2"},
+        {"has_sink": True},
+        {"use_mm_prefix": True},
+        {"use_kv_connector": True},
+        {"attn_type": "encoder_decoder"},
+        {"attn_type": "encoder_only"},
+    ],
+)
+def test_features_that_vllm_asks_about(settings, changes):
+    assert reasons(**changes) == []
+    settings('{"sparse": "decode"}')
+    assert reasons(**changes) == []
+
+
+@pytest.mark.parametrize("feature", ["use_non_causal", "use_batch_invariant"])
+def test_exact_only_features(settings, feature):
+    assert reasons(**{feature: True}) == []
+    settings('{"sparse": "decode"}')
+    assert 'set "sparse": "off"' in reasons(**{feature: True})[0]
+
+
+def check_connector(mode, name, **extra):
+    transfer = SimpleNamespace(kv_connector=name, kv_connector_extra_config=extra)
+    config = SimpleNamespace(
+        kv_transfer_config=transfer, model_config=SimpleNamespace(hf_text_config=None)
+    )
+    check_server(config, ServerConfig.load({"sparse": mode}, None))
+
+
+@pytest.mark.parametrize("name", KVConnectorFactory._registry)
+def test_every_connector_is_allowed_when_exact_and_only_cpu_offload_when_sparse(name):
+    extra = {"connectors": [{"kv_connector": "NixlConnector"}]}
+    check_connector("off", name, **extra)
+    if name in ("OffloadingConnector", "SimpleCPUOffloadConnector"):
+        check_connector("decode", name)
+        check_connector("decode", "MultiConnector", connectors=[{"kv_connector": name}])
+    else:
+        with pytest.raises(ValueError, match="Offload to the CPU with --kv-offloading-size"):
+            check_connector("decode", name, **extra)
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [
+        ("OffloadingConnector", {"spec_name": "FSOffloadingSpec"}),
+        ("OffloadingConnector", {"spec_name": "TieringOffloadingSpec"}),
+        ("OffloadingConnector", {"canonical_layout": True}),
+        ("SimpleCPUOffloadConnector", {"kv_offload_backend": "disk"}),
+    ],
+)
+def test_offload_beyond_the_cpu_is_refused_when_sparse(name, extra):
+    with pytest.raises(ValueError, match=f"{name} (with|to) "):
+        check_connector("decode", name, **extra)
+
+
+def test_a_missing_api_is_named(monkeypatch):
+    _compat.check_vllm()
+    monkeypatch.delattr("vllm.v1.attention.backend.AttentionBackend.customize_spec")
+    with pytest.raises(RuntimeError, match=r"AttentionBackend\.customize_spec.*Install vLLM 0\.35"):
+        _compat.check_vllm()

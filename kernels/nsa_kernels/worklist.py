@@ -222,7 +222,7 @@ def plan(
 ) -> WorkList:
     """List one stage's items. The host supplies a bound on the jobs, and reads nothing back.
 
-    Runs of at most `short_len` queries go to `DECODE`. Only runs of at most `generating_len` select.
+    Runs of at most `short_len` queries go to `DECODE`. None over `generating_len` selects.
     """
     requests, device = batch.seq_lens.shape[0], batch.seq_lens.device
     finishers = max_jobs if cut.stage == SCAN else min(max_jobs, cut.target // 2)

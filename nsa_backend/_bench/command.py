@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -15,7 +16,7 @@ import triton
 from .._cache import check_sparse_shape
 from . import measure
 from .cases import CASES, Case, Problem
-from .contenders import Ours, Peer, find_peers
+from .contenders import Ours, Peer, Run, find_peers
 
 FORMAT_VERSION = 1
 OURS = "nsa_rocm"
@@ -38,12 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _run_case(problem: Problem, peers: Mapping[str, Peer], bandwidth: float) -> dict[str, Any]:
     """A contender whose output is wrong gets no time."""
     case, ours = problem.case, Ours(problem)
+    runs: dict[str, Run] = {OURS: ours, **{name: peer(problem) for name, peer in peers.items()}}
     calls, errors = {}, {}
-    for name, run in {OURS: ours, **{name: peer(problem) for name, peer in peers.items()}}.items():
+    for name, run in runs.items():
         out = torch.full_like(problem.q, torch.nan)
         run(out)
         error = measure.worst_error(problem, out, ours.selected_blocks() if name == OURS else None)
-        errors[name] = error if error == error else None
+        errors[name] = error if math.isfinite(error) else None
         if error <= measure.TOLERANCE:
             calls[name] = partial(run, out)
     return {

@@ -46,7 +46,8 @@ class Ours:
             pool = problem.pool.to(gpu_of(device).fp8_dtypes[0]) if case.fp8 else problem.pool
             self._cache = PagedKVCache(*pool.split(case.head_dim, dim=-1))
             return
-        self._cache = PagedKVCache.allocate(*problem.k.shape, problem.k.dtype, device, case.sparse)
+        shape = len(problem.k), problem.page_size, case.kv_heads, case.head_dim
+        self._cache = PagedKVCache.allocate(*shape, problem.k.dtype, device, case.sparse)
         self._cache.k.copy_(problem.k)
         self._cache.v.copy_(problem.v)
         slots = self._cache.pages * problem.page_size

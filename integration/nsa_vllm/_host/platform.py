@@ -28,7 +28,7 @@ class HostPlatform(Platform):
 
         logger.warning_once(
             "NO GPU FOUND. nsa-rocm is serving on the CPU, at a few tokens a second: this is for "
-            "trying it out and for tests. If this machine has a GPU, check its driver and vLLM build."
+            "trying it out and for tests. If there is a GPU, check its driver and the vLLM build."
         )
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "nsa_vllm._host.worker.HostWorker"

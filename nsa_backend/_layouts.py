@@ -1,0 +1,126 @@
+"""Cache layouts by name: views over them, and copies between them."""
+
+from typing import Any
+
+import torch
+
+from ._api import refresh_summaries
+from ._cache import PagedKVCache, summary_elements
+from ._config import BLOCK_SIZE
+
+# One tensor for all layers. The letters are its axes: layer, page (block), head, token, K then V.
+_POOLS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
+_SPLIT = ("NHD", "HND", "packed", "packed-transposed-v")
+_ELEMENTS_PER_COPY = 1 << 24
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+def _check_name(layout: str) -> None:
+    if layout not in _POOLS + _SPLIT:
+        raise ValueError(f"unknown layout {layout!r}; the layouts are {', '.join(_POOLS + _SPLIT)}")
+
+
+def view_cache(
+    layout: str, *tensors: torch.Tensor, layer: int = 0, head_dim: int | None = None, **options: Any
+) -> PagedKVCache:
+    """A cache over tensors in the layout that you name. A layout is never guessed from a shape.
+
+    Args:
+        layout: One of vLLM's six orders, such as "LBNHC", takes one tensor with those axes. The
+            others take k and v:
+
+            "NHD"                  [pages, page_size, kv_heads, dim]
+            "HND"                  [pages, kv_heads, page_size, dim]
+            "packed"               k [pages, kv_heads, dim / x, page_size, x]
+                                   v [pages, kv_heads, page_size / x, dim, x]
+            "packed-transposed-v"  the same k, and v [pages, kv_heads, dim, page_size]
+        layer: Which layer of a tensor that holds several.
+        head_dim: Where K ends in such a tensor's last axis. By default, half way.
+        options: As for `PagedKVCache`.
+    """
+    _check_name(layout)
+    axes = {"NHD": [4, 4], "HND": [4, 4], "packed": [5, 5], "packed-transposed-v": [5, 4]}
+    if (found := [tensor.ndim for tensor in tensors]) != (wanted := axes.get(layout, [5])):
+        raise ValueError(f"layout {layout} takes tensors with {wanted} axes, not {found}")
+    if layout in _POOLS:
+        pool = tensors[0].permute([layout.index(axis) for axis in "LBNHC"])
+        if not 0 <= layer < len(pool):
+            raise ValueError(f"layer {layer} is not among the tensor's {len(pool)}")
+        end = pool.shape[-1] // 2 if head_dim is None else head_dim
+        return PagedKVCache(pool[layer, ..., :end], pool[layer, ..., end:], **options)
+    k, v = tensors
+    if layout == "NHD":
+        return PagedKVCache(k, v, **options)
+    if layout == "HND":
+        return PagedKVCache(k.transpose(1, 2), v.transpose(1, 2), **options)
+    return PagedKVCache.from_packed(k, v, **options)
+
+
+def _allocate_like(source: PagedKVCache, layout: str) -> PagedKVCache:
+    _check_name(layout)
+    pages, tokens, heads = source.pages, source.page_size, source.kv_heads
+    dims, x = (source.head_dim, source.v_head_dim), 16 // source.dtype.itemsize
+    shapes: list[tuple[int, ...]]
+    if layout in _POOLS:
+        sizes = {"L": 1, "B": pages, "H": heads, "N": tokens, "C": sum(dims)}
+        shapes = [tuple(sizes[axis] for axis in layout)]
+    elif layout in ("NHD", "HND"):
+        middle = (tokens, heads) if layout == "NHD" else (heads, tokens)
+        shapes = [(pages, *middle, dim) for dim in dims]
+    elif dims[0] % x or (layout == "packed" and tokens % x):
+        raise ValueError(f"layout {layout} packs runs of {x}, which do not fit this cache's sizes")
+    else:
+        v_page = (tokens // x, dims[1], x) if layout == "packed" else (dims[1], tokens)
+        shapes = [(pages, heads, dims[0] // x, tokens, x), (pages, heads, *v_page)]
+
+    options: dict[str, Any] = {"head_dim": source.head_dim}
+    for name, scale in ("k_scale", source._k_scale), ("v_scale", source._v_scale):
+        options[name] = 1.0 if scale is None else scale
+    if source.sparse is not None:
+        size = BLOCK_SIZE * summary_elements(source.head_dim, torch.int8)
+        shape = (pages, tokens // BLOCK_SIZE, heads, size)
+        options |= {
+            "sparse": source.sparse,
+            "summaries": source.k.new_zeros(shape, dtype=torch.int8),
+        }
+    return view_cache(layout, *(source.k.new_empty(shape) for shape in shapes), **options)
+
+
+def _describe(cache: PagedKVCache) -> dict[str, object]:
+    names = "pages", "page_size", "kv_heads", "head_dim", "v_head_dim", "dtype"
+    scales = [1.0 if scale is None else scale.item() for scale in (cache._k_scale, cache._v_scale)]
+    return {name: getattr(cache, name) for name in names} | {"scales": scales}
+
+
+def _storages(cache: PagedKVCache) -> set[int]:
+    return {view.untyped_storage().data_ptr() for view in (cache.k, cache.v)}
+
+
+def convert_cache(source: PagedKVCache, target: PagedKVCache | str) -> PagedKVCache:
+    """Copy every page, bit for bit, into another layout, and return the copy.
+
+    Args:
+        target: A cache with the same sizes, dtype and scales, on any device. Or the name of a
+            layout, as for `view_cache`, in which one is allocated. Summaries that it has are
+            computed from the copied keys.
+    """
+    if isinstance(target, str):
+        target = _allocate_like(source, target)
+    ours, theirs = _describe(source), _describe(target)
+    for name in ours:
+        if ours[name] != theirs[name]:
+            raise ValueError(f"the source has {name} {ours[name]}, but the target {theirs[name]}")
+    if _storages(source) & _storages(target):
+        raise ValueError("the source and the target share memory, so a copy could overwrite itself")
+
+    bits = _BITS[source.dtype.itemsize]
+    for old, new in (source._keys, target._keys), (source._values, target._values):
+        step = max(1, _ELEMENTS_PER_COPY // old[0].numel())
+        for pages, into in zip(old.view(bits).split(step), new.view(bits).split(step), strict=True):
+            into.copy_(pages.reshape(into.shape))
+    if target.summaries is not None:
+        slots = target.pages * target.page_size
+        refresh_summaries(
+            target, torch.arange(BLOCK_SIZE - 1, slots, BLOCK_SIZE, device=target.device)
+        )
+    return target

@@ -1,0 +1,121 @@
+"""Models and engine features in a real server on the CPU, with tiny seeded checkpoints."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+
+from models import assert_greedy, checkpoint, complete, make_sparse, prompts
+from nsa_backend import SparseConfig
+
+pytestmark = [pytest.mark.engine, pytest.mark.host]
+
+ARGUMENTS = ["--dtype=float32", "--skip-tokenizer-init", "--max-num-batched-tokens=128"]
+ARGUMENTS += ["--max-model-len=640", "--kv-cache-memory-bytes=64M"]
+SELECTION = {"budget": 256, "local": 2, "exact_below": 0}
+SPARSE = {"sparse": "decode", "exact_layers": 0, **SELECTION}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_max": 2,
+    "prompt_lookup_min": 1,
+}
+SPECULATE = ["--speculative-config", json.dumps(NGRAM)]
+MIXED_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40}
+
+MODELS = {
+    "gemma2": {
+        **MIXED_WINDOWS,
+        "attn_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 32,
+        "tie_word_embeddings": True,
+    },
+    "granite_swa": MIXED_WINDOWS,  # with attention sinks
+    "bloom": {"tie_word_embeddings": True, "n_head": 4, "n_layer": 2},
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_models_match_transformers(serve, tmp_path, kind):
+    model = checkpoint(tmp_path, kind, **MODELS[kind])
+    server = serve(tmp_path, *ARGUMENTS)
+    assert_greedy(model, complete(server, prompts(200, 5, 70), 6))
+
+
+def test_a_hybrid_whose_page_size_is_set_by_its_state(serve, tmp_path):
+    mamba = dict(mamba_d_ssm=256, mamba_n_heads=8, mamba_d_state=80, mamba_chunk_size=64)
+    model = checkpoint(tmp_path, "falcon_h1", **mamba)
+    server = serve(tmp_path, *ARGUMENTS, settings=SPARSE)
+    assert int(re.search(r"attention block size to (\d+)", server.log.read_text())[1]) > 64
+    assert_greedy(model, complete(server, prompts(150, 5), 4))
+    complete(server, prompts(270), 3)
+    assert server.sparse_queries() == 2
+
+
+def test_mixed_windows_with_sparse_decode(serve, tmp_path):
+    """Only the global layer selects, and a budget that covers the context changes nothing."""
+    model = checkpoint(tmp_path, "gemma2", **MODELS["gemma2"])
+    server = serve(tmp_path, *ARGUMENTS, settings=SPARSE)
+    assert_greedy(model, complete(server, prompts(200, 5), 6))
+    complete(server, prompts(300), 4)
+    (stats,) = server.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]
+    assert stats == {"sparse_layers": 1, "sparse_queries": 3}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env"),
+    [
+        (SPECULATE, {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}),
+        (["--tensor-parallel-size=2"], {}),
+        (["--pipeline-parallel-size=2"], {}),
+    ],
+    ids=["speculation", "tensor-parallel", "pipeline-parallel"],
+)
+def test_exact_and_sparse_output_is_that_of_a_plain_run(serve, tmp_path, arguments, env):
+    """The plain runs are the oracle's. The short prompt stays under the budget, so it is exact."""
+    model = checkpoint(tmp_path, "qwen3")
+    server = serve(tmp_path, *ARGUMENTS, *arguments, settings=SPARSE, env=env)
+    short, long = complete(server, prompts(200, 440), 16)
+    assert server.sparse_queries() >= 15
+    if arguments is SPECULATE:
+        assert_drafts_were_rejected(server)
+    assert_greedy(model, [short])
+    make_sparse(model, SparseConfig(**SELECTION), len(long.prompt))
+    assert_greedy(model, [long])
+
+
+def assert_drafts_were_rejected(server):
+    drafted = server.metric("vllm:spec_decode_num_draft_tokens_total")
+    assert drafted > server.metric("vllm:spec_decode_num_accepted_tokens_total")
+
+
+def test_exact_speculation_under_preemption(serve, tmp_path):
+    """Three requests fit at first, and outgrow the cache as they generate."""
+    model = checkpoint(tmp_path, "qwen3")
+    small_cache = ["--block-size=16", "--num-gpu-blocks-override=14", "--max-model-len=128"]
+    env = {"VLLM_KV_CACHE_LAYOUT": "LHBNC"}
+    server = serve(tmp_path, *ARGUMENTS, *SPECULATE, *small_cache, env=env)
+    assert_greedy(model, complete(server, prompts(56, 55, 54), 32))
+    assert server.metric("vllm:num_preemptions_total") > 0
+    assert_drafts_were_rejected(server)
+
+
+def test_exact_tensor_parallel(serve, tmp_path):
+    model = checkpoint(tmp_path, "qwen3")
+    server = serve(tmp_path, *ARGUMENTS, "--tensor-parallel-size=2")
+    assert_greedy(model, complete(server, prompts(200, 5), 6))
+
+
+def test_an_encoder_matches_transformers(serve):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name)
+    server = serve(name, "--dtype=float32")
+    batch = prompts(90, 4, 33)
+    answers = server.post("/v1/embeddings", {"input": batch})["data"]
+    for prompt, answer in zip(batch, answers, strict=True):
+        expected = model(torch.tensor([prompt])).last_hidden_state[0].mean(0).detach()
+        torch.testing.assert_close(
+            torch.tensor(answer["embedding"]), expected / expected.norm(), atol=1e-4, rtol=0
+        )

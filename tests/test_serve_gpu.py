@@ -1,0 +1,140 @@
+"""`vllm serve` on a GPU in its default mode, with torch.compile and graphs, on random weights."""
+
+import json
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from models import checkpoint, complete, make_sparse, prompts, reference_logprobs
+from nsa_backend import SparseConfig
+
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
+
+SHAPE = dict(hidden_size=512, intermediate_size=1024, num_attention_heads=8, head_dim=128)
+SHAPE["max_position_embeddings"] = 40960
+# A fixed cache size lets several servers share the GPU.
+ARGUMENTS = ["--skip-tokenizer-init", "--max-num-seqs=16", "--max-num-batched-tokens=2048"]
+ARGUMENTS += ["--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.05"]
+SELECTION = {"budget": 512, "exact_below": 0}
+SPARSE = {"sparse": "decode", "exact_layers": 0, **SELECTION}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_max": 2,
+    "prompt_lookup_min": 1,
+}
+PEER = "TRITON_ATTN" if torch.version.hip else "FLASH_ATTN"
+
+
+def forced(server, batch, new_tokens=24):
+    """Every server generates the same tokens, and reports the model's own logprobs for them."""
+    return complete(server, batch, new_tokens, allowed_token_ids=[7])
+
+
+def logprobs(completions):
+    return torch.tensor([completion.logprobs for completion in completions])
+
+
+def expected(model, completions):
+    return torch.stack([reference_logprobs(model, completion)[:, 7] for completion in completions])
+
+
+def distance(first, second):
+    return (first - second).square().mean().sqrt().item()
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("qwen3", torch.float16)])
+def test_logprobs_are_the_peers_within_rounding(serve, tmp_path, kind, dtype):
+    """Rounding is how far the peer itself lies from float32."""
+    model = checkpoint(tmp_path, kind, dtype, **SHAPE).float().cuda()
+    servers = [serve(tmp_path, *ARGUMENTS, backend=name, wait=False) for name in ("nsa_rocm", PEER)]
+    batch = prompts(5000, 1, 300, 2049, 64)
+    hit = [batch[0][:4500] + batch[2]]
+    runs = [forced(server.__enter__(), batch) + forced(server, hit) for server in servers]
+    assert servers[0].metric("vllm:prefix_cache_hits_total") >= 4096
+    assert "Capturing CUDA graphs" in servers[0].log.read_text()
+
+    ours, peer, truth = logprobs(runs[0]), logprobs(runs[1]), expected(model, runs[0])
+    rounding = distance(peer, truth)
+    print(f"{rounding=:.5f} {distance(ours, peer)=:.5f} {distance(ours, truth)=:.5f}")
+    assert rounding < truth.std() / 10
+    assert distance(ours, peer) < 1.5 * rounding
+    assert distance(ours, truth) < 1.5 * rounding
+
+
+def forget_prefixes(server):
+    """It fails while pages are still on their way to the CPU."""
+    for _ in range(50):
+        if server.post("/reset_prefix_cache", {})["success"]:
+            return
+        time.sleep(0.1)
+    pytest.fail("the prefix cache was not reset")
+
+
+def test_sparse_decode_under_graphs_and_offload(serve, tmp_path):
+    model = checkpoint(tmp_path, "qwen3", torch.float16, **SHAPE).float()
+    server = serve(tmp_path, *ARGUMENTS, "--kv-offloading-size=1", settings=SPARSE)
+    before, batch = server.sparse_queries(), prompts(2049)  # the last chunk replays a decode graph
+    cold = forced(server, batch)
+    assert server.sparse_queries() - before == 23
+
+    # Forget the prompt on the GPU, and hand the pages that come next to another.
+    forget_prefixes(server)
+    complete(server, prompts(4000, seed=1), 1)
+    forget_prefixes(server)
+    assert server.metric("vllm:external_prefix_cache_hits_total") == 0
+    restored = forced(server, batch)
+    assert server.metric("vllm:external_prefix_cache_hits_total") == 2048
+    assert restored == cold
+
+    exact = expected(model, cold)
+    make_sparse(model, SparseConfig(**SELECTION), 2049)
+    errors = (logprobs(cold) - expected(model, cold)).abs()
+    # A near-tie may go either way in 16 bits, so single steps can differ.
+    assert errors.median() < (logprobs(cold) - exact).abs().median() / 5
+
+
+def test_three_minutes_of_mixed_load(serve, tmp_path):
+    """With an fp8 cache, speculation and selection. The JIT monitor reports any compilation."""
+    checkpoint(tmp_path, "llama", torch.bfloat16, **SHAPE)
+    features = ["--kv-cache-dtype=fp8", "--speculative-config", json.dumps(NGRAM)]
+    features.append("--worker-extension-cls=worker_probe.Probe")
+    env = {"PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), os.getenv("PYTHONPATH", "")])}
+    server = serve(tmp_path, *ARGUMENTS, *features, settings=SPARSE | {"exact_layers": 1}, env=env)
+    start_up = server.log.read_text()
+    assert "JIT monitor activated" in start_up
+    documents = prompts(33000, 33000)
+
+    def client(seed, deadline):
+        draw, finished = random.Random(seed), 0
+        while time.monotonic() < deadline:
+            prompt = draw.choice(documents)[: draw.choice([0, 17, 600, 5000, 32769])]
+            prompt += prompts(draw.choice([1, 3, 70, 3000]), seed=draw.random())[0]
+            if draw.random() < 0.25:
+                body = {"prompt": prompt, "max_tokens": 2000, "ignore_eos": True, "temperature": 0}
+                with server.open("/v1/completions", body | {"stream": True}) as stream:
+                    stream.readline()  # and hang up
+            else:
+                assert logprobs(complete(server, [prompt], draw.randint(1, 60))).isfinite().all()
+                finished += 1
+        return finished
+
+    def load(seconds):
+        """The requests that finished, and the worker's memory once it is idle again."""
+        deadline = time.monotonic() + seconds
+        with ThreadPoolExecutor(17) as pool:
+            finished = sum(pool.map(client, range(seconds, seconds + 17), [deadline] * 17))
+        complete(server, prompts(1), 2)
+        return finished, server.post("/collective_rpc", {"method": "memory_bytes"})["results"][0]
+
+    (_, early), (finished, late) = load(45), load(135)
+    print(f"memory {early} after 45 s, and {late} after {finished} more requests")
+    assert finished > 100 and server.sparse_queries() > 1000
+    assert server.metric("vllm:prefix_cache_hits_total") > 0
+    assert all(late[kind] <= 1.02 * early[kind] for kind in early)
+    lines = server.log.read_text().removeprefix(start_up).splitlines()
+    assert not [line for line in lines if "ERROR" in line or "JIT compilation during" in line]
