@@ -71,6 +71,43 @@ def _visibility(step: Step) -> Visibility:
     return Visibility(window, causal, by_request, step.spans, tl.constexpr(step.spans_in_window))
 
 
+def _stages(
+    gpu: Gpu, shape: Shape, step: Step, decode: Tile, short_len: int, tokens: int, selecting: int
+) -> list[tuple[tl.constexpr, Tile, int]]:
+    """Each stage that may have work, with its tile and a bound on its jobs."""
+    requests, stages = step.seq_lens.shape[0], []
+
+    def packed_jobs(tile: Tile) -> int:
+        return tokens * shape.group // tile.rows + requests + 1
+
+    if short_len < UNBOUNDED:
+        tile = (configs.invariant_tile if step.batch_invariant else configs.prefill_tile)(
+            gpu, shape
+        )
+        stages.append((PREFILL, tile, packed_jobs(tile)))
+    if short_len > 0:
+        per_query = triton.cdiv(shape.group, decode.rows)
+        exact = requests * per_query if short_len < UNBOUNDED else packed_jobs(decode)
+        stages.append((DECODE, decode, min(exact + selecting * per_query, tokens * per_query)))
+    if step.sparse is not None:
+        tile = configs.scan_tile(gpu, shape)
+        stages.append((SCAN, tile, selecting * triton.cdiv(shape.group, tile.rows)))
+    return stages
+
+
+def _cut(gpu: Gpu, step: Step, group: int, kv_heads: int, stage: tl.constexpr, tile: Tile) -> Cut:
+    return Cut(
+        stage=stage.value,
+        group=group,
+        rows=tile.rows,
+        keys=tile.keys,
+        reach=min((step.window or UNBOUNDED) + tile.rows // group, UNBOUNDED),
+        budget=step.sparse.budget if step.sparse else 0,
+        selects_from=step.sparse._selects_from if step.sparse else 0,
+        target=_target(gpu, tile, kv_heads),
+    )
+
+
 class KernelPlan:
     """The work lists of one step. Making them reads nothing back from the device.
 
@@ -91,46 +128,23 @@ class KernelPlan:
         # is left out, and the other then takes every request.
         decode_tile = configs.decode_tile(gpu, shape, step.generating_len)
         short_len = max(1, decode_tile.rows // group)
-        if step.batch_invariant or (
-            step.max_query_len > short_len and requests == 1 and not sparse
-        ):
+        if step.batch_invariant:
             short_len = 0
         elif step.max_query_len <= short_len:
             short_len = UNBOUNDED
+        elif requests == 1 and sparse is None:
+            short_len = 0
+
+        wanted = _stages(gpu, shape, step, decode_tile, short_len, tokens, self._selecting)
+        cuts = {
+            _cut(gpu, step, group, cache.kv_heads, kind, tile): jobs for kind, tile, jobs in wanted
+        }
         batch = Batch(step.query_start, step.seq_lens, step.generating if sparse else None)
-
-        def stage(kind: tl.constexpr, tile: Tile, max_jobs: int) -> _Stage:
-            cut = Cut(
-                stage=kind.value,
-                group=group,
-                rows=tile.rows,
-                keys=tile.keys,
-                reach=min((step.window or UNBOUNDED) + tile.rows // group, UNBOUNDED),
-                budget=sparse.budget if sparse else 0,
-                selects_from=sparse._selects_from if sparse else 0,
-                target=_target(gpu, tile, cache.kv_heads),
-            )
-            work = worklist.plan(batch, tokens, cut, max_jobs, short_len, step.generating_len)
-            return _Stage(tile, work)
-
-        def packed_jobs(tile: Tile) -> int:
-            return tokens * group // tile.rows + requests + 1
-
-        self._prefill = self._decode = self._scan = None
-        if short_len < UNBOUNDED:
-            choose = configs.invariant_tile if step.batch_invariant else configs.prefill_tile
-            tile = choose(gpu, shape)
-            self._prefill = stage(PREFILL, tile, packed_jobs(tile))
-        if short_len > 0:
-            per_query = triton.cdiv(group, decode_tile.rows)
-            if short_len < UNBOUNDED:
-                jobs = max(requests, self._selecting) * per_query
-            else:
-                jobs = packed_jobs(decode_tile) + self._selecting * per_query
-            self._decode = stage(DECODE, decode_tile, min(jobs, tokens * per_query))
-        if sparse is not None:
-            tile = configs.scan_tile(gpu, shape)
-            self._scan = stage(SCAN, tile, self._selecting * triton.cdiv(group, tile.rows))
+        lists = worklist.plan(batch, tokens, cuts, short_len, step.generating_len)
+        stages = {
+            kind: _Stage(tile, work) for (kind, tile, _), work in zip(wanted, lists, strict=True)
+        }
+        self._prefill, self._decode, self._scan = map(stages.get, (PREFILL, DECODE, SCAN))
 
     def run(
         self,

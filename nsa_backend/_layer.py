@@ -1,5 +1,6 @@
 """One attention layer of a served model: what an engine's adapter drives."""
 
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
@@ -64,14 +65,17 @@ class Layer:
         )
 
     def _warm_up(self, out: torch.Tensor, q: torch.Tensor, cache: PagedKVCache, step: Step) -> None:
-        """Compile all that a step can launch on this cache, by running two empty steps."""
-        identity = "uncached" if step.block_table is None else cache
+        """Compile all that a step can launch on this cache, by running empty steps."""
+        identity = "uncached" if step.block_table is None else weakref.ref(cache)
         if identity == self._warm_for or not q.is_cuda or torch.cuda.is_current_stream_capturing():
             return
         self._warm_for = identity
-        no_queries = torch.zeros_like(step.query_start)
-        for max_query_len in 1, 1 << 20:
-            empty = replace(step, query_start=no_queries, max_query_len=max_query_len)
+        zeros = step.seq_lens.new_zeros(3)
+        for requests, longest in (1, 1), (1, 1 << 20), (2, 1 << 20):
+            starts, lengths = zeros[: requests + 1], zeros[:requests]
+            empty = replace(step, query_start=starts, seq_lens=lengths, max_query_len=longest)
+            if step.generating is not None:
+                empty = replace(empty, generating=zeros.bool())
             plan = _dispatch.make_plan(self._own(empty), q, cache)
             plan.run(out, q, cache, self.logits, self.sparse_count)
 

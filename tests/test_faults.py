@@ -176,7 +176,7 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
             for queries in {1, min(length, 16), min(length, 100)}:
                 step(requests, queries, length)
     assert not compiled
-    Layer(6, Logits(0.1, 5.0, None, None)).attend(
+    Layer(6, Logits(0.1, None, None, None), window=5 if sparse else 6).attend(
         torch.empty_like(pool.q),
         pool.q,
         pool.cache,

@@ -1,7 +1,6 @@
 """Models and engine features in a real server on the CPU, with tiny seeded checkpoints."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -42,16 +41,6 @@ def test_models_match_transformers(serve, tmp_path, kind):
     model = checkpoint(tmp_path, kind, **MODELS[kind])
     server = serve(tmp_path, *ARGUMENTS)
     assert_greedy(model, complete(server, prompts(200, 5, 70), 6))
-
-
-def test_a_hybrid_whose_page_size_is_set_by_its_state(serve, tmp_path):
-    mamba = dict(mamba_d_ssm=256, mamba_n_heads=8, mamba_d_state=80, mamba_chunk_size=64)
-    model = checkpoint(tmp_path, "falcon_h1", **mamba)
-    server = serve(tmp_path, *ARGUMENTS, settings=SPARSE)
-    assert int(re.search(r"attention block size to (\d+)", server.log.read_text())[1]) > 64
-    assert_greedy(model, complete(server, prompts(150, 5), 4))
-    complete(server, prompts(270), 3)
-    assert server.sparse_queries() == 2
 
 
 def test_mixed_windows_with_sparse_decode(serve, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,6 +65,20 @@ def test_logprobs_are_the_peers_within_rounding(serve, tmp_path, kind, dtype):
     assert rounding < truth.std() / 10
     assert distance(ours, peer) < 1.5 * rounding
     assert distance(ours, truth) < 1.5 * rounding
+
+
+def test_a_hybrid_whose_page_size_is_set_by_its_state(serve, tmp_path):
+    """vLLM's state-space kernels do not run on the CPU."""
+    mamba = dict(mamba_d_ssm=256, mamba_n_heads=4, mamba_d_state=128, mamba_chunk_size=64)
+    model = checkpoint(tmp_path, "falcon_h1", torch.float16, **mamba).float()
+    server = serve(tmp_path, *ARGUMENTS, "--enforce-eager", settings=SPARSE)
+    assert int(re.search(r"attention block size to (\d+)", server.log.read_text())[1]) > 64
+    completions = forced(server, prompts(400, 5))
+    truth = expected(model, completions)
+    assert distance(logprobs(completions), truth) < truth.std() / 20
+    before = server.sparse_queries()
+    assert logprobs(forced(server, prompts(1500), 3)).isfinite().all()
+    assert server.sparse_queries() - before == 2
 
 
 def forget_prefixes(server):

@@ -91,7 +91,7 @@ def test_mixed_batch(path, dim, page):
 def many_steps(path, monkeypatch):
     """A context that top-k takes in several steps."""
     if not path.on_gpu:
-        monkeypatch.setattr(topk, "STEP", 16)
+        monkeypatch.setattr(topk, "_STEP", 16)
     return path.size(2560, 600000)
 
 

@@ -81,7 +81,7 @@ def test_the_host_platform_yields_to_any_other(name):
 
 def test_vllm_counts_summaries_only_when_sparse(settings):
     assert NSARocmBackend.customize_spec(SPEC) == SPEC
-    assert NSARocmBackend.supported_kv_cache_layouts() is None
+    assert set(NSARocmBackend.supported_kv_cache_layouts()) == set(KVCacheLayout)
     settings('{"sparse": "decode"}')
     assert 1 < NSARocmBackend.customize_spec(SPEC).page_size_bytes / SPEC.page_size_bytes <= 1.09
     assert not NSARocmBackend.supports_block_size(16)

@@ -56,9 +56,10 @@ class NSARocmBackend(AttentionBackend):
         return replace(spec, state_content_bytes=elements * spec.dtype.itemsize)
 
     @classmethod
-    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...] | None:
-        """Summaries need each head of a page to be one contiguous run."""
-        return (KVCacheLayout.LBHNC, KVCacheLayout.BLHNC) if _has_summaries() else None
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """Each head of a page as one contiguous run is a little faster, and summaries need it."""
+        by_head = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
+        return by_head if _has_summaries() else tuple(dict.fromkeys((*by_head, *KVCacheLayout)))
 
     @classmethod
     def validate_configuration(cls, *arguments: Any, **options: Any) -> list[str]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import triton.language as tl
+from torch.utils.weak import WeakIdKeyDictionary
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
@@ -74,7 +75,8 @@ class NSARocmImpl(AttentionImpl):
         self._max_generating *= max_decode_query_len(vllm_config)
         self._max_len = vllm_config.model_config.max_model_len
         self.layer: Layer | None = None
-        self._pool: torch.Tensor | None = None
+        # Weak, since vLLM frees the cache that it profiles with before it makes the real one.
+        self._caches = WeakIdKeyDictionary()
         path = describe_path(torch.device(vllm_config.device_config.device_type))
         logger.info_once("nsa_rocm runs %s, on %s.", self._config.describe(), path)
 
@@ -98,13 +100,13 @@ class NSARocmImpl(AttentionImpl):
         return self.layer
 
     def _cache_for(self, layer: Any, pool: torch.Tensor) -> PagedKVCache:
-        if pool is not self._pool:
-            self._pool, scales = pool, (1.0, 1.0)
-            if fp8 := _fp8_dtype(self.kv_cache_dtype, pool.device):
-                pool, scales = pool.view(fp8), (layer._k_scale, layer._v_scale)
-            dims = self.head_size, layer.head_size_v
-            self._cache = PagedKVCache._over_pool(pool, *dims, *scales, self._summaries_for)
-        return self._cache
+        if (cache := self._caches.get(pool)) is None:
+            fp8 = _fp8_dtype(self.kv_cache_dtype, pool.device)
+            scales = (layer._k_scale, layer._v_scale) if fp8 else (1.0, 1.0)
+            view, dims = pool.view(fp8 or pool.dtype), (self.head_size, layer.head_size_v)
+            cache = PagedKVCache._over_pool(view, *dims, *scales, self._summaries_for)
+            self._caches[pool] = cache
+        return cache
 
     def do_kv_cache_update(
         self,

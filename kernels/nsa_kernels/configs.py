@@ -104,7 +104,8 @@ def prefill_tile(gpu: Gpu, shape: Shape) -> Tile:
     elif gpu.is_amd:
         tile = Tile(128 if dim <= 128 else 64, 64, warps=4, stages=1, per_unit=2, peel=True)
     elif dim <= 128:
-        tile = Tile(128, 64, warps=4, stages=3, per_unit=2, peel=True)
+        # With 4 warps this tile spills here. With 8, a cap on registers fits two programs a unit.
+        tile = Tile(128, 64, warps=8, stages=2, per_unit=2, peel=True, hints=(("maxnreg", 128),))
     else:
         tile = Tile(128, 64, warps=8, stages=3, per_unit=1, peel=True)
     return _fit(gpu, shape, tile, programs=1)
@@ -117,6 +118,9 @@ def decode_tile(gpu: Gpu, shape: Shape, queries: int) -> Tile:
     rows = min(rows, prefill_tile(gpu, shape).rows)
     if gpu.is_amd:
         tile = Tile(rows, 64, warps=2 if rows == 16 else 4, stages=2, per_unit=4)
+    elif shape.cache_bytes == 1 and rows == 16 and max(shape.key_dim, shape.value_dim) <= 128:
+        # Widening fp8 takes so many instructions that barriers between warps would set the pace.
+        tile = Tile(rows, 32, warps=1, stages=5, per_unit=8, peel=True)
     else:
         tile = Tile(rows, 64, warps=4, stages=3, per_unit=3)
     return _fit(gpu, shape, tile, programs=2)
@@ -132,5 +136,7 @@ def invariant_tile(gpu: Gpu, shape: Shape) -> Tile:
 @cache
 def scan_tile(gpu: Gpu, shape: Shape) -> Tile:
     """Here `keys` counts the tokens whose sketches one step reads."""
-    rows = 16 if gpu.is_amd or shape.group > 8 else 8
-    return Tile(rows, 512 if shape.key_dim <= 128 else 256, warps=2, stages=3, per_unit=6)
+    keys = 512 * 128 // max(shape.key_dim, 128)
+    if gpu.is_amd:
+        return Tile(16, keys, warps=2, stages=2, per_unit=4)
+    return Tile(8 if shape.group <= 8 else 16, keys, warps=4, stages=5, per_unit=4)

@@ -22,6 +22,8 @@ BLOCK = tl.constexpr(64)
 CODE_ROWS = tl.constexpr(16)
 HALF_MAX = tl.constexpr(65504.0)
 
+_WARPS = 8
+
 
 class Sketches(NamedTuple):
     """An int8 view [pages, blocks of a page, kv_heads, bytes], aligned to 16 bytes."""
@@ -100,5 +102,4 @@ def summarise_kernel(store: Sketches, keys: Paged, slots: tl.tensor) -> None:
 
 
 def summarise(store: Sketches, keys: Paged, slots: torch.Tensor) -> None:
-    warps = 4 if keys.padded_dim.value <= 128 else 8
-    summarise_kernel[slots.shape[0], keys.heads.value](store, keys, slots, num_warps=warps)
+    summarise_kernel[slots.shape[0], keys.heads.value](store, keys, slots, num_warps=_WARPS)

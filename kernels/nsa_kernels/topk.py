@@ -11,6 +11,8 @@ from .sketch import BLOCK
 from .softmax import FLOOR
 from .worklist import WorkList, item_rows, load_item
 
+_STEP, _WARPS = 2048, 8
+
 
 class Selection(NamedTuple):
     """The chosen blocks, [queries, kv_heads, count] int32, in ascending order of position."""
@@ -75,33 +77,41 @@ def _score(
 
 @triton.jit
 def _ranks(scores: tl.tensor, block: tl.tensor, begin: tl.constexpr, end: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores, and -1 outside [begin, end). Even a NaN has one."""
+    """30-bit integers in the order of the scores, and -1 outside [begin, end). Even NaN has one."""
     competes = (block >= begin) & (block < end)
     bits = tl.load(scores + block, competes).to(tl.int32, bitcast=True)
-    return tl.where(competes, bits & 0x7FFFFFFF, -1)
+    return tl.where(competes, (bits & 0x7FFFFFFF) >> 1, -1)
+
+
+@triton.jit
+def _tally(ranks: tl.tensor, base: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """Three counters of 20 bits in one integer: of ranks that reach base + 1, 2 and 3 units."""
+    tally = (ranks >= base + unit).to(tl.int64)
+    tally += (ranks >= base + 2 * unit).to(tl.int64) << 20
+    return tally + ((ranks >= base + 3 * unit).to(tl.int64) << 40)
 
 
 @triton.jit
 def _cutoff(
     scores: tl.tensor, wanted: tl.tensor, begin: tl.constexpr, end: tl.tensor, STEP: tl.constexpr
 ) -> tuple:
-    """A rank, found bit by bit, and how many blocks of just that rank complete the `wanted`."""
+    """A rank, found two bits at a time, and how many blocks of just that rank are `wanted` too."""
     lane = tl.arange(0, STEP)
     first_ranks = _ranks(scores, lane, begin, end)
-    cutoff, above, bit = 0, 0, 1 << 30
-    while bit > 0:
-        trial = cutoff + bit
-        reached = (first_ranks >= trial).to(tl.int32)
+    cutoff, above, unit = 0, 0, 1 << 28
+    while unit > 0:
+        tallies = _tally(first_ranks, cutoff, unit)
         for first in range(STEP, end, STEP):
-            reached += _ranks(scores, first + lane, begin, end) >= trial
-        count = tl.sum(reached)
-        bit >>= 1
-        if count == wanted:
-            cutoff, above, bit = trial - 1, count, bit * 0
-        elif count > wanted:
-            cutoff = trial
-        else:
-            above = count
+            tallies += _tally(_ranks(scores, first + lane, begin, end), cutoff, unit)
+        tally, digit = tl.sum(tallies), 0
+        for counter in tl.static_range(2, -1, -1):
+            count = (tally >> 20 * counter).to(tl.int32) & 0xFFFFF
+            digit += (count > wanted).to(tl.int32)
+            above = tl.where(count > wanted, above, count)
+        cutoff += digit * unit
+        if above == wanted:  # nothing ties, so any rank below those will do
+            cutoff, unit = cutoff + unit - 1, unit * 0
+        unit >>= 2
     return cutoff, wanted - above
 
 
@@ -128,9 +138,8 @@ def topk_kernel(
     BEGIN: tl.constexpr = selection.sink_blocks
     end, blocks = candidates_end(position, selection), position // BLOCK + 1
 
-    scores = (
-        estimates.base + (tl.program_id(0) * kv_heads + kv_head) * context.group * estimates.blocks
-    )
+    first_row = (tl.program_id(0) * kv_heads + kv_head) * context.group
+    scores = estimates.base + first_row * estimates.blocks
     member = tl.arange(0, LANES)
     rows = scores + tl.minimum(member, context.group - 1) * estimates.blocks
     _score(scores, rows, member < context.group, BEGIN, end, STEP // LANES * min(LANES, 4))
@@ -144,15 +153,15 @@ def topk_kernel(
         block = first + tl.arange(0, STEP)
         page = tl.load(table + block // PAGE_BLOCKS, block < blocks)
         rank = _ranks(scores, block, BEGIN, end)
-        tied = (rank == cutoff).to(tl.int32)
-        kept = (rank < 0) | (rank > cutoff) | ((rank == cutoff) & (tl.cumsum(tied) <= ties))
-        kept = (kept & (block < blocks)).to(tl.int32)
-        at = listed + tl.cumsum(kept) - 1
-        cache_block = page * PAGE_BLOCKS + block % PAGE_BLOCKS
-        tl.store(selection.blocks + at, block, kept > 0)
-        tl.store(selection.cache_blocks + at, cache_block, kept > 0)
-        listed += tl.sum(kept)
-        ties -= tl.sum(tied)
+        certain, tied = ((rank < 0) | (rank > cutoff)) & (block < blocks), rank == cutoff
+        counters = (tied.to(tl.int32) << 16) + certain.to(tl.int32)  # both in one scan
+        running, total = tl.cumsum(counters), tl.sum(counters)
+        kept = certain | (tied & (running >> 16 <= ties))
+        at = listed + (running & 0xFFFF) + tl.minimum(running >> 16, ties) - 1
+        tl.store(selection.blocks + at, block, kept)
+        tl.store(selection.cache_blocks + at, page * PAGE_BLOCKS + block % PAGE_BLOCKS, kept)
+        ties_taken = tl.minimum(total >> 16, ties)
+        listed, ties = listed + (total & 0xFFFF) + ties_taken, ties - ties_taken
 
     if sparse_count is not None:
         if kv_head == 0:
@@ -167,11 +176,6 @@ def topk(
     queries: range,
     sparse_count: torch.Tensor | None,
 ) -> None:
-    topk_kernel[len(queries), context.k.heads.value](
-        *(selection, estimates, context, work, queries.start, sparse_count),
-        *(triton.next_power_of_2(context.group.value), STEP),
-        num_warps=WARPS,
-    )
-
-
-STEP, WARPS = 2048, 8
+    lanes = triton.next_power_of_2(context.group.value)
+    arguments = selection, estimates, context, work, queries.start, sparse_count
+    topk_kernel[len(queries), context.k.heads.value](*arguments, lanes, _STEP, num_warps=_WARPS)

@@ -147,22 +147,9 @@ def chunk_range(item: Item, begin: tl.tensor, end: tl.tensor) -> tuple:
     return first, begin + tiles * (item.chunk + 1) // item.chunks
 
 
-@triton.jit(do_not_specialize=["requests", "tokens", "short_len", "generating_len"])
-def plan_kernel(
-    work: WorkList,
-    batch: Batch,
-    requests: int,
-    tokens: int,
-    short_len: int,
-    generating_len: int,
-    CUT: tl.constexpr,
-) -> None:
-    """One program lists one request's items, after those of the requests before it.
-
-    Every program derives the same chunk size from the whole batch, so none waits for another.
-    """
-    request = tl.program_id(0)
-    sizes = (requests, tokens, short_len, generating_len)
+@triton.jit
+def _list_request(work: WorkList, batch: Batch, sizes: tl.tuple, CUT: tl.constexpr) -> None:
+    request, requests = tl.program_id(0), sizes[0]
     lane = tl.arange(0, _STEP)
 
     load = tl.zeros([_STEP], tl.int64)
@@ -217,16 +204,41 @@ def plan_kernel(
         tl.store(work.counts + 1, first_selection if CUT.stage == SCAN else first_merge)
 
 
+@triton.jit(do_not_specialize=["requests", "tokens", "short_len", "generating_len"])
+def plan_kernel(
+    lists: tl.tuple,
+    batch: Batch,
+    requests: int,
+    tokens: int,
+    short_len: int,
+    generating_len: int,
+    cuts: tl.tuple,
+) -> None:
+    """One program lists one request's items for one stage, after those of the requests before it.
+
+    Every program derives the same chunk size from the whole batch, so none waits for another.
+    """
+    for stage in tl.static_range(len(lists)):
+        if tl.program_id(1) == stage:
+            sizes = (requests, tokens, short_len, generating_len)
+            _list_request(lists[stage], batch, sizes, cuts[stage])
+
+
+def _allocate(cut: Cut, max_jobs: int, device: torch.device) -> WorkList:
+    finishers = max_jobs if cut.stage == SCAN else min(max_jobs, cut.target // 2)
+    shapes = (max_jobs + cut.target, _FIELDS.value), (finishers, _FIELDS.value), (2,)
+    return WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
+
+
 def plan(
-    batch: Batch, tokens: int, cut: Cut, max_jobs: int, short_len: int, generating_len: int
-) -> WorkList:
-    """List one stage's items. The host supplies a bound on the jobs, and reads nothing back.
+    batch: Batch, tokens: int, max_jobs: dict[Cut, int], short_len: int, generating_len: int
+) -> tuple[WorkList, ...]:
+    """List each stage's items. The host supplies a bound on its jobs, and reads nothing back.
 
     Runs of at most `short_len` queries go to `DECODE`. None over `generating_len` selects.
     """
     requests, device = batch.seq_lens.shape[0], batch.seq_lens.device
-    finishers = max_jobs if cut.stage == SCAN else min(max_jobs, cut.target // 2)
-    shapes = (max_jobs + cut.target, _FIELDS.value), (finishers, _FIELDS.value), (2,)
-    work = WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
-    plan_kernel[(requests + 1,)](work, batch, requests, tokens, short_len, generating_len, cut)
-    return work
+    lists = tuple(_allocate(cut, jobs, device) for cut, jobs in max_jobs.items())
+    sizes = requests, tokens, short_len, generating_len
+    plan_kernel[requests + 1, len(lists)](lists, batch, *sizes, tuple(map(tl.constexpr, max_jobs)))
+    return lists

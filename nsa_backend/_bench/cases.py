@@ -87,7 +87,6 @@ class Problem:
         pool = draw(len(pages), page_size, case.kv_heads, 2 * case.head_dim)
         if case.fp8:  # numbers that every cache holds exactly, so one reference serves all
             pool = pool.to(gpu_of(device).fp8_dtypes[0]).to(dtype)
-        self.pool = pool
         self.k, self.v = pool.split(case.head_dim, dim=-1)  # [pages, page_size, kv_heads, head_dim]
 
     def slots(self, request: int, positions: torch.Tensor) -> torch.Tensor:

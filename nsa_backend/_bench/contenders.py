@@ -37,19 +37,21 @@ def find_peers() -> tuple[dict[str, Peer], dict[str, str]]:
 
 
 class Ours:
-    """A whole call: planning and, when sparse, the summaries of the blocks that the step ends."""
+    """A whole call: planning and, when sparse, the summaries of the blocks that the step ends.
+
+    It runs on a copy of the cache, in the layout that the backend asks vLLM for.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self._problem, case, device = problem, problem.case, problem.q.device
         self._batch = problem.block_table, problem.query_start, problem.seq_lens
-        if case.sparse is None:
-            pool = problem.pool.to(gpu_of(device).fp8_dtypes[0]) if case.fp8 else problem.pool
-            self._cache = PagedKVCache(*pool.split(case.head_dim, dim=-1))
-            return
         shape = len(problem.k), problem.page_size, case.kv_heads, case.head_dim
-        self._cache = PagedKVCache.allocate(*shape, problem.k.dtype, device, case.sparse)
+        dtype = gpu_of(device).fp8_dtypes[0] if case.fp8 else problem.k.dtype
+        self._cache = PagedKVCache.allocate(*shape, dtype, device, case.sparse)
         self._cache.k.copy_(problem.k)
         self._cache.v.copy_(problem.v)
+        if case.sparse is None:
+            return
         slots = self._cache.pages * problem.page_size
         refresh_summaries(
             self._cache, torch.arange(BLOCK_SIZE - 1, slots, BLOCK_SIZE, device=device)

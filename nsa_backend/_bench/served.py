@@ -63,7 +63,7 @@ def main() -> None:
         "sparse": [*_OURS, "--additional-config", '{"nsa_rocm": {"sparse": "decode"}}'],
     }
     common = ["--load-format=dummy", "--skip-tokenizer-init", f"--max-num-seqs={_REQUESTS}"]
-    common.append(f"--max-model-len={_CONTEXT + _NEW_TOKENS}")
+    common += [f"--max-model-len={_CONTEXT + _NEW_TOKENS}", "--gpu-memory-utilization=0.95"]
     folder = Path(tempfile.mkdtemp(prefix="nsa-rocm-"))
     (folder / "config.json").write_text(json.dumps(_MODEL))
     times = {}
