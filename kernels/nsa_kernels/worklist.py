@@ -204,6 +204,11 @@ def _list_request(work: WorkList, batch: Batch, sizes: tl.tuple, CUT: tl.constex
         tl.store(work.counts + 1, first_selection if CUT.stage == SCAN else first_merge)
 
 
+@triton.constexpr_function
+def _nth(cuts: tuple[Cut, ...], index: int) -> Cut:
+    return cuts[index]
+
+
 @triton.jit(do_not_specialize=["requests", "tokens", "short_len", "generating_len"])
 def plan_kernel(
     lists: tl.tuple,
@@ -212,7 +217,7 @@ def plan_kernel(
     tokens: int,
     short_len: int,
     generating_len: int,
-    cuts: tl.tuple,
+    CUTS: tl.constexpr,
 ) -> None:
     """One program lists one request's items for one stage, after those of the requests before it.
 
@@ -221,7 +226,7 @@ def plan_kernel(
     for stage in tl.static_range(len(lists)):
         if tl.program_id(1) == stage:
             sizes = (requests, tokens, short_len, generating_len)
-            _list_request(lists[stage], batch, sizes, cuts[stage])
+            _list_request(lists[stage], batch, sizes, _nth(CUTS, stage))
 
 
 def _allocate(cut: Cut, max_jobs: int, device: torch.device) -> WorkList:
@@ -240,5 +245,5 @@ def plan(
     requests, device = batch.seq_lens.shape[0], batch.seq_lens.device
     lists = tuple(_allocate(cut, jobs, device) for cut, jobs in max_jobs.items())
     sizes = requests, tokens, short_len, generating_len
-    plan_kernel[requests + 1, len(lists)](lists, batch, *sizes, tuple(map(tl.constexpr, max_jobs)))
+    plan_kernel[requests + 1, len(lists)](lists, batch, *sizes, tuple(max_jobs))
     return lists
