@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from nsa_kernels.configs import gpu_of
+from nsa_kernels.gpus import gpu_of
 
 from ._cache import FLOAT_DTYPES, FP8_DTYPES, PagedKVCache
 from ._step import Step, runs_kernels

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from ._bench import command as bench
+from ._tools import bench
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -3,11 +3,14 @@
 import torch
 
 from nsa_kernels import sketch, write
+from nsa_kernels.gpus import gpu_of
+from nsa_kernels.tiles import Need, Tile
 
 from . import _torch_path
 from ._cache import PagedKVCache
-from ._kernel_path import KernelPlan
+from ._kernel_path import KernelPlan, shape_of
 from ._step import Step, runs_kernels
+from ._tuning import tile_for
 
 Plan = KernelPlan | _torch_path.TorchPlan
 
@@ -16,9 +19,13 @@ def make_plan(step: Step, q: torch.Tensor, cache: PagedKVCache) -> Plan:
     return KernelPlan(step, q, cache) if runs_kernels(q.device) else _torch_path.TorchPlan(step)
 
 
+def _tile(role: str, cache: PagedKVCache) -> Tile:
+    return tile_for(gpu_of(cache.device), Need(role, shape_of(cache, query_bytes=2)))
+
+
 def summarise(cache: PagedKVCache, slots: torch.Tensor) -> None:
     if runs_kernels(cache.device):
-        sketch.summarise(cache._sketches, cache._paged[0], slots)
+        sketch.summarise(cache._sketches, cache._paged[0], slots, _tile("summarise", cache))
     else:
         _torch_path.summarise(cache, slots)
 
@@ -26,7 +33,7 @@ def summarise(cache: PagedKVCache, slots: torch.Tensor) -> None:
 def store(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     """Write one token for each slot, then summarise the blocks that this completed."""
     if runs_kernels(cache.device):
-        write.write(*cache._paged, k, v, slots)
+        write.write(*cache._paged, k, v, slots, _tile("write", cache))
     else:
         _torch_path.write(cache, k[: len(slots)], v[: len(slots)], slots)
     if cache.summaries is not None:

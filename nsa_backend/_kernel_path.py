@@ -1,5 +1,6 @@
 """The Triton path: plan a step once, then launch its stages for each layer."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,11 @@ import triton.language as tl
 from nsa_kernels import configs, worklist
 from nsa_kernels.addressing import Context
 from nsa_kernels.attend import attend
-from nsa_kernels.configs import Gpu, Shape, Tile
-from nsa_kernels.merge import Partials
+from nsa_kernels.gpus import Gpu, gpu_of
+from nsa_kernels.merge import Partials, merge
 from nsa_kernels.scan import scan
 from nsa_kernels.softmax import Logits
+from nsa_kernels.tiles import Need, Shape, Tile
 from nsa_kernels.topk import Estimates, Selection, topk
 from nsa_kernels.visibility import Visibility
 from nsa_kernels.worklist import DECODE, PREFILL, SCAN, UNBOUNDED, Batch, Cut, WorkList
@@ -20,6 +22,7 @@ from nsa_kernels.worklist import DECODE, PREFILL, SCAN, UNBOUNDED, Batch, Cut, W
 from ._cache import PagedKVCache
 from ._config import BLOCK_SIZE, SparseConfig
 from ._step import Step
+from ._tuning import tile_for
 
 ESTIMATE_BYTES = 64 << 20
 """The cap on the scratch for block scores, unless a single query needs more."""
@@ -45,54 +48,39 @@ def _round_size(heads: int, max_blocks: int, queries: int) -> tuple[int, int]:
     return min(queries, max(1, ESTIMATE_BYTES // (4 * heads * width))), width
 
 
-def shape_of(heads: int, kv_heads: int, dims: tuple[int, int], sizes: tuple[int, int]) -> Shape:
-    """`dims` are the K and V head sizes, and `sizes` the bytes of a query and a cache element."""
-    key_dim, value_dim = map(triton.next_power_of_2, dims)
-    return Shape(heads // kv_heads, key_dim, value_dim, *sizes)
+def shape_of(cache: PagedKVCache, query_bytes: int) -> Shape:
+    return configs.shape_of((cache.head_dim, cache.v_head_dim), query_bytes, cache.dtype.itemsize)
 
 
 def scratch_bytes(
-    gpu: Gpu, shape: Shape, kv_heads: int, sparse: SparseConfig | None, queries: int, max_len: int
+    gpu: Gpu,
+    shape: Shape,
+    heads: int,
+    kv_heads: int,
+    sparse: SparseConfig | None,
+    queries: int,
+    max_len: int,
 ) -> int:
     """A bound on the scratch of one call with that many generating queries, work lists aside."""
-    tiles = configs.prefill_tile(gpu, shape), configs.decode_tile(gpu, shape, queries)
-    size = max(_partial_rows(gpu, tile, kv_heads) for tile in tiles) * (shape.value_dim + 1)
+    needs = [Need("prefill", shape), Need("invariant", shape)]
+    needs += [Need(_short_role(sparse), shape, rows) for rows in configs.decode_rows(shape)]
+    size = max(_partial_rows(gpu, tile_for(gpu, need), kv_heads) for need in needs)
+    size *= shape.value_dim + 1
     if sparse is not None:
-        heads = kv_heads * shape.group
         per_round, width = _round_size(heads, triton.cdiv(max_len, BLOCK_SIZE), queries)
         size = max(size, per_round * heads * width)
         size += 2 * queries * kv_heads * sparse.budget // BLOCK_SIZE
     return 4 * size
 
 
+def _short_role(sparse: SparseConfig | None) -> str:
+    return "decode" if sparse is None else "selection"
+
+
 def _visibility(step: Step) -> Visibility:
     by_request = step.causal if isinstance(step.causal, torch.Tensor) else None
     window, causal = tl.constexpr(step.window or 0), tl.constexpr(step.causal is True)
     return Visibility(window, causal, by_request, step.spans, tl.constexpr(step.spans_in_window))
-
-
-def _stages(
-    gpu: Gpu, shape: Shape, step: Step, decode: Tile, short_len: int, tokens: int, selecting: int
-) -> list[tuple[tl.constexpr, Tile, int]]:
-    """Each stage that may have work, with its tile and a bound on its jobs."""
-    requests, stages = step.seq_lens.shape[0], []
-
-    def packed_jobs(tile: Tile) -> int:
-        return tokens * shape.group // tile.rows + requests + 1
-
-    if short_len < UNBOUNDED:
-        tile = (configs.invariant_tile if step.batch_invariant else configs.prefill_tile)(
-            gpu, shape
-        )
-        stages.append((PREFILL, tile, packed_jobs(tile)))
-    if short_len > 0:
-        per_query = triton.cdiv(shape.group, decode.rows)
-        exact = requests * per_query if short_len < UNBOUNDED else packed_jobs(decode)
-        stages.append((DECODE, decode, min(exact + selecting * per_query, tokens * per_query)))
-    if step.sparse is not None:
-        tile = configs.scan_tile(gpu, shape)
-        stages.append((SCAN, tile, selecting * triton.cdiv(shape.group, tile.rows)))
-    return stages
 
 
 def _cut(gpu: Gpu, step: Step, group: int, kv_heads: int, stage: tl.constexpr, tile: Tile) -> Cut:
@@ -116,18 +104,15 @@ class KernelPlan:
 
     def __init__(self, step: Step, q: torch.Tensor, cache: PagedKVCache) -> None:
         tokens, heads, _ = q.shape
-        requests = step.seq_lens.shape[0]
-        dims, sizes = (cache.head_dim, cache.v_head_dim), (q.itemsize, cache.dtype.itemsize)
-        gpu, shape = configs.gpu_of(q.device), shape_of(heads, cache.kv_heads, dims, sizes)
-        group, sparse = shape.group, step.sparse
-        self._step, self._gpu, self._visibility = step, gpu, _visibility(step)
-        self._group = tl.constexpr(group)
+        requests, group, sparse = step.seq_lens.shape[0], heads // cache.kv_heads, step.sparse
+        self._gpu, self._shape = gpu_of(q.device), shape_of(cache, q.itemsize)
+        self._step, self._visibility, self._group = step, _visibility(step), tl.constexpr(group)
         self._selecting = min(tokens, requests * step.generating_len) if sparse else 0
 
         # Runs of queries that fit one decode tile are short. A stage that would surely be empty
         # is left out, and the other then takes every request.
-        decode_tile = configs.decode_tile(gpu, shape, step.generating_len)
-        short_len = max(1, decode_tile.rows // group)
+        rows = configs.holding(step.generating_len * group, configs.decode_rows(self._shape))
+        short_len = max(1, rows // group)
         if step.batch_invariant:
             short_len = 0
         elif step.max_query_len <= short_len:
@@ -135,16 +120,42 @@ class KernelPlan:
         elif requests == 1 and sparse is None:
             short_len = 0
 
-        wanted = _stages(gpu, shape, step, decode_tile, short_len, tokens, self._selecting)
+        wanted = list(self._stages(rows, short_len, tokens))
         cuts = {
-            _cut(gpu, step, group, cache.kv_heads, kind, tile): jobs for kind, tile, jobs in wanted
+            _cut(self._gpu, step, group, cache.kv_heads, kind, tile): jobs
+            for kind, tile, jobs in wanted
         }
         batch = Batch(step.query_start, step.seq_lens, step.generating if sparse else None)
-        lists = worklist.plan(batch, tokens, cuts, short_len, step.generating_len)
+        sizes = short_len, step.generating_len
+        lists = worklist.plan(batch, tokens, cuts, *sizes, self._tile("plan"))
         stages = {
             kind: _Stage(tile, work) for (kind, tile, _), work in zip(wanted, lists, strict=True)
         }
         self._prefill, self._decode, self._scan = map(stages.get, (PREFILL, DECODE, SCAN))
+
+    def _tile(self, role: str, rows: int = 0) -> Tile:
+        return tile_for(self._gpu, Need(role, self._shape, rows))
+
+    def _stages(
+        self, short_rows: int, short_len: int, tokens: int
+    ) -> Iterator[tuple[tl.constexpr, Tile, int]]:
+        """Each stage that may have work, with its tile and a bound on its jobs."""
+        step, group, requests = self._step, self._group.value, len(self._step.seq_lens)
+
+        def packed_jobs(rows: int) -> int:
+            return tokens * group // rows + requests + 1
+
+        if short_len < UNBOUNDED:
+            tile = self._tile("invariant" if step.batch_invariant else "prefill")
+            yield PREFILL, tile, packed_jobs(tile.rows)
+        if short_len > 0:
+            per_query = triton.cdiv(group, short_rows)
+            exact = requests * per_query if short_len < UNBOUNDED else packed_jobs(short_rows)
+            jobs = min(exact + self._selecting * per_query, tokens * per_query)
+            yield DECODE, self._tile(_short_role(step.sparse), short_rows), jobs
+        if step.sparse is not None:
+            rows = configs.holding(group, configs.scan_rows(self._gpu))
+            yield SCAN, self._tile("scan", rows), self._selecting * triton.cdiv(group, rows)
 
     def run(
         self,
@@ -186,7 +197,7 @@ class KernelPlan:
         for first in range(0, self._selecting, per_round):
             queries = range(first, min(first + per_round, self._selecting))
             scan(estimates, q, cache._sketches, context, logits, selection, work, queries, tile)
-            topk(selection, estimates, context, work, queries, sparse_count)
+            topk(selection, estimates, context, work, queries, sparse_count, self._tile("topk"))
         return selection
 
     def _context(self, cache: PagedKVCache) -> Context:
@@ -210,3 +221,5 @@ class KernelPlan:
         )
         tile, work = stage
         attend(out, q, context, self._visibility, logits, selection, work, partials, tile)
+        if len(work.finishers):
+            merge(out, partials, context, work, tile.rows, self._tile("merge"))

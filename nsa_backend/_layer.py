@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from nsa_kernels import configs
+from nsa_kernels.configs import shape_of
+from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
 
 from . import _dispatch, _kernel_path
@@ -90,8 +91,6 @@ class Layer:
     ) -> None:
         """Take and free the most scratch that a call needs, for an engine's memory profiler."""
         if q.is_cuda:
-            dims, sizes = (q.shape[2], v_dim), (q.itemsize, cache_bytes)
-            shape = _kernel_path.shape_of(self.heads, kv_heads, dims, sizes)
-            gpu = configs.gpu_of(q.device)
-            size = _kernel_path.scratch_bytes(gpu, shape, kv_heads, self.sparse, queries, max_len)
-            q.new_empty(size, dtype=torch.int8)
+            gpu, shape = gpu_of(q.device), shape_of((q.shape[2], v_dim), q.itemsize, cache_bytes)
+            sizes = self.heads, kv_heads, self.sparse, queries, max_len
+            q.new_empty(_kernel_path.scratch_bytes(gpu, shape, *sizes), dtype=torch.int8)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 import triton
 
+from nsa_kernels import gpus
+
 from ._config import SparseConfig
 
 GENERATING_LEN = 8
@@ -27,15 +29,13 @@ class Step:
     causal: bool | torch.Tensor = True  # for all requests, or [requests] bool
     spans: torch.Tensor | None = None  # [tokens, 2] int32: as in `nsa_kernels.visibility`
     spans_in_window: bool = False
-    batch_invariant: bool = (
-        False  # whether a query's result must not depend on the rest, to the bit
-    )
+    batch_invariant: bool = False  # whether a query's bits must not depend on the rest
 
 
 def runs_kernels(device: torch.device) -> bool:
     """Whether tensors on this device go to the Triton kernels, and not to the PyTorch path."""
     interpreting = triton.knobs.runtime.interpret
-    if device.type == "cuda":
+    if device.type == "cuda" or gpus.stand_in:
         return True
     if device.type != "cpu":
         raise ValueError(f"nsa-rocm runs on GPU and CPU tensors, not on {device}")

@@ -66,10 +66,15 @@ def candidates(position: int, config: SparseConfig) -> range:
     return range(config._sink_blocks, (position + 1 - config.local) // BLOCK_SIZE)
 
 
-def choose(logits: torch.Tensor, position: int, config: SparseConfig) -> torch.Tensor:
-    """From the candidates' logits [kv_heads, group, blocks], the block lists [kv_heads, count]."""
+def block_scores(logits: torch.Tensor, position: int, config: SparseConfig) -> torch.Tensor:
+    """From the candidates' logits [kv_heads, group, blocks], all blocks' scores. Forced is inf."""
     competing = candidates(position, config)
     scores = logits.new_full((logits.shape[0], position // BLOCK_SIZE + 1), torch.inf)
     scores[:, competing.start : competing.stop] = logits.softmax(-1).sum(1).nan_to_num()
-    ranked = scores.argsort(dim=-1, descending=True, stable=True)
+    return scores
+
+
+def choose(logits: torch.Tensor, position: int, config: SparseConfig) -> torch.Tensor:
+    """From the candidates' logits, the block lists [kv_heads, count]."""
+    ranked = block_scores(logits, position, config).argsort(dim=-1, descending=True, stable=True)
     return ranked[:, : config.budget // BLOCK_SIZE].sort().values

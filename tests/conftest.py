@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+os.environ["NSA_ROCM_TUNING"] = ""  # the shipped configs, whatever this machine has tuned
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # must precede the import of Triton

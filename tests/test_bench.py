@@ -5,22 +5,21 @@ import json
 import pytest
 import torch
 
-from nsa_backend._bench import command, contenders, measure
-from nsa_backend._bench.cases import Case, Problem
+from nsa_backend._tools import bench, oracle, peers
+from nsa_backend._tools.cases import Case, Problem
+from nsa_backend._tools.ours import Ours
 from nsa_backend._cli import main
 
 
 def test_the_output_check_tells_right_from_wrong():
-    problem = Problem(
-        Case("", ((20, 90), (1, 70)), 4, 2, 32), 16, torch.float32, torch.device("cpu")
-    )
+    problem = Problem(Case("", ((20, 90), (1, 70)), 4, 2, 32, dtype=torch.float32), torch.device("cpu"))
     out = torch.empty_like(problem.q)
-    contenders.Ours(problem)(out)
-    assert measure.worst_error(problem, out) < 1e-5
+    Ours(problem)(out)
+    assert oracle.attention_error(problem, out) < 1e-5
     out[-1, 0] *= 1.1
-    assert measure.worst_error(problem, out) > measure.TOLERANCE
+    assert oracle.attention_error(problem, out) > oracle.TOLERANCE
     out[1, 0, 0] = torch.nan  # in a query that is not sampled
-    assert not measure.worst_error(problem, out) <= 1
+    assert not oracle.attention_error(problem, out) <= 1
 
 
 def test_operations_count_causal_pairs():
@@ -30,13 +29,13 @@ def test_operations_count_causal_pairs():
 def test_a_wrong_peer_gets_no_ratio():
     times = {"nsa_rocm": 10.0, "right": 25.0}
     row = {"name": "row", "memory_limit_microseconds": 9.0, "microseconds": times}
-    line = command.format_row(row, ["right", "wrong"])
+    line = bench.format_row(row, ["right", "wrong"])
     assert line.split() == ["row", "9.0", "10.0", "25.0", "2.50x", "WRONG", "-"]
 
 
 @pytest.mark.host
 def test_missing_peers_are_named():
-    found, missing = contenders.find_peers()
+    found, missing = peers.find_peers()
     assert found.keys() == {"TRITON_ATTN"}
     assert missing.keys() == {"AITER", "FLASH_ATTN_3"}
 

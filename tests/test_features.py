@@ -8,7 +8,7 @@ import oracle
 from batches import Batch, poisoned
 from nsa_backend._layer import Layer, SharedStep
 from nsa_backend._step import Step
-from nsa_kernels.configs import gpu_of
+from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
 from test_sparse import SMALL, check_sparse
 

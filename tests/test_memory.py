@@ -5,7 +5,10 @@ import torch
 
 from batches import Batch
 from nsa_backend import PagedKVCache, SparseConfig, _kernel_path
-from nsa_kernels import configs
+from nsa_kernels.gpus import KNOWN_GPUS, gpu_of
+from nsa_kernels.tiles import Shape
+
+LLAMA = Shape(128, 128, 2, 2), 32, 8
 
 
 def cache_bytes(dim, sparse):
@@ -18,11 +21,10 @@ def test_summaries_take_at_most_9_percent(dim):
     assert 1 < cache_bytes(dim, SparseConfig()) / cache_bytes(dim, None) <= 1.09
 
 
-@pytest.mark.parametrize("arch", configs.KNOWN_GPUS)
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
 def test_scratch_is_bounded(arch):
     def scratch(sparse, max_len):
-        shape = _kernel_path.shape_of(32, 8, (128, 128), (2, 2))
-        return _kernel_path.scratch_bytes(configs.KNOWN_GPUS[arch], shape, 8, sparse, 1024, max_len)
+        return _kernel_path.scratch_bytes(KNOWN_GPUS[arch], *LLAMA, sparse, 1024, max_len)
 
     assert scratch(None, 8192) == scratch(None, 1 << 20) < 48 << 20
     assert scratch(SparseConfig(), 1 << 17) == scratch(SparseConfig(), 1 << 20) < 72 << 20
@@ -33,10 +35,7 @@ def test_scratch_is_bounded(arch):
 def test_a_call_takes_no_more_than_was_reserved(gpu, sparse, max_len):
     batch = Batch(gpu, [(1, 20000)] * 15 + [(500, 20000)], (32, 8), 128, sparse=sparse)
     batch.table = torch.nn.functional.pad(batch.table, (0, max_len // 64 - batch.table.shape[1]))
-    shape = _kernel_path.shape_of(32, 8, (128, 128), (2, 2))
-    reserved = _kernel_path.scratch_bytes(
-        configs.gpu_of(batch.q.device), shape, 8, sparse, 128, max_len
-    )
+    reserved = _kernel_path.scratch_bytes(gpu_of(batch.q.device), *LLAMA, sparse, 128, max_len)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = batch.run(max_query_len=500)

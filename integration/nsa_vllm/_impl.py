@@ -10,13 +10,13 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
-from nsa_backend import PagedKVCache, _dispatch
+from nsa_backend import PagedKVCache, _dispatch, _tuning
 from nsa_backend._cache import check_sparse_shape
 from nsa_backend._checks import check_runnable
 from nsa_backend._config import BLOCK_SIZE
 from nsa_backend._layer import Layer
-from nsa_backend._step import describe_path
-from nsa_kernels.configs import gpu_of
+from nsa_backend._step import describe_path, runs_kernels
+from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
 
 from ._metadata import NSARocmMetadata
@@ -86,6 +86,8 @@ class NSARocmImpl(AttentionImpl):
             return self.layer
         device, sparse, count, slopes = query.device, None, None, None
         check_runnable(query.dtype, _fp8_dtype(self.kv_cache_dtype, device) or query.dtype, device)
+        if runs_kernels(device):
+            logger.info_once("nsa_rocm uses %s.", _tuning.describe(gpu_of(device)))
         if self._summaries_for is not None and not layer.is_draft_layer:
             sparse = self._config.selection_for(extract_layer_index(layer.layer_name), self._window)
         if sparse is not None:

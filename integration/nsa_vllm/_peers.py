@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from nsa_backend._bench.cases import Problem
-from nsa_backend._bench.contenders import Peer, Run
+from nsa_backend._tools.cases import Problem
+from nsa_backend._tools.peers import Peer, Run
 
 
 def _common_arguments(problem: Problem) -> dict[str, Any]:

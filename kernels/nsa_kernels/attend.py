@@ -17,10 +17,10 @@ from .addressing import (
     scaled,
     store_tile,
 )
-from .configs import Tile
-from .merge import Partials, merge, store_partial
+from .merge import Partials, store_partial
 from .sketch import BLOCK
 from .softmax import FLOOR, LOG2_E, Logits, Softmax, absorb, alibi, finish, per_head, soft_capped
+from .tiles import Tile, launch
 from .topk import Selection
 from .visibility import Visibility, visible_keys
 from .worklist import WorkList, chunk_range, item_rows, load_item
@@ -131,6 +131,7 @@ def attend_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PEEL: tl.constexpr,
+    LDS: tl.constexpr,
 ) -> None:
     """One program runs one item for one KV head: softmax(q k) v over its chunk of the keys.
 
@@ -205,13 +206,7 @@ def attend(
     partials: Partials,
     tile: Tile,
 ) -> None:
-    """Run a work list, and merge the jobs that it split."""
-    kv_heads = context.k.heads.value
-    out_rows = rows(out)
-    attend_kernel[(work.items.shape[0] * kv_heads,)](
-        *(out_rows, partials, rows(q), context, rule, logits, selection, work),
-        *(tile.rows, tile.keys, tile.peel),
-        **tile.launch_options,
-    )
-    if len(work.finishers):
-        merge(out_rows, partials, context.v, work, context.group.value, tile.rows)
+    """Run a work list. The jobs that it splits are left in `partials`."""
+    grid = (work.items.shape[0] * context.k.heads.value,)
+    arguments = rows(out), partials, rows(q), context, rule, logits, selection, work
+    launch(attend_kernel, grid, tile, *arguments, tile.rows, tile.keys, tile.peel, tile.lds)

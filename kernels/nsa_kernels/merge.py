@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from .addressing import Paged, Rows, row_pointers, store_tile
+from .addressing import Context, Paged, Rows, row_pointers, rows, store_tile
 from .softmax import FLOOR
+from .tiles import Tile, launch
 from .worklist import WorkList, item_rows, load_item
 
 _ELEMENTS_PER_STEP = 8192
@@ -75,10 +77,15 @@ def merge_kernel(
 
 
 def merge(
-    out: Rows, partials: Partials, values: Paged, work: WorkList, group: int, job_rows: int
+    out: torch.Tensor,
+    partials: Partials,
+    context: Context,
+    work: WorkList,
+    job_rows: int,
+    tile: Tile,
 ) -> None:
-    rows = max(1, job_rows // 16)
-    chunks = max(1, _ELEMENTS_PER_STEP // (rows * values.padded_dim.value))
-    merge_kernel[work.finishers.shape[0], values.heads.value, job_rows // rows](
-        out, partials, values, work, group, job_rows, rows, chunks
-    )
+    step = max(1, job_rows // 16)
+    chunks = max(1, _ELEMENTS_PER_STEP // (step * context.v.padded_dim.value))
+    grid = work.finishers.shape[0], context.v.heads.value, job_rows // step
+    arguments = rows(out), partials, context.v, work, context.group.value
+    launch(merge_kernel, grid, tile, *arguments, job_rows, step, chunks)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from .addressing import Context, Paged, Rows, load_tile, pages_of, row_pointers, rows, scaled
-from .configs import Tile
 from .sketch import BLOCK, CODE_ROWS, HALF_MAX, Sketches, hadamard, sketch_pointers
 from .softmax import LOG2_E, Logits, alibi, soft_capped
+from .tiles import Tile, launch
 from .topk import Estimates, Selection, candidates_end
 from .worklist import WorkList, chunk_range, item_rows, load_item
 
@@ -45,6 +45,7 @@ def scan_kernel(
     end_query: int,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
+    LDS: tl.constexpr,
 ) -> None:
     """One program scores a chunk of one query's blocks for one KV head, `BLOCKS` at a time.
 
@@ -114,9 +115,7 @@ def scan(
     queries: range,
     tile: Tile,
 ) -> None:
-    kv_heads = context.k.heads.value
-    scan_kernel[(work.items.shape[0] * kv_heads,)](
-        *(estimates, rows(q), store, context, logits, selection, work, queries.start, queries.stop),
-        *(tile.rows, tile.keys // BLOCK.value),
-        **tile.launch_options,
-    )
+    grid = (work.items.shape[0] * context.k.heads.value,)
+    arguments = estimates, rows(q), store, context, logits, selection, work
+    constants = tile.rows, tile.keys // BLOCK.value, tile.lds
+    launch(scan_kernel, grid, tile, *arguments, queries.start, queries.stop, *constants)

@@ -17,12 +17,11 @@ import triton
 import triton.language as tl
 
 from .addressing import Paged, cache_pointers, load_tile
+from .tiles import Tile, launch
 
 BLOCK = tl.constexpr(64)
 CODE_ROWS = tl.constexpr(16)
 HALF_MAX = tl.constexpr(65504.0)
-
-_WARPS = 8
 
 
 class Sketches(NamedTuple):
@@ -101,5 +100,5 @@ def summarise_kernel(store: Sketches, keys: Paged, slots: tl.tensor) -> None:
     tl.store(step_at, step / (keys.dim & -keys.dim))
 
 
-def summarise(store: Sketches, keys: Paged, slots: torch.Tensor) -> None:
-    summarise_kernel[slots.shape[0], keys.heads.value](store, keys, slots, num_warps=_WARPS)
+def summarise(store: Sketches, keys: Paged, slots: torch.Tensor, tile: Tile) -> None:
+    launch(summarise_kernel, (slots.shape[0], keys.heads.value), tile, store, keys, slots)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip_cdna3
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Stands for minus infinity in a running maximum, so that a row with no key yet makes no NaN.
@@ -49,6 +50,16 @@ def soft_capped(logits: tl.tensor, softcap: float) -> tl.tensor:
 
 
 @triton.jit
+def rounded_by_hand(weights: tl.tensor) -> tl.tensor:
+    """The nearest bfloat16, with ties rounded up. It may lose a NaN, which `mass` then keeps.
+
+    gfx942 has no instruction for this, and the compiler's own rounding takes five.
+    """
+    nudged = (weights.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
+    return nudged.to(tl.bfloat16, fp_downcast_rounding="rtz")
+
+
+@triton.jit
 def absorb(state: Softmax, scores: tl.tensor, factor: tl.tensor, values: tl.tensor) -> Softmax:
     """Add a tile of keys, whose logits are `scores` times a positive `factor`.
 
@@ -58,7 +69,11 @@ def absorb(state: Softmax, scores: tl.tensor, factor: tl.tensor, values: tl.tens
     weights = tl.exp2(scores * factor - peak[:, None])
     decay = tl.exp2(state.peak - peak)
     total = state.total * decay[:, None]
-    total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+    if values.dtype == tl.bfloat16 and is_hip_cdna3():
+        narrow = rounded_by_hand(weights)
+    else:
+        narrow = weights.to(values.dtype)
+    total = tl.dot(narrow, values, total, input_precision="ieee")
     return Softmax(peak, state.mass * decay + tl.sum(weights, 1), total)
 
 

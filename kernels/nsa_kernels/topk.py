@@ -9,9 +9,10 @@ import triton.language as tl
 from .addressing import Context, pages_of
 from .sketch import BLOCK
 from .softmax import FLOOR
+from .tiles import Tile, launch
 from .worklist import WorkList, item_rows, load_item
 
-_STEP, _WARPS = 2048, 8
+_STEP = 2048
 
 
 class Selection(NamedTuple):
@@ -175,7 +176,8 @@ def topk(
     work: WorkList,
     queries: range,
     sparse_count: torch.Tensor | None,
+    tile: Tile,
 ) -> None:
     lanes = triton.next_power_of_2(context.group.value)
     arguments = selection, estimates, context, work, queries.start, sparse_count
-    topk_kernel[len(queries), context.k.heads.value](*arguments, lanes, _STEP, num_warps=_WARPS)
+    launch(topk_kernel, (len(queries), context.k.heads.value), tile, *arguments, lanes, _STEP)

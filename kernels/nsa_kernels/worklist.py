@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .tiles import Tile, launch
+
 UNBOUNDED = 2**31 - 1
 _UNBOUNDED = tl.constexpr(UNBOUNDED)
 
@@ -236,7 +238,12 @@ def _allocate(cut: Cut, max_jobs: int, device: torch.device) -> WorkList:
 
 
 def plan(
-    batch: Batch, tokens: int, max_jobs: dict[Cut, int], short_len: int, generating_len: int
+    batch: Batch,
+    tokens: int,
+    max_jobs: dict[Cut, int],
+    short_len: int,
+    generating_len: int,
+    tile: Tile,
 ) -> tuple[WorkList, ...]:
     """List each stage's items. The host supplies a bound on its jobs, and reads nothing back.
 
@@ -245,5 +252,5 @@ def plan(
     requests, device = batch.seq_lens.shape[0], batch.seq_lens.device
     lists = tuple(_allocate(cut, jobs, device) for cut, jobs in max_jobs.items())
     sizes = requests, tokens, short_len, generating_len
-    plan_kernel[requests + 1, len(lists)](lists, batch, *sizes, tuple(max_jobs))
+    launch(plan_kernel, (requests + 1, len(lists)), tile, lists, batch, *sizes, tuple(max_jobs))
     return lists

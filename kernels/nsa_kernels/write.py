@@ -4,15 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .addressing import (
-    Paged,
-    Rows,
-    cache_pointers,
-    load_tile,
-    row_pointers,
-    rows,
-    store_tile,
-)
+from .addressing import Paged, Rows, cache_pointers, load_tile, row_pointers, rows, store_tile
+from .tiles import Tile, launch
 
 _ELEMENTS_PER_PROGRAM = 2048
 
@@ -60,10 +53,11 @@ def write(
     new_keys: torch.Tensor,
     new_values: torch.Tensor,
     slots: torch.Tensor,
+    tile: Tile,
 ) -> None:
     tokens, dtype = slots.shape[0], keys.base.dtype
     step = _ELEMENTS_PER_PROGRAM // max(keys.padded_dim.value, values.padded_dim.value)
     limit = torch.finfo(dtype).max if dtype.itemsize == 1 else None
-    write_kernel[triton.cdiv(tokens, step), keys.heads.value](
-        keys, values, rows(new_keys), rows(new_values), slots, tokens, step, limit
-    )
+    grid = triton.cdiv(tokens, step), keys.heads.value
+    arguments = keys, values, rows(new_keys), rows(new_values), slots, tokens
+    launch(write_kernel, grid, tile, *arguments, step, limit)

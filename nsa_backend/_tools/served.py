@@ -1,6 +1,6 @@
 """The time between tokens of a served model with the shape of Llama-3.1-8B, backend by backend.
 
-Run it as `python -m nsa_backend._bench.served`. The weights are random. It needs 80 GB.
+Run it as `python -m nsa_backend._tools.served`. The weights are random. It needs 80 GB.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The benchmark's rows, and the random data for one."""
+"""A piece of work for the tools to check, time or compile, and its random data."""
 
 import itertools
 import math
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from nsa_kernels.configs import gpu_of
+from nsa_kernels.gpus import gpu_of
+from nsa_kernels.softmax import Logits
 
 from .._config import SparseConfig
 
@@ -23,6 +24,13 @@ class Case:
     sparse: SparseConfig | None = None  # ours alone: peers always attend to everything
     window: int | None = None
     fp8: bool = False  # ours alone: peers keep the 16-bit cache
+    dtype: torch.dtype = torch.bfloat16
+    page_size: int = 64
+    v_head_dim: int | None = None
+    # These are for ours alone too.
+    far: bool = False  # whether the pages lie past 2 GiB in the cache, as a server's do
+    invariant: bool = False
+    logit_options: bool = False  # whether softcap, ALiBi and sinks are on
 
     @property
     def max_query_len(self) -> int:
@@ -40,39 +48,16 @@ class Case:
         return 4 * pairs * self.heads * self.head_dim
 
 
-def _decode(requests: int, context: int) -> tuple[tuple[int, int], ...]:
-    return ((1, context),) * requests
-
-
-_SPARSE = SparseConfig(budget=4096, exact_below=0)
-
-CASES = (
-    Case("prefill 8k", ((8 * K, 8 * K),)),
-    Case("prefill 2k over 30k", ((2 * K, 32 * K),)),
-    Case("prefill 8k, 16/8 heads of 256", ((8 * K, 8 * K),), heads=16, head_dim=256),
-    Case("prefill 16k, window 4k", ((16 * K, 16 * K),), window=4 * K),
-    Case("decode 1 x 8k", _decode(1, 8 * K)),
-    Case("decode 1 x 128k", _decode(1, 128 * K)),
-    Case("decode 8 x 64k", _decode(8, 64 * K)),
-    Case("decode 64 x 4k", _decode(64, 4 * K)),
-    Case("decode 128k among 63 x 1k", _decode(31, K) + _decode(1, 128 * K) + _decode(32, K)),
-    Case("decode 16 x 8196, 32/32 heads", _decode(16, 8196), kv_heads=32),
-    Case("decode 8 x 64k, our cache in fp8", _decode(8, 64 * K), fp8=True),
-    Case("verify 8 x 64k, 4 tokens", ((4, 64 * K),) * 8),
-    Case("sparse 1 x 128k", _decode(1, 128 * K), sparse=_SPARSE),
-    Case("sparse 8 x 64k", _decode(8, 64 * K), sparse=_SPARSE),
-    Case("sparse 16 x 128k", _decode(16, 128 * K), sparse=_SPARSE),
-)
+def decodes(requests: int, context: int, queries: int = 1) -> tuple[tuple[int, int], ...]:
+    return ((queries, context),) * requests
 
 
 class Problem:
     """A case's tensors: normal random numbers, in shuffled pages, in vLLM's default layout."""
 
-    def __init__(
-        self, case: Case, page_size: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self.case, self.page_size = case, page_size
-        random = torch.Generator(device).manual_seed(0)
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case, page_size, dtype = case, case.page_size, case.dtype
+        random = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
         counts = [math.ceil(context / page_size) for _, context in case.lengths]
         pages = torch.randperm(sum(counts), generator=random, device=device, dtype=torch.int32)
         self.block_table = torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), True)
@@ -84,11 +69,19 @@ class Problem:
             return torch.randn(shape, generator=random, dtype=dtype, device=device)
 
         self.q = draw(starts[-1], case.heads, case.head_dim)
-        pool = draw(len(pages), page_size, case.kv_heads, 2 * case.head_dim)
+        dims = [case.head_dim, case.v_head_dim or case.head_dim]
+        pool = draw(len(pages), page_size, case.kv_heads, sum(dims))
         if case.fp8:  # numbers that every cache holds exactly, so one reference serves all
             pool = pool.to(gpu_of(device).fp8_dtypes[0]).to(dtype)
-        self.k, self.v = pool.split(case.head_dim, dim=-1)  # [pages, page_size, kv_heads, head_dim]
+        self.k, self.v = pool.split(dims, dim=-1)  # [pages, page_size, kv_heads, head_dim]
+        self.logits = Logits(case.head_dim**-0.5, None, None, None)
+        if case.logit_options:
+            slopes, sinks = draw(case.heads).float().abs() / 256, draw(case.heads) + 4
+            self.logits = Logits(self.logits.scale, 3.0, slopes, sinks)
+
+    def new_output(self) -> torch.Tensor:
+        return self.q.new_full((*self.q.shape[:2], self.v.shape[3]), torch.nan)
 
     def slots(self, request: int, positions: torch.Tensor) -> torch.Tensor:
-        pages = self.block_table[request, positions // self.page_size].long()
-        return pages * self.page_size + positions % self.page_size
+        size = self.case.page_size
+        return self.block_table[request, positions // size].long() * size + positions % size

@@ -1,10 +1,11 @@
-"""Run the benchmark, print its table and write its JSON."""
+"""Time the kernels beside their peers, in one run."""
 
 import argparse
 import json
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -14,13 +15,34 @@ import torch
 import triton
 
 from .._cache import check_sparse_shape
-from . import measure
-from .cases import CASES, Case, Problem
-from .contenders import Ours, Peer, Run, find_peers
+from .._config import SparseConfig
+from . import measure, oracle
+from .cases import Case, K, Problem, decodes
+from .ours import Ours
+from .peers import Peer, Run, find_peers
 
 FORMAT_VERSION = 1
 OURS = "nsa_rocm"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_SPARSE = SparseConfig(budget=4096, exact_below=0)
+
+CASES = (
+    Case("prefill 8k", ((8 * K, 8 * K),)),
+    Case("prefill 2k over 30k", ((2 * K, 32 * K),)),
+    Case("prefill 8k, 16/8 heads of 256", ((8 * K, 8 * K),), heads=16, head_dim=256),
+    Case("prefill 16k, window 4k", ((16 * K, 16 * K),), window=4 * K),
+    Case("decode 1 x 8k", decodes(1, 8 * K)),
+    Case("decode 1 x 128k", decodes(1, 128 * K)),
+    Case("decode 8 x 64k", decodes(8, 64 * K)),
+    Case("decode 64 x 4k", decodes(64, 4 * K)),
+    Case("decode 128k among 63 x 1k", decodes(31, K) + decodes(1, 128 * K) + decodes(32, K)),
+    Case("decode 16 x 8196, 32/32 heads", decodes(16, 8196), kv_heads=32),
+    Case("decode 8 x 64k, our cache in fp8", decodes(8, 64 * K), fp8=True),
+    Case("verify 8 x 64k, 4 tokens", decodes(8, 64 * K, queries=4)),
+    Case("sparse 1 x 128k", decodes(1, 128 * K), sparse=_SPARSE),
+    Case("sparse 8 x 64k", decodes(8, 64 * K), sparse=_SPARSE),
+    Case("sparse 16 x 128k", decodes(16, 128 * K), sparse=_SPARSE),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,11 +64,11 @@ def _run_case(problem: Problem, peers: Mapping[str, Peer], bandwidth: float) -> 
     runs: dict[str, Run] = {OURS: ours, **{name: peer(problem) for name, peer in peers.items()}}
     calls, errors = {}, {}
     for name, run in runs.items():
-        out = torch.full_like(problem.q, torch.nan)
+        out = problem.new_output()
         run(out)
-        error = measure.worst_error(problem, out, ours.selected_blocks() if name == OURS else None)
+        error = oracle.attention_error(problem, out, ours.selected_blocks() if name == OURS else None)
         errors[name] = error if math.isfinite(error) else None
-        if error <= measure.TOLERANCE:
+        if error <= oracle.TOLERANCE:
             calls[name] = partial(run, out)
     return {
         "name": case.name,
@@ -75,7 +97,8 @@ def format_row(row: Mapping[str, Any], peers: list[str]) -> str:
 
 
 def _checked_cases(options: argparse.Namespace) -> list[Case]:
-    cases = [case for case in CASES if options.only in case.name]
+    chosen = partial(replace, dtype=_DTYPES[options.dtype], page_size=options.page_size)
+    cases = [chosen(case) for case in CASES if options.only in case.name]
     if not cases:
         names = "; ".join(case.name for case in CASES)
         raise ValueError(f"no row's name contains {options.only!r}. The rows are: {names}")
@@ -114,7 +137,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"{name} is not installed: {reason}")
     print(format_header(list(peers)))
     for case in cases:
-        problem = Problem(case, options.page_size, _DTYPES[options.dtype], torch.device("cuda", 0))
+        problem = Problem(case, torch.device("cuda", 0))
         rows.append(_run_case(problem, peers, bandwidth))
         del problem
         print(format_row(rows[-1], list(peers)), flush=True)

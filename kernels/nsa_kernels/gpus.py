@@ -1,0 +1,52 @@
+"""The GPU that a tensor is on."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Gpu(NamedTuple):
+    arch: str  # "gfx942", "sm90", ...
+    units: int  # compute units, or multiprocessors
+    shared_bytes: int  # of one unit
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
+    def fp8_dtypes(self) -> tuple[torch.dtype, ...]:
+        """The 8-bit caches that it reads."""
+        if self.arch == "gfx942":
+            return torch.float8_e4m3fnuz, torch.float8_e5m2
+        if self.arch in ("gfx90a", "sm80", "sm86", "sm87"):
+            return (torch.float8_e5m2,)
+        return torch.float8_e4m3fn, torch.float8_e5m2
+
+
+KNOWN_GPUS = {
+    "gfx942": Gpu("gfx942", 304, 64 << 10),
+    "gfx950": Gpu("gfx950", 256, 160 << 10),
+    "sm90": Gpu("sm90", 132, 227 << 10),
+}
+# Few units, so that small tests still split their jobs.
+_INTERPRETER = Gpu("interpreter", 4, 227 << 10)
+
+stand_in: Gpu | None = None
+"""The GPU that meta tensors are on, in a process that compiles kernels and launches none."""
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    return stand_in or _find(device)
+
+
+@cache
+def _find(device: torch.device) -> Gpu:
+    if device.type == "cpu":
+        return _INTERPRETER
+    found = torch.cuda.get_device_properties(device)
+    arch = found.gcnArchName.split(":")[0] if torch.version.hip else f"sm{found.major}{found.minor}"
+    limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    return Gpu(arch, found.multi_processor_count, limits["max_shared_mem"])

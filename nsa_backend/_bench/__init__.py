@@ -1,1 +1,0 @@
-"""`nsa-rocm bench`: our kernels beside their peers, in one run."""

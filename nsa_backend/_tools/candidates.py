@@ -1,0 +1,61 @@
+"""The launch configs that are worth trying."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from nsa_kernels.gpus import Gpu
+from nsa_kernels.tiles import ATTENTION_ROLES, Need, Tile
+
+from .rules import step_bytes
+
+
+def shapes(gpu: Gpu, need: Need) -> list[Tile]:
+    """Tiles, warps, stages and register limits."""
+    if need.role not in (*ATTENTION_ROLES, "scan"):
+        return [Tile(warps=warps) for warps in (4, 8)]
+    tiles = _amd_shapes(need) if gpu.is_amd else _nvidia_shapes(need)
+    return [tile for tile in tiles if step_bytes(need, tile) <= gpu.shared_bytes]
+
+
+def layouts(gpu: Gpu, tile: Tile) -> list[Tile]:
+    """The same tile with K and V laid out otherwise in LDS. With no name, Triton chooses."""
+    if gpu.arch == "gfx942" and tile.rows:
+        choices = ("rotating", 1), ("rotating", 2), ("swizzled", 2)
+        return [tile._replace(lds=lds, kpack=kpack) for lds, kpack in choices]
+    if gpu.arch == "gfx950" and tile.stages > 1:
+        return [tile._replace(lds=lds) for lds in ("direct", "", "swizzled")]
+    return [tile]
+
+
+def _amd_shapes(need: Need) -> Iterator[Tile]:
+    role, width = need.role, need.shape.width
+    if role in ("prefill", "invariant"):
+        # Each wave takes the rows of one matrix instruction.
+        split, waves = role == "prefill", 2 if width <= 256 else 1
+        sizes = [(4, 32)] if split and width <= 128 else [(4, 16), (8, 16)][: 1 + split]
+        key_counts = (64, 32) if width * need.shape.cache_bytes <= 256 else (32, 16)
+        for (warps, mfma), keys, stages in product(sizes, key_counts, (1, 2)):
+            tile = Tile(warps * mfma, keys, warps, stages, per_unit=2 * split, peel=split)
+            yield tile._replace(waves=max(waves, warps // 4), mfma=mfma)
+        return
+    # A masked load is a branch here, so attention always peels.
+    key_counts = (256, 512, 1024) if role == "scan" else (16, 32, 64)
+    for keys, warps in product(key_counts, (1, 2, 4, 8)):
+        tile = Tile(need.rows, keys, warps, per_unit=4, peel=role != "scan", mfma=16)
+        lane_bytes = step_bytes(need, tile) // (64 * warps)
+        few_enough = warps <= 4 or role == "scan" or width > 256
+        if 32 <= lane_bytes <= 128 and 16 * warps >= need.rows and few_enough:
+            for stages, waves in (2, 4), (2, 2), (1, 4):
+                yield tile._replace(stages=stages, waves=waves)
+
+
+def _nvidia_shapes(need: Need) -> Iterator[Tile]:
+    if need.role == "scan":
+        for keys, (warps, stages) in product((256, 512, 1024), [(2, 3), (4, 3), (4, 5)]):
+            yield Tile(need.rows, keys, warps, stages, per_unit=4)
+    elif need.role == "prefill":
+        for (rows, warps), keys, stages in product([(64, 4), (128, 8)], (32, 64, 128), (2, 3)):
+            yield Tile(rows, keys, warps, stages, per_unit=2, peel=True)
+    else:
+        for (keys, warps), stages in product([(32, 1), (32, 2), (64, 2), (64, 4)], (3, 5)):
+            yield Tile(need.rows, keys, warps, stages, per_unit=12 // max(warps, 2), peel=warps < 4)

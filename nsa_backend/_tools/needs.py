@@ -1,0 +1,63 @@
+"""Every launch that has a config, and a piece of work that makes it."""
+
+from dataclasses import replace
+
+import torch
+
+from nsa_kernels.configs import AMD_WIDTHS, decode_rows, scan_rows
+from nsa_kernels.gpus import Gpu
+from nsa_kernels.tiles import ATTENTION_ROLES, ROLES, Need, Shape
+
+from .._config import SparseConfig
+from .._step import GENERATING_LEN
+from .cases import Case
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+"""The caches that the tools cover, and the dtype of their queries."""
+
+SPARSE_ROLES = ("selection", "scan", "summarise", "topk")
+_SELECTION = SparseConfig(budget=1024, exact_below=0)
+
+
+def needs_of(gpu: Gpu, dim: int, dtype: str, roles: tuple[str, ...] = ROLES) -> list[Need]:
+    shape = Shape(dim, dim, 2, 1 if dtype == "fp8" else 2)
+    heights = dict.fromkeys(["decode", "selection"], decode_rows(shape)) | {"scan": scan_rows(gpu)}
+    return [Need(role, shape, rows) for role in roles for rows in heights.get(role, [0])]
+
+
+def shipped_needs(gpu: Gpu) -> list[tuple[Need, str]]:
+    """Each config of the AMD table, with each cache dtype that can change its code."""
+    found = []
+    for dim in AMD_WIDTHS:
+        for dtype in DTYPES:
+            roles = (*ATTENTION_ROLES, "scan", "summarise")
+            if dim == 128:
+                roles += ("write", "merge") if dtype != "bf16" else ("write", "merge", "topk", "plan")
+            found += [(need, dtype) for need in needs_of(gpu, dim, dtype, roles)]
+    return found
+
+
+def name_of(need: Need, dtype: str) -> str:
+    rows = f"-r{need.rows}" if need.role in ("decode", "selection") else ""
+    return f"{need.role}-h{need.shape.key_dim}-{dtype}{rows}"
+
+
+def case_for(need: Need, dtype: str) -> Case:
+    """A small ragged batch in a large cache, whose only attention launch is of that need."""
+    group, queries = 4, 1
+    if need.role == "scan":
+        group = 4 if need.rows == 8 else need.rows
+    elif need.rows > 16:
+        group, queries = need.rows // GENERATING_LEN, GENERATING_LEN
+    case = Case(
+        name_of(need, dtype),
+        ((queries, 9001), (1, 1100), (queries, 2051)),
+        heads=8 * group,
+        head_dim=need.shape.key_dim,
+        sparse=_SELECTION if need.role in SPARSE_ROLES else None,
+        fp8=dtype == "fp8",
+        dtype=DTYPES[dtype],
+        far=True,
+        invariant=need.role == "invariant",
+    )
+    return replace(case, lengths=((300, 1500),)) if need.role in ("prefill", "invariant") else case

@@ -1,0 +1,110 @@
+"""Compile kernels with no GPU, exactly as real launches would, on every core."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from nsa_kernels import gpus
+from nsa_kernels.gpus import Gpu
+from nsa_kernels.tiles import ATTENTION_ROLES, Need, Tile
+
+from .._tuning import trying
+from .cases import Case, Problem
+from .ours import Ours
+
+_MOST_WORKERS = 32
+
+
+class Job(NamedTuple):
+    gpu: Gpu
+    case: Case
+    role: str | None = None  # compile only this role's kernel, of those that the case launches
+    tiles: Mapping[Need, Tile] = {}  # in the place of the usual ones
+
+
+class _Driver:
+    """All that Triton asks of a GPU before it compiles."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._arch = gpu.arch
+        if gpu.is_amd:
+            self._target = GPUTarget("hip", gpu.arch, 64)
+        else:
+            self._target = GPUTarget("cuda", int(gpu.arch.removeprefix("sm")), 32)
+
+    def get_current_target(self) -> GPUTarget:
+        return self._target
+
+    def get_current_device(self) -> str:
+        """Triton keeps each device's compiled kernels apart."""
+        return self._arch
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+
+@contextmanager
+def compiling_for(gpu: Gpu, name: str | None = None) -> Iterator[list[CompiledKernel]]:
+    """In a worker, make launches on meta tensors compile, and land in the list that this yields.
+
+    Only a real launch tells Triton which pointers are aligned, and which strides are 1.
+    """
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_only(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
+        if name in (None, kernel.__name__):
+            compiled.append(run(kernel, *arguments, warmup=True, **options))
+
+    triton.runtime.driver.set_active(_Driver(gpu))
+    triton.JITFunction.run, gpus.stand_in = compile_only, gpu
+    try:
+        yield compiled
+    finally:
+        triton.JITFunction.run, gpus.stand_in = run, None
+
+
+def compile_job(job: Job) -> list[CompiledKernel]:
+    """In a worker. The kernels also land in Triton's cache on disk, where real launches look."""
+    name = job.role and ("attend" if job.role in ATTENTION_ROLES else job.role) + "_kernel"
+    with compiling_for(job.gpu, name) as compiled, trying(job.tiles):
+        problem = Problem(job.case, torch.device("meta"))
+        Ours(problem)(problem.new_output())
+    return list(dict.fromkeys(compiled))
+
+
+def in_workers(function: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Any]:
+    """Each job's result, in order, from processes whose Triton is not the interpreter."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    count = max(1, min(len(os.sched_getaffinity(0)), len(jobs), _MOST_WORKERS))
+    pool, before = ProcessPoolExecutor(count, context), os.environ.copy()
+    try:
+        os.environ.update(TRITON_INTERPRET="0", NSA_ROCM_INTERPRET="0")
+        try:
+            results = pool.map(function, jobs)
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+        yield from results
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _precompile(job: Job) -> None:
+    try:
+        compile_job(job)
+    except Exception:  # the real launch fails alike, and its caller reports that
+        return
+
+
+def precompile(jobs: Sequence[Job]) -> Iterator[None]:
+    """Yields as each job's kernels become ready to launch."""
+    return in_workers(_precompile, jobs)

@@ -1,0 +1,27 @@
+"""The attention kernels that other packages offer to the benchmark."""
+
+from collections.abc import Callable
+from importlib.metadata import entry_points
+
+import torch
+
+from .cases import Problem
+
+Run = Callable[[torch.Tensor], object]
+"""Computes a problem's attention into the tensor that it is given, with no host sync."""
+
+Peer = Callable[[Problem], Run]
+
+
+def find_peers() -> tuple[dict[str, Peer], dict[str, str]]:
+    """The peers that are installed, and for each of the others the reason.
+
+    An entry point of the group `nsa_rocm.peers` returns a `Peer`, or raises `ImportError`.
+    """
+    found, missing = {}, {}
+    for entry in entry_points(group="nsa_rocm.peers"):
+        try:
+            found[entry.name] = entry.load()()
+        except ImportError as error:
+            missing[entry.name] = str(error)
+    return found, missing

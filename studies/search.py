@@ -1,0 +1,141 @@
+"""Choose the launch configs for gfx942 and gfx950 from their compiled code, and write the table.
+
+    python studies/search.py DIR [--only TEXT]
+
+DIR holds the oldest Triton that is supported: `pip install --no-deps --target DIR triton==3.6.0`.
+Candidates are ranked on the installed Triton. The best that keeps the rules on both, in every
+dtype that it serves, is chosen.
+"""
+
+import argparse
+import csv
+import multiprocessing
+import os
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+from multiprocessing.pool import Pool
+
+from nsa_backend._tools import assembly, candidates, offline, rules
+from nsa_backend._tools.assembly import Code
+from nsa_backend._tools.needs import case_for, name_of, shipped_needs
+from nsa_kernels import configs
+from nsa_kernels.gpus import KNOWN_GPUS, Gpu
+from nsa_kernels.tiles import Need, Tile
+
+Uses = list[tuple[Need, str]]  # the needs and dtypes that share one row of the table
+
+_MOST_PER_UNIT = 8
+
+
+def compile_one(gpu: Gpu, need: Need, dtype: str, tile: Tile) -> Code | None:
+    try:
+        (kernel,) = offline.compile_job(offline.Job(gpu, case_for(need, dtype), need.role, {need: tile}))
+    except RuntimeError:  # the compiler gave up
+        return None
+    return assembly.read(kernel, gpu)
+
+
+def cost(need: Need, tile: Tile, code: Code) -> tuple[float, ...]:
+    """Issue slots for each query and key, where a cycle lost to a bank conflict counts as one.
+
+    Reading a 16-bit cache for a few rows waits on memory, so there loads in flight come first.
+    """
+    if not code.loops:
+        return -min(code.waves_per_simd, 4), code.registers
+    least, modelled = code.lds_cycles or (0, 0)
+    conflicts = (modelled - least) / len(code.loops) / code.loops[0].instructions
+    slots = rules.instructions_per_pair(tile, code) * (1 + conflicts)
+    if need.role in ("decode", "selection") and need.shape.cache_bytes == 2:
+        return -min(code.waves_per_simd, 4) * (2 if code.lds_buffers else 1), slots
+    return (slots,)
+
+
+def acceptable(gpu: Gpu, need: Need, tile: Tile, code: Code | None, fp16: Code | None) -> bool:
+    if code is None or rules.faults(gpu, need, tile, code, fp16):
+        return False
+    return code.waves_per_simd >= rules.least_waves(need, code)
+
+
+class Search:
+    def __init__(self, gpu: Gpu, pools: list[Pool]) -> None:
+        self.gpu, self.pools = gpu, pools
+        self.codes: dict[tuple[Pool, Need, str, Tile], Code | None] = {}
+
+    def code(self, pool: Pool, need: Need, dtype: str, tile: Tile) -> Code | None:
+        if (key := (pool, need, dtype, tile)) not in self.codes:
+            self.codes[key] = pool.apply(compile_one, (self.gpu, need, dtype, tile))
+        return self.codes[key]
+
+    def ranked(self, need: Need, dtype: str, tiles: list[Tile]) -> list[Tile]:
+        codes = {tile: self.code(self.pools[0], need, dtype, tile) for tile in tiles}
+        costs = {
+            tile: cost(need, tile, code)
+            for tile, code in codes.items()
+            if code and acceptable(self.gpu, need, tile, code, None)
+        }
+        return sorted(costs, key=costs.__getitem__)
+
+    def programs(self, uses: Uses, tile: Tile) -> int:
+        """How many fit a unit at the least, or 0 if the tile breaks a rule somewhere."""
+        fewest = _MOST_PER_UNIT
+        for pool in reversed(self.pools):
+            for need, dtype in uses:
+                code = self.code(pool, need, dtype, tile)
+                fp16 = self.code(pool, need, "fp16", tile) if dtype == "bf16" else None
+                if code is None or not acceptable(self.gpu, need, tile, code, fp16):
+                    return 0
+                fewest = min(fewest, int(code.waves_per_simd * 4 / tile.warps))
+        return fewest
+
+    def choose(self, uses: Uses) -> Tile | None:
+        """Shapes first, then the layouts of each in turn. Decode is ranked as selection is."""
+        need, dtype = uses[0]
+        need = need._replace(role="selection") if need.role == "decode" else need
+        shapes = candidates.shapes(self.gpu, need)
+        best = self.ranked(need, dtype, shapes)
+        for shape in dict.fromkeys(best + shapes):
+            for tile in self.ranked(need, dtype, candidates.layouts(self.gpu, shape)):
+                if programs := self.programs(uses, tile):
+                    return tile._replace(per_unit=programs if tile.per_unit else 0)
+        return None
+
+
+def write_table(table: dict[tuple[str, configs.Key], Tile]) -> None:
+    with open(str(files("nsa_kernels") / configs.AMD_TABLE), "w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        fields = [name for name in Tile._fields if name != "max_registers"]
+        writer.writerow(["arch", "role", "head", "bytes", "for_rows", *fields])
+        for (arch, key), tile in sorted(table.items()):
+            cells = tile._asdict() | {"peel": int(tile.peel)}
+            writer.writerow([arch, *key, *map(cells.get, fields)])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("oldest_triton", metavar="DIR")
+    parser.add_argument("--only", default="", help="configs whose name contains this text")
+    options = parser.parse_args()
+    cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+    pools = [context.Pool(cores)]
+    sys.path.insert(0, options.oldest_triton)  # which new workers inherit
+    pools.append(context.Pool(cores))
+
+    old, table, failed = configs.amd_table(), {}, False
+    for arch in configs.AMD_TARGETS:
+        search, rows = Search(KNOWN_GPUS[arch], pools), defaultdict(list)
+        for need, dtype in shipped_needs(search.gpu):
+            rows[configs.table_key(need)].append((need, dtype))
+        table |= {(arch, key): old[arch, key] for key in rows}
+        wanted = {key: uses for key, uses in rows.items() if options.only in f"{arch}-{name_of(*uses[0])}"}
+        with ThreadPoolExecutor(cores) as threads:
+            for key, tile in zip(wanted, threads.map(search.choose, wanted.values()), strict=True):
+                print(f"{arch}-{name_of(*rows[key][0])}:", tile or "no candidate passes", flush=True)
+                table[arch, key], failed = tile or table[arch, key], failed or tile is None
+    write_table(table)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
