@@ -118,6 +118,15 @@ def load_tile(pointers: tl.tensor, live: tl.tensor, cache: Paged) -> tl.tensor:
 
 
 @triton.jit
+def load_columns(pointers: tl.tensor, live: tl.tensor, cache: Paged) -> tl.tensor:
+    """`load_tile`, transposed. Transposing after a pipelined load loses gfx942's LDS swizzle."""
+    if live is None and cache.dim == cache.padded_dim:
+        return tl.load(pointers.T)
+    else:
+        return tl.load(pointers.T, _mask(live, cache).T, other=0.0)
+
+
+@triton.jit
 def store_tile(pointers: tl.tensor, tile: tl.tensor, live: tl.tensor, cache: Paged) -> None:
     """Store the `live` rows of a tile as wide as the cache's heads."""
     tl.store(pointers, tile.to(pointers.dtype.element_ty), _mask(live, cache))

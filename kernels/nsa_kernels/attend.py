@@ -10,6 +10,7 @@ from .addressing import (
     Context,
     Rows,
     cache_pointers,
+    load_columns,
     load_tile,
     pages_of,
     row_pointers,
@@ -93,8 +94,8 @@ def _attend_tile(
     else:
         page, token = _locate(sequence, key, live, PAGE)
         page = page[:, None]
-    k = load_tile(cache_pointers(context.k, page, token, sequence.kv_head), live, context.k)
-    scores = tl.dot(queries.tile, k.to(queries.tile.dtype).T, input_precision="ieee")
+    k = load_columns(cache_pointers(context.k, page, token, sequence.kv_head), live, context.k)
+    scores = tl.dot(queries.tile, k.to(queries.tile.dtype), input_precision="ieee")
 
     factor = queries.factor
     if logits.softcap is not None:
