@@ -4,19 +4,22 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from ._tools import bench
+from ._tools import bench, doctor, inspection, tune
+
+_TOOLS = {"doctor": doctor, "tune": tune, "bench": bench, "inspect": inspection}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nsa-rocm", description="Tools of the nsa_rocm backend.")
     parser.add_argument("--version", action="version", version=version("nsa-rocm"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    bench_parser = commands.add_parser("bench", help="time the kernels beside their peers")
-    bench.add_arguments(bench_parser)
-    bench_parser.set_defaults(run=bench.run)
+    for name, tool in _TOOLS.items():
+        command = commands.add_parser(name, help=tool.__doc__, description=tool.__doc__)
+        tool.add_arguments(command)
+        command.set_defaults(run=tool.run)
 
     options = parser.parse_args(arguments)
     try:
         return options.run(options)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         parser.exit(2, f"nsa-rocm: {error}\n")

@@ -23,8 +23,8 @@ TUNED_ROLES = ("prefill", "decode", "selection", "scan")
 _POWERS = [1 << bit for bit in range(13)]
 _VALUES: dict[str, Any] = {
     **dict.fromkeys(["key_dim", "value_dim"], _POWERS[5:10]),
-    "query_bytes": (2, 4),
-    "cache_bytes": (1, 2, 4),
+    "query_bytes": (2,),
+    "cache_bytes": (1, 2),
     "units": range(1, 1 << 16),
     "role": TUNED_ROLES,
     "rows": _POWERS[3:9],

@@ -31,7 +31,9 @@ _MOST_PER_UNIT = 8
 
 def compile_one(gpu: Gpu, need: Need, dtype: str, tile: Tile) -> Code | None:
     try:
-        (kernel,) = offline.compile_job(offline.Job(gpu, case_for(need, dtype), need.role, {need: tile}))
+        (kernel,) = offline.compile_job(
+            offline.Job(gpu, case_for(need, dtype), need.role, {need: tile})
+        )
     except RuntimeError:  # the compiler gave up
         return None
     return assembly.read(kernel, gpu)
@@ -128,10 +130,14 @@ def main() -> int:
         for need, dtype in shipped_needs(search.gpu):
             rows[configs.table_key(need)].append((need, dtype))
         table |= {(arch, key): old[arch, key] for key in rows}
-        wanted = {key: uses for key, uses in rows.items() if options.only in f"{arch}-{name_of(*uses[0])}"}
+        wanted = {
+            key: uses for key, uses in rows.items() if options.only in f"{arch}-{name_of(*uses[0])}"
+        }
         with ThreadPoolExecutor(cores) as threads:
             for key, tile in zip(wanted, threads.map(search.choose, wanted.values()), strict=True):
-                print(f"{arch}-{name_of(*rows[key][0])}:", tile or "no candidate passes", flush=True)
+                print(
+                    f"{arch}-{name_of(*rows[key][0])}:", tile or "no candidate passes", flush=True
+                )
                 table[arch, key], failed = tile or table[arch, key], failed or tile is None
     write_table(table)
     return int(failed)

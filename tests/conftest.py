@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -79,6 +80,22 @@ def serve(tmp_path):
             return server.__enter__() if wait else server
 
         yield start
+
+
+@pytest.fixture
+def altered_kernels(tmp_path, monkeypatch):
+    """Edits a copy of the kernels' source, which new processes then import."""
+    import nsa_kernels
+
+    shutil.copytree(*nsa_kernels.__path__, tmp_path / "nsa_kernels")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    def alter(name, old, new):
+        file = tmp_path / "nsa_kernels" / name
+        assert file.read_text().count(old) == 1
+        file.write_text(file.read_text().replace(old, new))
+
+    return alter
 
 
 def pytest_collection_modifyitems(items):

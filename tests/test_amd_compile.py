@@ -1,34 +1,206 @@
-"""Every kernel compiles for MI300 and MI350. Nothing here runs on one."""
+"""What the kernels compile to for MI300 and MI350. Nothing here runs on one."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
+import triton
 
-from cross_compile import CASES
+from batches import empty_cache
+from nsa_backend import SparseConfig
+from nsa_backend._cli import main
+from nsa_backend._tools import assembly, offline, rules
+from nsa_backend._tools.cases import Case, Problem
+from nsa_backend._tools.needs import case_for, name_of, shipped_needs
+from nsa_backend._tools.ours import Ours
+from nsa_kernels import configs
+from nsa_kernels.gpus import KNOWN_GPUS, Gpu
+from nsa_kernels.tiles import ROLES, Need, Shape, Tile
 
-EXACT = {"write_kernel", "plan_kernel", "attend_kernel", "merge_kernel"}
-SPARSE = EXACT | {"summarise_kernel", "scan_kernel", "topk_kernel"}
+each_target = pytest.mark.parametrize("arch", configs.AMD_TARGETS)
+
 LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}
+AITER_LOOP = {"gfx942": 700, "gfx950": 498}  # on Triton 3.6, for 128 x 64 with 4 warps
+PREFILL = Need("prefill", Shape(128, 128, 2, 2))
+META = torch.device("meta")
 
 
-@pytest.mark.parametrize("arch", LDS_BYTES)
-def test_kernels_compile_within_lds_and_use_matrix_units(arch):
-    script = Path(__file__).with_name("cross_compile.py")
-    env = os.environ | {"TRITON_INTERPRET": "0", "NSA_ROCM_INTERPRET": "0"}
-    done = subprocess.run(
-        [sys.executable, script, arch, *CASES], env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    reports = [json.loads(line) for line in done.stdout.splitlines()]
-    for case, options in CASES.items():
-        names = {report["kernel"] for report in reports if report["case"] == case}
-        assert names == (SPARSE if "sparse" in options else EXACT)
-    for report in reports:
-        assert report["code_bytes"] > 0
-        assert report["lds"] <= LDS_BYTES[arch], report
-        if report["kernel"] in ("attend_kernel", "scan_kernel"):
-            assert report["mfma"] > 0, report
+def in_worker(function, *arguments):
+    (result,) = offline.in_workers(partial(function, *arguments[:-1]), arguments[-1:])
+    return result
+
+
+def inspect(*arguments):
+    command = [sys.executable, "-m", "nsa_backend", "inspect", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout, done.stderr[-3000:]
+    return done
+
+
+@each_target
+def test_every_shipped_config(arch):
+    done = inspect("--arch", arch, "--json")
+    rows = {row["name"]: row for row in json.loads(done.stdout)["launches"]}
+    assert {name: row["faults"] for name, row in rows.items() if row["faults"]} == {}
+    assert done.returncode == 0
+
+    launches = shipped_needs(KNOWN_GPUS[arch])
+    covered = {configs.table_key(need) for need, _ in launches}
+    assert covered == {key for target, key in configs.amd_table() if target == arch}
+    assert {key[0] for key in covered} == set(ROLES)
+    for need, dtype in launches:
+        row = rows[name_of(need, dtype)]
+        assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row
+        assert row["lds_cycles"] is not None, row
+        if need.role in ("decode", "selection", "scan"):
+            assert row["waves_per_simd"] >= (2 if row["lds_buffers"] else 4), row
+        if need.role == "prefill" and need.shape.width <= 256:
+            assert row["waves_per_simd"] >= 2, row
+
+
+def read_code(gpu, dtype, tile):
+    job = offline.Job(gpu, case_for(PREFILL, dtype), "prefill", {PREFILL: tile})
+    (kernel,) = offline.compile_job(job)
+    return assembly.read(kernel, gpu), kernel.asm["amdgcn"]
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_the_prefill_loop_is_no_longer_than_aiters(arch, dtype):
+    tile = configs.shipped_tile(KNOWN_GPUS[arch], PREFILL)
+    code, text = in_worker(read_code, KNOWN_GPUS[arch], dtype, tile)
+    assert rules.instructions_per_pair(tile, code) <= AITER_LOOP[arch] * 4 / (128 * 64)
+    assert tile.warps == 4
+    # Buffer loads reach 2 GiB, so code that uses them is not what a server runs.
+    assert not [
+        line
+        for loop in assembly.matrix_loops(text)
+        for line in loop
+        if "buffer_load_dwordx4" in line
+    ]
+
+
+def peer_instructions_per_pair(gpu):
+    from nsa_vllm._peers import triton_attention
+
+    prepare = triton_attention()
+    with offline.compiling_for(gpu) as kernels:
+        problem = Problem(Case("", ((8192, 1 << 20),)), META)
+        prepare(problem)(problem.new_output())
+    (kernel,) = kernels
+    names = kernel.src.fn.arg_names
+    rows, keys = (kernel.src.constants[names.index(name),] for name in ("BLOCK_M", "TILE_SIZE"))
+    tile = Tile(rows, keys, kernel.metadata.num_warps)
+    return rules.instructions_per_pair(tile, assembly.read(kernel, gpu))
+
+
+@each_target
+def test_the_prefill_loop_is_shorter_than_triton_attns(arch):
+    gpu = KNOWN_GPUS[arch]
+    tile = configs.shipped_tile(gpu, PREFILL)
+    ours = rules.instructions_per_pair(tile, in_worker(read_code, gpu, "bf16", tile)[0])
+    peer = in_worker(peer_instructions_per_pair, gpu)
+    print(f"{ours=:.3f} {peer=:.3f}")
+    assert ours < peer
+
+
+MIXED = Case("", ((1, 5000), (300, 900)), far=True)
+SPARSE = replace(MIXED, sparse=SparseConfig(exact_below=0))
+UNUSUAL = {
+    "options": replace(MIXED, window=999, logit_options=True, page_size=16, head_dim=32),
+    "odd heads": replace(SPARSE, heads=56, head_dim=192, v_head_dim=80, page_size=192),
+    "sparse fp8 options": replace(SPARSE, fp8=True, logit_options=True, dtype=torch.float16),
+    "float32": replace(MIXED, dtype=torch.float32),
+    "wide float32": replace(SPARSE, dtype=torch.float32, head_dim=512),
+    "packed e5m2": MIXED,
+}
+
+
+def lds_of_each_kernel(gpu, name):
+    with offline.compiling_for(gpu) as kernels:
+        ours = Ours(Problem(UNUSUAL[name], META))
+        if name == "packed e5m2":
+            ours.cache = empty_cache("packed", 1 << 16, 64, 8, 128, 128, torch.float8_e5m2, META)
+        ours(ours.problem.new_output())
+    return [(kernel.name, kernel.metadata.shared) for kernel in kernels]
+
+
+@each_target
+def test_unusual_launches_fit_lds(arch):
+    results = offline.in_workers(partial(lds_of_each_kernel, KNOWN_GPUS[arch]), list(UNUSUAL))
+    for name, kernels in zip(UNUSUAL, results, strict=True):
+        assert [kernel for kernel, _ in kernels].count("attend_kernel") == 2, name
+        assert max(size for _, size in kernels) <= LDS_BYTES[arch], (name, kernels)
+
+
+def test_an_older_amd_gpu_gets_no_option_that_was_chosen_for_another():
+    tile = configs.shipped_tile(Gpu("gfx90a", 104, 64 << 10), PREFILL)
+    assert tile.rows and not any([tile.waves, tile.mfma, tile.kpack, tile.lds])
+
+
+@pytest.mark.parametrize(
+    ("tile", "fault"),
+    [
+        (Tile(128, 64, waves=4), "spills"),
+        (Tile(32, 512, warps=8), "LDS over the limit"),
+        (Tile(64, 16, warps=8), "narrow loads"),
+    ],
+    ids=str,
+)
+def test_a_bad_config_is_a_fault(tile, fault):
+    gpu = KNOWN_GPUS["gfx942"]
+    assert fault in rules.faults(gpu, PREFILL, tile, in_worker(read_code, gpu, "fp16", tile)[0])
+
+
+@pytest.mark.parametrize("fault", ["a guarded exp", "a loop with no MFMA"])
+def test_a_bad_kernel_is_a_fault(altered_kernels, fault):
+    if "exp" in fault:
+        altered_kernels("softmax.py", "tl.exp2(scores", "tl.exp(scores")
+    else:
+        by_hand = "scores = tl.sum(queries.tile[:, :, None] * k[None], 1).to(tl.float32)  #"
+        altered_kernels("attend.py", "scores = tl.dot(", by_hand)
+        altered_kernels("softmax.py", "total = tl.dot(", "total += tl.sum(values, 0)  #")
+    done = inspect("--arch", "gfx942", "--only", "decode-h64-fp16-r16")
+    assert done.returncode == 1 and f"FAULT: decode-h64-fp16-r16 has {fault}" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arch", "lds", "layout"),
+    [
+        ("gfx942", "rotating", "rotating"),
+        ("gfx950", "direct", "padded" if triton.__version__ >= "3.8" else None),
+    ],
+)
+def test_a_config_steers_the_lds_layout(arch, lds, layout):
+    """In one process, so that Triton's caches could mix the two up."""
+    tiles = [Tile(64, 64, stages=2, lds=name) for name in (lds, "swizzled")]
+    steered, swizzled = in_worker(read_each, KNOWN_GPUS[arch], tiles)
+    assert steered != swizzled
+    assert layout is None or layout in set(steered.lds_layouts) - set(swizzled.lds_layouts)
+
+
+def read_each(gpu, tiles):
+    return [read_code(gpu, "fp16", tile)[0] for tile in tiles]
+
+
+def test_dump(tmp_path):
+    done = inspect("--arch", "gfx950", "--only", "write-h128-fp8", "--dump", tmp_path / "new")
+    assert done.returncode == 0 and "compiled, and not run" in done.stdout
+    stem = tmp_path / "new" / "gfx950-write-h128-fp8"
+    assert stem.with_suffix(".hsaco").read_bytes().startswith(b"\x7fELF")
+    assert ".amdhsa_kernel write_kernel" in stem.with_suffix(".s").read_text()
+    listing = json.loads(stem.with_suffix(".json").read_text())
+    first, second, *_ = listing["arguments"]
+    assert first == {"name": first["name"], "type": "ptr<f8E4M3FN>", "offset": 0, "bytes": 8}
+    assert first["name"].startswith("keys") and second["type"] == "ptr<f32>"
+    assert [item["bytes"] for item in listing["arguments"] if item["name"] == "tokens"] == [4]
+
+
+def test_a_name_that_matches_nothing_is_an_error(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["inspect", "--arch", "gfx942", "--only", "nothing"])
+    assert "no name contains 'nothing'" in capsys.readouterr().err

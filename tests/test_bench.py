@@ -5,14 +5,16 @@ import json
 import pytest
 import torch
 
+from nsa_backend._cli import main
 from nsa_backend._tools import bench, oracle, peers
 from nsa_backend._tools.cases import Case, Problem
 from nsa_backend._tools.ours import Ours
-from nsa_backend._cli import main
 
 
 def test_the_output_check_tells_right_from_wrong():
-    problem = Problem(Case("", ((20, 90), (1, 70)), 4, 2, 32, dtype=torch.float32), torch.device("cpu"))
+    problem = Problem(
+        Case("", ((20, 90), (1, 70)), 4, 2, 32, dtype=torch.float32), torch.device("cpu")
+    )
     out = torch.empty_like(problem.q)
     Ours(problem)(out)
     assert oracle.attention_error(problem, out) < 1e-5

@@ -47,7 +47,7 @@ def read(kernel: CompiledKernel, gpu: Gpu) -> Code:
         spills=_number(text, r"\.private_segment_fixed_size:"),
         lds_bytes=lds,
         waves_per_simd=programs * warps / _SIMDS,
-        loops=sorted(map(_read_loop, matrix_loops(text)), key=lambda loop: loop.instructions),
+        loops=sorted(map(read_loop, matrix_loops(text)), key=lambda loop: loop.instructions),
         lds_layouts=_layouts(ir),
         lds_buffers=max(map(int, buffers), default=0),
         lds_cycles=banks.loop_cycles(kernel.asm["llir"], gpu.arch),
@@ -76,11 +76,13 @@ def matrix_loops(text: str) -> list[list[str]]:
     return [loop for loop in loops.values() if any(line.startswith("v_mfma") for line in loop)]
 
 
-def _read_loop(lines: list[str]) -> Loop:
+def read_loop(lines: list[str]) -> Loop:
     opcodes = Counter(line.split()[0] for line in lines)
     loads: Counter[int] = Counter()
     for opcode, count in opcodes.items():
-        if load := re.match(r"(?:global|buffer|flat)_load_(?:lds_)?([a-z]+?)(?:x(\d))?(_|$)", opcode):
+        if load := re.match(
+            r"(?:global|buffer|flat)_load_(?:lds_)?([a-z]+?)(?:x(\d))?(_|$)", opcode
+        ):
             loads[_LOAD_BYTES[load[1]] * int(load[2] or 1)] += count
     return Loop(
         instructions=len(lines),

@@ -22,7 +22,9 @@ _BINARY: dict[str, Callable] = {
 }
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _OPERAND = r"%[\w.]+|@global_smem|(?<![\w<\[(])-?\d+\b(?! x)|\btrue\b|\bfalse\b"
-_CONSTANT_ADDRESS = re.compile(r"(?:getelementptr|inttoptr)[a-z ]*\((?:i8, .*?, )?i32 (-?\d+)( to .*?\))?\)")
+_CONSTANT_ADDRESS = re.compile(
+    r"(?:getelementptr|inttoptr)[a-z ]*\((?:i8, .*?, )?i32 (-?\d+)( to .*?\))?\)"
+)
 _ACCESS = re.compile(
     r"(?:= (load) |(store) |call )(<\d+ x \w+>|\w+)"
     r"(?(1)|(?(2) .*?| @llvm\.amdgcn\.ds\.read\S+?\())"
@@ -47,7 +49,9 @@ def phases(arch: str, size: int, write: bool) -> tuple[list[list[int]], int]:
     if size < 16 or write:
         return _LANES.reshape(-1, 4 * banks // max(size, 4)).tolist(), banks
     quads = [(0, 3, 5, 6), (1, 2, 4, 7)] if banks == 64 else [(0, 5), (1, 4), (2, 7), (3, 6)]
-    return [_LANES.reshape(2, 8, 4)[half, phase].ravel().tolist() for half in (0, 1) for phase in quads], banks
+    return [
+        _LANES.reshape(2, 8, 4)[half, phase].ravel().tolist() for half in (0, 1) for phase in quads
+    ], banks
 
 
 def access_cycles(arch: str, addresses: Sequence[int], size: int, write: bool) -> Cycles:

@@ -66,7 +66,9 @@ def _run_case(problem: Problem, peers: Mapping[str, Peer], bandwidth: float) -> 
     for name, run in runs.items():
         out = problem.new_output()
         run(out)
-        error = oracle.attention_error(problem, out, ours.selected_blocks() if name == OURS else None)
+        error = oracle.attention_error(
+            problem, out, ours.selected_blocks() if name == OURS else None
+        )
         errors[name] = error if math.isfinite(error) else None
         if error <= oracle.TOLERANCE:
             calls[name] = partial(run, out)

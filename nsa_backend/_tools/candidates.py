@@ -27,6 +27,13 @@ def layouts(gpu: Gpu, tile: Tile) -> list[Tile]:
     return [tile]
 
 
+def variations(gpu: Gpu, tile: Tile) -> list[Tile]:
+    """Small changes to a good tile."""
+    counts = {max(1, tile.per_unit // 2), tile.per_unit + 1, 2 * tile.per_unit}
+    chunked = [tile._replace(per_unit=count) for count in sorted(counts)]
+    return [*layouts(gpu, tile), *chunked]
+
+
 def _amd_shapes(need: Need) -> Iterator[Tile]:
     role, width = need.role, need.shape.width
     if role in ("prefill", "invariant"):

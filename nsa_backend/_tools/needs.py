@@ -32,14 +32,21 @@ def shipped_needs(gpu: Gpu) -> list[tuple[Need, str]]:
         for dtype in DTYPES:
             roles = (*ATTENTION_ROLES, "scan", "summarise")
             if dim == 128:
-                roles += ("write", "merge") if dtype != "bf16" else ("write", "merge", "topk", "plan")
+                roles += (
+                    ("write", "merge") if dtype != "bf16" else ("write", "merge", "topk", "plan")
+                )
             found += [(need, dtype) for need in needs_of(gpu, dim, dtype, roles)]
     return found
 
 
+def dtypes_of(need: Need) -> tuple[str, ...]:
+    return ("fp8",) if need.shape.cache_bytes == 1 else ("bf16", "fp16")
+
+
 def name_of(need: Need, dtype: str) -> str:
-    rows = f"-r{need.rows}" if need.role in ("decode", "selection") else ""
-    return f"{need.role}-h{need.shape.key_dim}-{dtype}{rows}"
+    role, (key_dim, value_dim, *_), rows = need
+    head = f"h{key_dim}" if key_dim == value_dim else f"h{key_dim}v{value_dim}"
+    return f"{role}-{head}-{dtype}" + (f"-r{rows}" if rows else "")
 
 
 def case_for(need: Need, dtype: str) -> Case:
@@ -58,6 +65,7 @@ def case_for(need: Need, dtype: str) -> Case:
         fp8=dtype == "fp8",
         dtype=DTYPES[dtype],
         far=True,
+        v_head_dim=need.shape.value_dim,
         invariant=need.role == "invariant",
     )
     return replace(case, lengths=((300, 1500),)) if need.role in ("prefill", "invariant") else case

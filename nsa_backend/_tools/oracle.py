@@ -62,7 +62,9 @@ def _weights(
 def _write_error(ours: Ours) -> float:
     """The number of elements that differ."""
     pairs = (ours.cache.k, ours.problem.k), (ours.cache.v, ours.problem.v)
-    return sum((stored[ours.first_page :].to(new.dtype) != new).sum().item() for stored, new in pairs)
+    return sum(
+        (stored[ours.first_page :].to(new.dtype) != new).sum().item() for stored, new in pairs
+    )
 
 
 def _summaries(ours: Ours) -> torch.Tensor:

@@ -44,7 +44,7 @@ class Ours:
                 for request, (queries, context) in enumerate(case.lengths)
             ]
         )
-        self._step = Step(
+        self.step = Step(
             *(problem.block_table + self.first_page, problem.query_start, problem.seq_lens),
             *(case.max_query_len, case.window, case.sparse),
             generating_len=min(case.max_query_len, GENERATING_LEN),
@@ -53,16 +53,16 @@ class Ours:
 
     def __call__(self, out: torch.Tensor) -> None:
         q, logits = self.problem.q, self.problem.logits
-        if self._step.sparse is not None:
+        if self.step.sparse is not None:
             _dispatch.summarise(self.cache, self._new_slots)
-        _dispatch.make_plan(self._step, q, self.cache).run(out, q, self.cache, logits)
+        _dispatch.make_plan(self.step, q, self.cache).run(out, q, self.cache, logits)
 
     def selected_blocks(self) -> torch.Tensor | None:
         """[tokens, kv_heads, count], in a case where every query selects."""
-        if self._step.sparse is None:
+        if self.step.sparse is None:
             return None
         q, logits = self.problem.q, self.problem.logits
-        return KernelPlan(self._step, q, self.cache).select(q, self.cache, logits).blocks
+        return KernelPlan(self.step, q, self.cache).select(q, self.cache, logits).blocks
 
     def bytes_read(self) -> int:
         """The least that a call must read from the cache."""

@@ -27,7 +27,9 @@ def faults(gpu: Gpu, need: Need, tile: Tile, code: Code, fp16: Code | None = Non
         wide_loads = step_bytes(need, tile) / (_WIDE * _WAVE_LANES * tile.warps)
         found |= {
             "a loop with no MFMA": len(code.loops) < 1 + tile.peel,
-            "narrow loads": any(loop.loads.get(_WIDE, 0) < max(1, wide_loads) for loop in code.loops),
+            "narrow loads": any(
+                loop.loads.get(_WIDE, 0) < max(1, wide_loads) for loop in code.loops
+            ),
             "a guarded exp": any(loop.guarded_exp for loop in code.loops),
         }
     if fp16 is not None:

@@ -1,0 +1,120 @@
+"""Run every kernel, in every config, on the GPU at hand, and check it against PyTorch."""
+
+import argparse
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from typing import NamedTuple
+
+import torch
+import triton
+
+from nsa_kernels.gpus import Gpu, gpu_of
+from nsa_kernels.tiles import ATTENTION_ROLES, ROLES, Need, Shape
+
+from .. import _tuning
+from .._step import runs_kernels
+from . import offline, oracle
+from .cases import Case, Problem
+from .needs import case_for, dtypes_of, needs_of, shipped_needs
+from .ours import Ours
+from .progress import progress
+
+_SAMPLES = 40  # of each request's queries
+_HELPERS = [role for role in ROLES if role not in (*ATTENTION_ROLES, "scan")]
+
+
+class Check(NamedTuple):
+    case: Case
+    need: Need  # whose config the report shows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", default="", metavar="TEXT", help="checks whose name has TEXT")
+
+
+def _checks(gpu: Gpu) -> Iterator[Check]:
+    """The other kernels run along with attention and the scan, and are checked there."""
+    launches = [
+        (need, dtype)
+        for need, dtype in shipped_needs(gpu)
+        if need.role not in _HELPERS and (dtype != "fp16" or need.shape.width == 128)
+    ]
+    launches += [(need, dtype) for need in _tuning.tuned_tiles(gpu) for dtype in dtypes_of(need)]
+    for need, dtype in dict.fromkeys(launches):
+        yield Check(case_for(need, dtype), need)
+    for dtype in "bf16", "fp16":
+        need = needs_of(gpu, 128, dtype, ("prefill",))[0]
+        mixed = replace(case_for(need, dtype), lengths=((1, 3000), (200, 900), (1, 1), (70, 70)))
+        options = replace(mixed, window=500, logit_options=True, page_size=16)
+        yield Check(replace(options, name=f"window-softcap-alibi-sinks-{dtype}"), need)
+    odd = replace(mixed, name="odd-heads-fp16", heads=14, kv_heads=2, head_dim=192, v_head_dim=80)
+    yield Check(odd, Need("prefill", Shape(256, 128, 2, 2)))
+
+
+def _device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if not runs_kernels(torch.device("cpu")):
+        raise ValueError("doctor needs a GPU, and PyTorch finds none")
+    return torch.device("cpu")
+
+
+def _shrunk(case: Case) -> Case:
+    """For Triton's interpreter, which is slow and has no bfloat16."""
+    lengths = tuple((min(queries, 40), min(context, 1400)) for queries, context in case.lengths)
+    heads = case.heads // case.kv_heads
+    return replace(case, lengths=lengths, heads=heads, kv_heads=1, dtype=torch.float16, far=False)
+
+
+def _verdict(case: Case, device: torch.device) -> tuple[bool, str]:
+    try:
+        errors = oracle.stage_errors(Ours(Problem(case, device)), _SAMPLES)
+    except torch.OutOfMemoryError:
+        raise ValueError("the checks need 4 GB of free GPU memory") from None
+    except (RuntimeError, triton.TritonError) as error:
+        return False, f"FAILED: {str(error).strip().splitlines()[-1]}"
+    if wrong := oracle.wrong_stages(errors):
+        return False, "WRONG " + ", ".join(f"{stage} ({errors[stage]:.2g})" for stage in wrong)
+    return True, f"ok {errors['output']:.1e}"
+
+
+def _versions() -> str:
+    found = {"torch": torch.__version__, "Triton": triton.__version__}
+    for package in "nsa-rocm", "vllm":
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    runtimes = {"ROCm": torch.version.hip, "CUDA": torch.version.cuda}
+    return ", ".join(f"{name} {number}" for name, number in (found | runtimes).items() if number)
+
+
+def run(options: argparse.Namespace) -> int:
+    """Exits with 1 if any check fails."""
+    start, device = time.monotonic(), _device()
+    gpu = gpu_of(device)
+    checks = [check for check in _checks(gpu) if options.only in check.case.name]
+    if not checks:
+        raise ValueError(f"no name contains {options.only!r}; they read like decode-h128-bf16-r16")
+    ready: Iterable[None] = [None] * len(checks)
+    if device.type == "cuda":
+        ready = offline.precompile([offline.Job(gpu, check.case) for check in checks])
+    results = [
+        (case, need, *_verdict(case if device.type == "cuda" else _shrunk(case), device))
+        for (case, need), _ in progress("checked", zip(checks, ready, strict=True), len(checks))
+    ]
+
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU"
+    print(f"{name}: {gpu.arch}, {gpu.units} units\n{_versions()}\nWith {_tuning.describe(gpu)}:")
+    for case, need, _, text in results:
+        origin = " (tuned)" if need in _tuning.tuned_tiles(gpu) else ""
+        print(f"  {case.name:33} {text:11} {_tuning.tile_for(gpu, need)}{origin}")
+    for need in needs_of(gpu, 128, "bf16", tuple(_HELPERS)):
+        print(f"  {need.role + ', within those':45} {_tuning.tile_for(gpu, need)}")
+    failures, seconds = sum(not passed for _, _, passed, _ in results), time.monotonic() - start
+    if failures:
+        print(f"FAIL: {failures} of {len(results)} checks. Do not serve with this set-up.")
+    else:
+        print(f"PASS: all {len(results)} checks agree with the reference, in {seconds:.0f} s.")
+    return int(failures > 0)

@@ -1,0 +1,44 @@
+"""The shape of a model's attention on one GPU, from its transformers config."""
+
+import argparse
+from typing import Any
+
+import torch
+
+from .._cache import HEAD_DIMS
+from .._config import require_count
+from .cases import Case
+
+
+def _text_config(name: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # transformers and its hub client share no base class
+        raise ValueError(f"cannot read the config of {name}: {error}") from None
+    return config.get_text_config()
+
+
+def attention_case(options: argparse.Namespace) -> Case:
+    """A case with no requests yet. Heads are divided among GPUs as vLLM divides them."""
+    config = _text_config(options.model, options.trust_remote_code)
+    heads, ranks = getattr(config, "num_attention_heads", None), options.tensor_parallel_size
+    if not isinstance(heads, int) or getattr(config, "kv_lora_rank", None):
+        raise ValueError(f"{options.model} has no GQA attention, so nsa_rocm cannot serve it")
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    require_count("--tensor-parallel-size", ranks, 1)
+    if heads % ranks or max(kv_heads, ranks) % min(kv_heads, ranks):
+        raise ValueError(f"{heads}/{kv_heads} heads do not divide among {ranks} GPUs")
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    v_dim = getattr(config, "v_head_dim", None) or dim
+    if dim not in HEAD_DIMS or v_dim not in HEAD_DIMS:
+        raise ValueError(f"heads of {dim} and {v_dim} are not both from 32 to 512")
+    dtype = config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    return Case(
+        *(options.model, (), heads // ranks, max(1, kv_heads // ranks), dim),
+        v_head_dim=v_dim,
+        dtype=dtype if dtype == torch.float16 else torch.bfloat16,
+        fp8=options.kv_cache_dtype == "fp8",
+        far=True,
+    )

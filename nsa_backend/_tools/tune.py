@@ -1,0 +1,148 @@
+"""Time launch configs for one model on the GPU at hand, and keep the best in the tuning table."""
+
+import argparse
+import os
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import triton
+
+from nsa_kernels import configs
+from nsa_kernels.gpus import Gpu, gpu_of
+from nsa_kernels.tiles import Need, Tile
+
+from .. import _tuning
+from .._config import SparseConfig
+from . import candidates, measure, offline, oracle
+from .cases import Case, K, Problem, decodes
+from .model import attention_case
+from .ours import Ours
+from .progress import progress
+
+_LEAST_GAIN = 1.02  # below this, noise could be the cause
+_FINALISTS = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="as for `vllm serve`; no weights are read")
+    parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1, metavar="N")
+    parser.add_argument("--dtype", choices=("auto", "bfloat16", "float16"), default="auto")
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
+    parser.add_argument("--speculative-tokens", type=int, choices=range(8), default=0, metavar="N")
+    parser.add_argument("--trust-remote-code", action="store_true")
+    parser.add_argument("--only", choices=_tuning.TUNED_ROLES, help="tune one kind of launch")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="default: the table that the backend loads"
+    )
+
+
+def workloads(gpu: Gpu, base: Case, queries: int) -> dict[Need, list[Case]]:
+    """Each launch that the model makes, and the work that it is timed on."""
+    group, dims = base.heads // base.kv_heads, (base.head_dim, base.v_head_dim or base.head_dim)
+    shape = configs.shape_of(dims, 2, 1 if base.fp8 else 2)
+    rows = configs.holding(queries * group, configs.decode_rows(shape))
+    long, short = decodes(8, 32 * K + 3, queries), decodes(64, 2 * K + 3, queries)
+    prefills = ((4 * K, 4 * K),), ((K + 3, 16 * K),)
+    found = {
+        Need("prefill", shape): [replace(base, lengths=lengths) for lengths in prefills],
+        Need("decode", shape, rows): [replace(base, lengths=lengths) for lengths in (long, short)],
+    }
+    if base.head_dim % 8 == 0:
+        sparse = replace(base, sparse=SparseConfig(exact_below=0))
+        cases = [
+            replace(sparse, lengths=lengths) for lengths in (long, decodes(1, 128 * K + 3, queries))
+        ]
+        found[Need("selection", shape, rows)] = cases
+        found[Need("scan", shape, configs.holding(group, configs.scan_rows(gpu)))] = cases
+    return found
+
+
+def is_right(need: Need, tile: Tile, work: Sequence[Ours]) -> bool:
+    """A config that does not compile, or does not fit the GPU, is not right either."""
+    try:
+        with _tuning.trying({need: tile}):
+            return not any(oracle.wrong_stages(oracle.stage_errors(ours)) for ours in work)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except (RuntimeError, triton.TritonError):
+        return False
+
+
+def _microseconds(need: Need, tiles: Sequence[Tile], work: Sequence[Ours]) -> dict[Tile, float]:
+    """The geometric mean over the work."""
+
+    def call(ours: Ours, out: torch.Tensor, tile: Tile) -> None:
+        with _tuning.trying({need: tile}):
+            ours(out)
+
+    times = []
+    for ours in work:
+        out = ours.problem.new_output()
+        calls = {str(tile): partial(call, ours, out, tile) for tile in tiles}
+        times.append(measure.median_microseconds(calls, rounds=15))
+    return {tile: statistics.geometric_mean(row[str(tile)] for row in times) for tile in tiles}
+
+
+def best_tile(gpu: Gpu, need: Need, work: Sequence[Ours]) -> Tile:
+    """Shapes first, and then the finalists' layouts and numbers of chunks."""
+    shipped, right = configs.shipped_tile(gpu, need), dict[Tile, bool]()
+
+    def race(tiles: list[Tile]) -> dict[Tile, float]:
+        new = [tile for tile in dict.fromkeys(tiles) if tile not in right]
+        jobs = [offline.Job(gpu, work[0].problem.case, tiles={need: tile}) for tile in new]
+        ready = zip(new, offline.precompile(jobs), strict=True)
+        for tile, _ in progress(f"{need.role} configs checked", ready, len(new)):
+            right[tile] = is_right(need, tile, work)
+        if not right[shipped]:
+            raise ValueError(f"the shipped {need.role} config fails here: run `nsa-rocm doctor`")
+        return _microseconds(need, list(filter(right.get, dict.fromkeys(tiles))), work)
+
+    times = race([shipped, *candidates.shapes(gpu, need)])
+    finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
+    varied = [new for tile in finalists for new in candidates.variations(gpu, tile)]
+    times = race([shipped, *finalists, *varied])
+    best = min(times, key=times.__getitem__)
+    gain, dropped = times[shipped] / times[best], len(right) - sum(right.values())
+    best, gain = (best, gain) if gain >= _LEAST_GAIN else (shipped, 1)
+    print(
+        f"{need.role}: {best}, {gain:.2f}x the shipped config's speed "
+        f"({len(right)} tried, {dropped} dropped as wrong or too large)",
+        flush=True,
+    )
+    return best
+
+
+def _checked_path(options: argparse.Namespace) -> Path:
+    if (path := options.output or _tuning.table_path()) is None:
+        raise ValueError(f"{_tuning.VARIABLE} is empty, which means no table: give --output")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"cannot write {path}")
+    _stored(path)
+    return path
+
+
+def _stored(path: Path) -> _tuning.Table:
+    return _tuning.read(path) if path.exists() else {}
+
+
+def run(options: argparse.Namespace) -> int:
+    path, base = _checked_path(options), attention_case(options)
+    if not torch.cuda.is_available():
+        raise ValueError("tune needs a GPU, and PyTorch finds none")
+    device = torch.device("cuda", torch.cuda.current_device())
+    gpu, chosen = gpu_of(device), {}
+    print(f"{torch.cuda.get_device_name()}: {base.heads}/{base.kv_heads} heads of {base.head_dim}")
+    for need, cases in workloads(gpu, base, 1 + options.speculative_tokens).items():
+        if options.only in (None, need.role):
+            work = [Ours(Problem(case, device)) for case in cases]
+            chosen[_tuning.setup_of(gpu), need] = best_tile(gpu, need, work)
+            del work
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _tuning.write(path, _stored(path) | chosen)
+    print(f"Wrote {path}")
+    return 0

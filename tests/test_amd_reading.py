@@ -1,0 +1,89 @@
+"""The readers of AMD code, on texts whose answers are known."""
+
+import pytest
+
+from nsa_backend._tools import assembly, banks, rules
+from nsa_kernels.gpus import KNOWN_GPUS
+from nsa_kernels.tiles import Need, Shape, Tile
+
+LOOPS = """
+.LBB0_1:                                ; =>This Inner Loop Header: Depth=1
+	v_add_u32_e32 v1, v2, v3
+	s_cbranch_scc1 .LBB0_1
+.LBB0_2:                                ;   in Loop: Header=BB0_3 Depth=1
+	v_mfma_f32_16x16x16_bf16 v[0:3], v[4:5], v[6:7], v[0:3]
+	v_xor_b32_e32 v9, v10, v11
+.LBB0_3:                                ; =>This Inner Loop Header: Depth=1
+	.loc	1 2 3
+	global_load_dwordx4 v[4:7], v[12:13], off
+	buffer_load_ushort v14, v15, s[0:3], 0 offen
+; %bb.4:                                ;   in Loop: Header=BB0_3 Depth=1
+	ds_write_b128 v8, v[4:7] offset:16
+	ds_read_b64 v[4:5], v9
+	ds_read_b64 v[6:7], v9 offset:8
+.LBB0_5:
+	s_endpgm
+"""
+
+
+def test_a_loop_is_all_its_blocks_wherever_they_lie():
+    (lines,) = assembly.matrix_loops(LOOPS)
+    assert assembly.read_loop(lines) == (7, {"v_mfma_f32_16x16x16_bf16": 1}, {16: 1, 2: 1}, 0, 1)
+
+
+def test_addresses_that_only_bf16_computes_anew_are_a_fault():
+    def code(text):
+        loops = [assembly.read_loop(lines) for lines in assembly.matrix_loops(text)]
+        return assembly.Code(100, 0, 0, 4, loops, [], 0, None)
+
+    launch = KNOWN_GPUS["gfx942"], Need("decode", Shape(32, 32, 2, 2), 16), Tile(16, 16, warps=2)
+    anew, hoisted = code(LOOPS), code(LOOPS.replace("v_xor_b32_e32 v9", "v_xor_b32_e32 v20"))
+    assert rules.faults(*launch, anew, hoisted) == ["LDS addresses that fp16 hoists"]
+    assert rules.faults(*launch, hoisted, anew) == rules.faults(*launch, anew, anew) == []
+
+
+@pytest.mark.parametrize(
+    ("arch", "size", "stride", "cycles"),
+    [
+        ("gfx942", 4, 4, (2, 2)),
+        ("gfx942", 4, 0, (2, 2)),  # a broadcast
+        ("gfx942", 4, 8, (2, 4)),
+        ("gfx942", 4, 128, (2, 64)),  # one bank
+        ("gfx942", 4, 132, (2, 2)),  # padded
+        ("gfx942", 16, 16, (8, 8)),
+        ("gfx942", 16, 256, (8, 64)),
+        ("gfx950", 16, 16, (4, 4)),
+        ("gfx950", 8, 128, (2, 32)),  # two of the 64 banks' pairs
+    ],
+)
+def test_strided_reads(arch, size, stride, cycles):
+    assert banks.access_cycles(arch, [lane * stride for lane in range(64)], size, False) == cycles
+
+
+KERNEL = """
+define amdgpu_kernel void @k(i32 %0) {
+  %lane = tail call i32 @llvm.amdgcn.workitem.id.x(), !dbg !1
+  %row = shl nuw i32 %lane, 7
+  %low = and i32 %lane, 31
+  %twist = mul i32 %low, TWIST
+  %at = xor i32 %row, %twist
+  store i32 0, ptr addrspace(3) @global_smem, align 4
+  br label %loop
+
+loop:
+  %base = phi ptr addrspace(3) [ %next, %loop ], [ getelementptr (i8, ptr addrspace(3) @global_smem, i32 512), %1 ]
+  %next = getelementptr inbounds i8, ptr addrspace(3) %base, i32 %at
+  %x = load <2 x half>, ptr addrspace(3) %next, align 4, !dbg !2
+  br i1 true, label %loop, label %end
+
+end:
+  ret void
+}
+"""  # noqa: E501
+
+
+def test_addresses_are_followed_through_the_ir():
+    assert banks.loop_cycles(KERNEL.replace("TWIST", "0"), "gfx942") == (2, 64)
+    assert banks.loop_cycles(KERNEL.replace("TWIST", "4"), "gfx942") == (2, 2)
+    opaque = KERNEL.replace("mul i32 %low, TWIST", "call i32 @llvm.ctpop.i32(i32 %low)")
+    assert banks.loop_cycles(opaque, "gfx942") is None
