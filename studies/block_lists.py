@@ -2,7 +2,7 @@
 
     python studies/block_lists.py FILE
 
-A set of lists is [requests, queries, kv_heads, count]: neighbouring queries at the end of a context.
+A set of lists is [requests, queries, kv_heads, count]: neighbouring queries at a context's end.
 """
 
 import argparse

@@ -30,7 +30,7 @@ def gather_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """One program walks one list for one KV head. Bit i of `members` is set for query i's blocks."""
+    """One program walks one list for one KV head. Bit i of `members` marks query i's blocks."""
     index, kv_head = tl.program_id(0), tl.program_id(0) % keys.heads
     lane = tl.arange(0, 16)
     query = lane // GROUP % QUERIES

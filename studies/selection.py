@@ -106,14 +106,14 @@ VARIANTS: dict[str, Listed | Product] = {
 }
 
 
-def _listed(variant: Listed, ours: Ours, member: torch.Tensor) -> Call:
+def listed_call(variant: Listed, ours: Ours, member: torch.Tensor) -> Call:
     table = ours.problem.block_table + ours.first_page
     gather = Gather(member, table, ours.cache, variant.block, variant.together)
     tile = shipped_tile(gpu_of(member.device), NEED)
     return partial(gather, q=ours.problem.q, tile=tile)
 
 
-def _product(variant: Product, ours: Ours) -> tuple[Call, torch.Tensor]:
+def product_call(variant: Product, ours: Ours) -> tuple[Call, torch.Tensor]:
     """The attention and its merge alone, and the blocks that they read."""
     q, logits = ours.problem.q, ours.problem.logits
     with trying({NEED: variant.tile(gpu_of(q.device))}):
@@ -140,7 +140,7 @@ def _compile(gpu: Gpu, variant: Listed | Product) -> str:
                 8,
                 block_lists.CONTEXT // variant.block,
             )
-            _listed(variant, ours, torch.empty(shape, device="meta"))(ours.problem.new_output())
+            listed_call(variant, ours, torch.empty(shape, device="meta"))(ours.problem.new_output())
     if not gpu.is_amd:
         return ""
     code = assembly.read(kernels[0], gpu)
@@ -181,7 +181,7 @@ def print_times(file: str) -> None:
         ours = problems[case] = problems.get(case) or Ours(Problem(case, device))
         out = ours.problem.new_output()
         if isinstance(variant, Product):
-            call, blocks = _product(variant, ours)
+            call, blocks = product_call(variant, ours)
             call(out)
             error, tokens[name] = (
                 oracle.attention_error(ours.problem, out, blocks),
@@ -189,7 +189,7 @@ def print_times(file: str) -> None:
             )
         else:
             member = block_lists.membership(lists[variant[:2]].long(), variant.block).to(device)
-            call = _listed(variant, ours, member)
+            call = listed_call(variant, ours, member)
             call(out)
             error = listed_error(ours.problem, out, member)
             tokens[name] = int(member.any(1).sum()) * variant.block

@@ -150,6 +150,26 @@ def test_a_config_that_is_wrong_or_does_not_compile_is_dropped(kernels, monkeypa
     assert not tune.is_right(DECODE, SMALL, work)
 
 
+def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
+    """The clock is made up: the fewer keys, the faster, and the fewest give wrong results."""
+    device, attend = torch.device(kernels.device, 0), _kernel_path.attend
+    work = [Ours(Problem(Case("", ((1, 100),), 4, 1, 128, dtype=kernels.dtype), device))]
+    shapes = [SMALL, SMALL._replace(keys=32), SMALL._replace(keys=128)]
+
+    def clock(calls, rounds):
+        return {name: int(name.split()[0].split("x")[1]) for name in calls}
+
+    def wrong_when_small(out, q, *rest):
+        attend(out, q * (2 if rest[-1].keys == 16 else 1), *rest)
+
+    monkeypatch.setattr(candidates, "shapes", lambda gpu, need: shapes)
+    monkeypatch.setattr(tune.offline, "precompile", lambda jobs: jobs)
+    monkeypatch.setattr(tune.measure, "median_microseconds", clock)
+    monkeypatch.setattr(_kernel_path, "attend", wrong_when_small)
+    assert tune.best_tile(KNOWN_GPUS["sm90"], DECODE, work) == shapes[1]
+    assert "2.00x" in (report := capsys.readouterr().out) and "1 dropped" in report
+
+
 def case_of(folder, *arguments):
     parser = argparse.ArgumentParser()
     tune.add_arguments(parser)

@@ -75,7 +75,7 @@ def _nvidia_tile(gpu: Gpu, need: Need) -> Tile:
     role, shape, rows = need
     if role in ("decode", "selection"):
         if shape.cache_bytes == 1 and rows == 16 and shape.width <= 128:
-            # Widening fp8 takes so many instructions that barriers between warps would set the pace.
+            # Widening fp8 takes so many instructions that barriers between warps would dominate.
             tile = Tile(rows, 32, warps=1, stages=5, per_unit=8, peel=True)
         else:
             tile = Tile(rows, 64, warps=4, stages=3, per_unit=3)
