@@ -36,7 +36,9 @@ def checkpoint(folder, kind, dtype=torch.float32, **config):
                 weight.normal_(std=gain * weight.shape[-1] ** -0.5)
             elif "sinks" in name:
                 weight.normal_(mean=3.0)
-    model.to(dtype).save_pretrained(folder)
+    for weight in model.parameters():  # not buffers: RoPE's frequencies must stay in float32
+        weight.data = weight.data.to(dtype)
+    model.save_pretrained(folder)
     return model.eval()
 
 

@@ -102,6 +102,13 @@ def test_head_sizes(path, dim, v_dim):
     check_sparse(batch)
 
 
+@pytest.mark.parametrize(("dim", "v_dim"), [(48, 32), (32, 64), (128, 32)])
+def test_a_narrow_head_beside_a_wide_one(path, dim, v_dim):
+    """An fp8 K and V are widened into one buffer, which ptxas has got wrong for these sizes."""
+    batch = fp8_batch(path, "e5m2", [(70, 300), (8, 200)], heads=(8, 1), dim=dim, v_dim=v_dim)
+    batch.check(window=150)
+
+
 def test_a_group_larger_than_a_tile(path):
     batch = Batch(path, [(1, 500), (9, 40)], heads=(71, 1), dim=32, sparse=SMALL)
     oracle.assert_close(batch.run(sparse=None), batch.expected())

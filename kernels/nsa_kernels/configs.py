@@ -39,7 +39,21 @@ def holding(rows: int, heights: tuple[int, ...]) -> int:
 
 @cache
 def shipped_tile(gpu: Gpu, need: Need) -> Tile:
-    return _amd_tile(gpu, need) if gpu.is_amd else _nvidia_tile(gpu, need)
+    if gpu.is_amd:
+        return _amd_tile(gpu, need)
+    tile = _nvidia_tile(gpu, need)
+    if ptxas_may_miscompile(need, tile):
+        tile = tile._replace(rows=64, warps=2, max_registers=0)
+    return tile
+
+
+def ptxas_may_miscompile(need: Need, tile: Tile) -> bool:
+    """Whether Hopper's warp-group products could read K and V with different swizzles.
+
+    When two such tiles take turns at one address, ptxas 12.8 can leave a descriptor unset.
+    """
+    narrowest = min(need.shape.key_dim, need.shape.value_dim, tile.keys) * need.shape.query_bytes
+    return tile.rows >= 64 and tile.warps >= 4 and narrowest < 128
 
 
 def table_key(need: Need) -> Key:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
+from nsa_kernels.configs import ptxas_may_miscompile
 from nsa_kernels.gpus import Gpu
 from nsa_kernels.tiles import ATTENTION_ROLES, Need, Tile
 
@@ -13,7 +14,10 @@ def shapes(gpu: Gpu, need: Need) -> list[Tile]:
     """Tiles, warps, stages and register limits."""
     if need.role not in (*ATTENTION_ROLES, "scan"):
         return [Tile(warps=warps) for warps in (4, 8)]
-    tiles = _amd_shapes(need) if gpu.is_amd else _nvidia_shapes(need)
+    if gpu.is_amd:
+        tiles = _amd_shapes(need)
+    else:
+        tiles = (tile for tile in _nvidia_shapes(need) if not ptxas_may_miscompile(need, tile))
     return [tile for tile in tiles if step_bytes(need, tile) <= gpu.shared_bytes]
 
 
@@ -61,7 +65,7 @@ def _nvidia_shapes(need: Need) -> Iterator[Tile]:
         for keys, (warps, stages) in product((256, 512, 1024), [(2, 3), (4, 3), (4, 5)]):
             yield Tile(need.rows, keys, warps, stages, per_unit=4)
     elif need.role == "prefill":
-        for (rows, warps), keys, stages in product([(64, 4), (128, 8)], (32, 64, 128), (2, 3)):
+        for (rows, warps), keys, stages in product([(64, 4), (128, 8)], (64, 128), (2, 3, 4)):
             yield Tile(rows, keys, warps, stages, per_unit=2, peel=True)
     else:
         for (keys, warps), stages in product([(32, 1), (32, 2), (64, 2), (64, 4)], (3, 5)):
