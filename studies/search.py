@@ -51,7 +51,7 @@ def cost(need: Need, tile: Tile, code: Code) -> tuple[float, ...]:
     slots = rules.instructions_per_pair(tile, code) * (1 + conflicts)
     if need.role in ("decode", "selection") and need.shape.cache_bytes == 2:
         return -min(code.waves_per_simd, 4) * (2 if code.lds_buffers else 1), slots
-    return (slots,)
+    return -min(code.waves_per_simd, 2), slots
 
 
 def acceptable(gpu: Gpu, need: Need, tile: Tile, code: Code | None, fp16: Code | None) -> bool:

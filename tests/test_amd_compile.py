@@ -56,7 +56,7 @@ def test_every_shipped_config(arch):
         row = rows[name_of(need, dtype)]
         assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row
         assert row["lds_cycles"] is not None, row
-        if need.role in ("decode", "selection", "scan"):
+        if need.role in ("decode", "selection", "scan") and need.shape.width <= 256:
             assert row["waves_per_simd"] >= (2 if row["lds_buffers"] else 4), row
         if need.role == "prefill" and need.shape.width <= 256:
             assert row["waves_per_simd"] >= 2, row

@@ -44,19 +44,19 @@ def _amd_shapes(need: Need) -> Iterator[Tile]:
         # Each wave takes the rows of one matrix instruction.
         split, waves = role == "prefill", 2 if width <= 256 else 1
         sizes = [(4, 32)] if split and width <= 128 else [(4, 16), (8, 16)][: 1 + split]
-        key_counts = (64, 32) if width * need.shape.cache_bytes <= 256 else (32, 16)
+        key_counts = (64, 32) if width <= 128 else (32, 16)
         for (warps, mfma), keys, stages in product(sizes, key_counts, (1, 2)):
             tile = Tile(warps * mfma, keys, warps, stages, per_unit=2 * split, peel=split)
             yield tile._replace(waves=max(waves, warps // 4), mfma=mfma)
         return
     # A masked load is a branch here, so attention always peels.
-    key_counts = (256, 512, 1024) if role == "scan" else (16, 32, 64)
+    key_counts = (128, 256, 512, 1024) if role == "scan" else (16, 32, 64)
     for keys, warps in product(key_counts, (1, 2, 4, 8)):
         tile = Tile(need.rows, keys, warps, per_unit=4, peel=role != "scan", mfma=16)
         lane_bytes = step_bytes(need, tile) // (64 * warps)
         few_enough = warps <= 4 or role == "scan" or width > 256
         if 32 <= lane_bytes <= 128 and 16 * warps >= need.rows and few_enough:
-            for stages, waves in (2, 4), (2, 2), (1, 4):
+            for stages, waves in [(2, 4), (2, 2), (1, 4) if width <= 256 else (2, 1)]:
                 yield tile._replace(stages=stages, waves=waves)
 
 

@@ -41,10 +41,10 @@ def faults(gpu: Gpu, need: Need, tile: Tile, code: Code, fp16: Code | None = Non
 
 
 def least_waves(need: Need, code: Code) -> int:
-    """The waves per SIMD that hide memory's latency."""
-    if need.role in ("prefill", "invariant"):
-        return 2 if need.shape.width <= 256 else 1
-    return 2 if code.lds_buffers else 4
+    """The waves per SIMD that hide memory's latency. The widest heads leave room for only one."""
+    if need.shape.width > 256:
+        return 1
+    return 2 if code.lds_buffers or need.role not in ("decode", "selection", "scan") else 4
 
 
 def instructions_per_pair(tile: Tile, code: Code) -> float:
