@@ -31,6 +31,16 @@ MODELS = {
         "query_pre_attn_scalar": 32,
         "tie_word_embeddings": True,
     },
+    "gemma4_text": {  # whose last two layers read the caches of the first two
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": 2 * MIXED_WINDOWS["layer_types"],
+        "sliding_window": 40,
+        "global_head_dim": 128,
+        "vocab_size_per_layer_input": 512,
+        "hidden_size_per_layer_input": 16,
+        "tie_word_embeddings": True,
+    },
     "granite_swa": MIXED_WINDOWS,  # with attention sinks
     "bloom": {"tie_word_embeddings": True, "n_head": 4, "n_layer": 2},
 }

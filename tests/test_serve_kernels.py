@@ -37,6 +37,13 @@ def test_sparse(serve, tmp_path):
     assert_greedy(model, cold + warm)
 
 
+def test_a_damaged_tuning_table_stops_start_up(serve, tmp_path):
+    checkpoint(tmp_path, "qwen3")
+    (table := tmp_path / "tuning.json").write_text('{"format_version": 1, "entr')
+    with pytest.raises(RuntimeError, match=f"cannot use the tuning table {table}"):
+        serve(tmp_path, *ARGUMENTS, env=INTERPRET | {"NSA_ROCM_TUNING": str(table)})
+
+
 def test_a_bad_setting_stops_start_up(serve, tmp_path):
     checkpoint(tmp_path, "qwen3")
     with pytest.raises(RuntimeError, match="unknown key 'bugdet'; the keys are sparse, budget"):

@@ -23,7 +23,7 @@ from batches import Batch
 from conftest import TORCH
 from nsa_backend import PagedKVCache, SparseConfig
 from nsa_backend._config import ServerConfig
-from nsa_vllm import _compat, _plugin, _settings
+from nsa_vllm import _compat, _metadata, _plugin, _settings
 from nsa_vllm._backend import NSARocmBackend
 from nsa_vllm._support import check_server
 
@@ -164,6 +164,28 @@ def test_exact_only_features(settings, feature):
     assert reasons(**{feature: True}) == []
     settings('{"sparse": "decode"}')
     assert 'set "sparse": "off"' in reasons(**{feature: True})[0]
+
+
+def test_image_ranges_reach_the_step_and_do_not_outlive_it(settings):
+    config = SimpleNamespace(
+        speculative_config=None,
+        compilation_config=SimpleNamespace(max_cudagraph_capture_size=0),
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=8),
+        model_config=SimpleNamespace(is_mm_prefix_lm=True),
+    )
+    with mock.patch.object(_metadata, "max_decode_query_len", return_value=1):
+        builder = _metadata.NSARocmMetadataBuilder(SPEC, ["layer"], config, torch.device("cpu"))
+
+    def spans(starts, lengths, ranges):
+        starts, lengths = torch.tensor(starts).int(), torch.tensor(lengths).int()
+        batch = mock.Mock(query_start_loc_cpu=starts, seq_lens_cpu_upper_bound=lengths)
+        batch.seq_lens, batch.num_reqs = lengths, len(lengths)
+        batch.num_actual_tokens, batch.mm_req_doc_ranges = int(starts[-1]), ranges
+        return builder.build(0, batch).shared.step.spans.tolist()
+
+    none, image = [-1, -1], [11, 13]
+    assert spans([0, 1, 6], [30, 15], {1: [(11, 13)]}) == 2 * [none] + 3 * [image] + 3 * [none]
+    assert spans([0, 3], [3], None) == 8 * [none]
 
 
 def check_connector(mode, name, **extra):

@@ -43,7 +43,9 @@ def _amd_shapes(need: Need) -> Iterator[Tile]:
     if role in ("prefill", "invariant"):
         # Each wave takes the rows of one matrix instruction.
         split, waves = role == "prefill", 2 if width <= 256 else 1
-        sizes = [(4, 32)] if split and width <= 128 else [(4, 16), (8, 16)][: 1 + split]
+        sizes = [(4, 16), (8, 16)] if split else [(4, 16)]
+        if split and width <= 128:  # widening fp8 takes registers, so it may need the smaller
+            sizes = [(4, 32), (4, 16)] if need.shape.cache_bytes == 1 else [(4, 32)]
         key_counts = (64, 32) if width <= 128 else (32, 16)
         for (warps, mfma), keys, stages in product(sizes, key_counts, (1, 2)):
             tile = Tile(warps * mfma, keys, warps, stages, per_unit=2 * split, peel=split)
