@@ -15,7 +15,7 @@ from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any, Self
 
-_PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _STATS = ["--worker-extension-cls", "nsa_vllm.stats.WorkerStats"]
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _TIMEOUT_SECONDS = 900
@@ -43,7 +43,7 @@ class Server:
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [*command, *arguments, "--host", "127.0.0.1", "--port", str(port)],
-                env={**os.environ, **_PRIVATE, "VLLM_SERVER_DEV_MODE": "1", **(env or {})},
+                env={**os.environ, **PRIVATE, "VLLM_SERVER_DEV_MODE": "1", **(env or {})},
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

@@ -81,7 +81,7 @@ class Search:
 
     def programs(self, uses: Uses, tile: Tile) -> int:
         """How many fit a unit at the least, or 0 if the tile breaks a rule somewhere."""
-        fewest = _MOST_PER_UNIT
+        fewest, lengths = _MOST_PER_UNIT, []
         for pool in reversed(self.pools):
             for need, dtype in uses:
                 code = self.code(pool, need, dtype, tile)
@@ -89,7 +89,9 @@ class Search:
                 if code is None or not acceptable(self.gpu, need, tile, code, fp16):
                     return 0
                 fewest = min(fewest, int(code.waves_per_simd * 4 / tile.warps))
-        return fewest
+                lengths += [loop.instructions for loop in code.loops[:1]]
+        # Triton 3.6 widens fp8 in software for some layouts, in a loop ten times as long.
+        return 0 if lengths and max(lengths) > 2 * min(lengths) else fewest
 
     def choose(self, uses: Uses) -> Tile | None:
         """Shapes first, then the layouts of each in turn. Decode is ranked as selection is."""
