@@ -84,17 +84,20 @@ def assert_greedy(model, completions, tolerance=1e-3):
         )
 
 
-def make_sparse(model, config, prompt_len):
+def make_sparse(model, config, prompt_len, layers=None):
     """From now on the model's generated tokens attend to the blocks that the oracle scores best."""
 
     def attention(module, query, key, value, mask, **options):
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
         keep = torch.ones(len(q), k.shape[1], len(k), dtype=torch.bool)
-        for position in range(max(prompt_len, config.budget), len(q)):
+        q = q * options["scaling"] * q.shape[2] ** 0.5
+        selects = layers is None or module.layer_idx in layers
+        for position in range(max(prompt_len, config.budget), len(q)) if selects else []:
             scores = oracle.block_scores(q[position], k[: position + 1], config)
             best = scores.topk(config.budget // 64).indices
             keep[position] = (best[:, :, None] == torch.arange(len(k)) // 64).any(1)
-        return oracle.attention(q, k, v, keep=keep).to(q.dtype)[None], None
+        window = options.get("sliding_window")
+        return oracle.attention(q, k, v, window=window, keep=keep).to(q.dtype)[None], None
 
     transformers.AttentionInterface.register("sparse_oracle", attention)
     model.config._attn_implementation = "sparse_oracle"

@@ -31,16 +31,6 @@ MODELS = {
         "query_pre_attn_scalar": 32,
         "tie_word_embeddings": True,
     },
-    "gemma4_text": {  # whose last two layers read the caches of the first two
-        "num_hidden_layers": 4,
-        "num_kv_shared_layers": 2,
-        "layer_types": 2 * MIXED_WINDOWS["layer_types"],
-        "sliding_window": 40,
-        "global_head_dim": 128,
-        "vocab_size_per_layer_input": 512,
-        "hidden_size_per_layer_input": 16,
-        "tie_word_embeddings": True,
-    },
     "granite_swa": MIXED_WINDOWS,  # with attention sinks
     "bloom": {"tie_word_embeddings": True, "n_head": 4, "n_layer": 2},
 }
@@ -51,6 +41,20 @@ def test_models_match_transformers(serve, tmp_path, kind):
     model = checkpoint(tmp_path, kind, **MODELS[kind])
     server = serve(tmp_path, *ARGUMENTS)
     assert_greedy(model, complete(server, prompts(200, 5, 70), 6))
+
+
+def test_a_layer_selects_from_a_cache_that_it_shares(serve, tmp_path):
+    """The last two layers read the caches of the first two, which are exact themselves."""
+    layers = dict(num_hidden_layers=4, num_kv_shared_layers=2, global_head_dim=128)
+    layers |= MIXED_WINDOWS | {"layer_types": 2 * MIXED_WINDOWS["layer_types"]}
+    inputs = dict(vocab_size_per_layer_input=512, hidden_size_per_layer_input=16)
+    model = checkpoint(tmp_path, "gemma4_text", tie_word_embeddings=True, **layers, **inputs)
+    server = serve(tmp_path, *ARGUMENTS, settings=SPARSE | {"exact_layers": 2})
+    assert_greedy(model, complete(server, prompts(200, 5), 6))
+    selecting = complete(server, prompts(440), 6)
+    assert server.sparse_queries() == 5
+    make_sparse(model, SparseConfig(**SELECTION), 440, layers=[3])
+    assert_greedy(model, selecting)
 
 
 def test_mixed_windows_with_sparse_decode(serve, tmp_path):

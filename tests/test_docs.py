@@ -1,0 +1,28 @@
+"""The docs name things that exist, and their example runs."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_each_feature_names_a_test():
+    lines = (ROOT / "docs/features.md").read_text().splitlines()
+    rows = [line for line in lines if line.startswith("| ")][1:]
+    assert rows
+    for row in rows:
+        module, name = re.search(r"`(\w+)::(\w+)` \|$", row).groups()
+        assert f"def {name}(" in (ROOT / "tests" / f"{module}.py").read_text(), row
+
+
+def test_links_lead_somewhere():
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        for target, anchor in re.findall(r"\]\(([\w./]+)#?([\w-]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in ["", *(text.lower().replace(" ", "-") for text in headings)], page
+
+
+def test_the_api_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    exec(example, names := {})
+    assert names["out"].isfinite().all()
