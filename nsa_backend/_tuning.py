@@ -109,7 +109,7 @@ def read(path: Path) -> Table:
         return _parse(json.loads(path.read_bytes()))
     except (OSError, ValueError, RecursionError) as error:
         raise ValueError(
-            f"cannot use the tuning table {path}: {error}. Remove it and run `nsa-rocm tune` "
+            f"cannot use the tuning table {path}: {error}. Move it away and run `nsa-rocm tune` "
             f"again, or set {VARIABLE} to nothing for the shipped configs."
         ) from None
 
@@ -132,10 +132,10 @@ def write(path: Path, table: Table) -> None:
 
 
 def _parse(document: Any) -> Table:
-    if not isinstance(document, dict) or type(document.get("format_version")) is not int:
+    if not isinstance(document, dict) or "format_version" not in document:
         raise ValueError("it has no format_version")
     if (version := document["format_version"]) != FORMAT_VERSION:
-        raise ValueError(f"its format is {version}, and this release reads {FORMAT_VERSION}")
+        raise ValueError(f"its format is {version!r}, and this release reads {FORMAT_VERSION}")
     if not isinstance(document.get("entries"), list):
         raise ValueError("it has no list of entries")
     table: Table = {}

@@ -104,9 +104,9 @@ class NSARocmImpl(AttentionImpl):
     def _cache_for(self, layer: Any, pool: torch.Tensor) -> PagedKVCache:
         if (cache := self._caches.get(pool)) is None:
             fp8 = _fp8_dtype(self.kv_cache_dtype, pool.device)
-            scales = (layer._k_scale, layer._v_scale) if fp8 else (1.0, 1.0)
+            k_scale, v_scale = (layer._k_scale, layer._v_scale) if fp8 else (1.0, 1.0)
             view, dims = pool.view(fp8 or pool.dtype), (self.head_size, layer.head_size_v)
-            cache = PagedKVCache._over_pool(view, *dims, *scales, self._summaries_for)
+            cache = PagedKVCache._over_pool(view, *dims, k_scale, v_scale, self._summaries_for)
             self._caches[pool] = cache
         return cache
 

@@ -71,7 +71,7 @@ def amd_table() -> dict[tuple[str, Key], Tile]:
     for row in csv.DictReader(files(__package__).joinpath(AMD_TABLE).read_text().splitlines()):
         cells: dict = {name: int(cell) if cell.isdigit() else cell for name, cell in row.items()}
         arch, *key = (cells.pop(name) for name in ("arch", "role", "head", "bytes", "for_rows"))
-        table[arch, tuple(key)] = Tile(**cells | {"peel": bool(cells["peel"])})
+        table[arch, tuple(key)] = Tile(**cells)._replace(peel=bool(cells["peel"]))
     return table
 
 

@@ -136,7 +136,8 @@ class _Values:
             predicate = words[1] if words[0] == "samesign" else words[0]
             return _COMPARISONS[predicate[-2:]](*map(self.of, parts)).astype(int)
         if opcode == "select":
-            return np.where(*map(self.of, parts))
+            condition, first, second = map(self.of, parts)
+            return np.where(condition, first, second)
         if opcode == "getelementptr" and len(parts) == 3:
             element = re.findall(r"[<\[].*|\w+", parts[0])[-1]
             return self.of(parts[1]) + _bytes(element) * self.of(parts[2])

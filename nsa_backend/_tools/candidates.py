@@ -15,7 +15,7 @@ def shapes(gpu: Gpu, need: Need) -> list[Tile]:
     if need.role not in (*ATTENTION_ROLES, "scan"):
         return [Tile(warps=warps) for warps in (4, 8)]
     if gpu.is_amd:
-        tiles = _amd_shapes(need)
+        tiles = (_amd_tall if need.role in ("prefill", "invariant") else _amd_short)(need)
     else:
         tiles = (tile for tile in _nvidia_shapes(need) if not ptxas_may_miscompile(need, tile))
     return [tile for tile in tiles if step_bytes(need, tile) <= gpu.shared_bytes]
@@ -38,25 +38,25 @@ def variations(gpu: Gpu, tile: Tile) -> list[Tile]:
     return [*layouts(gpu, tile), *chunked]
 
 
-def _amd_shapes(need: Need) -> Iterator[Tile]:
-    role, width = need.role, need.shape.width
-    if role in ("prefill", "invariant"):
-        # Each wave takes the rows of one matrix instruction.
-        split, waves = role == "prefill", 2 if width <= 256 else 1
-        sizes = [(4, 16), (8, 16)] if split else [(4, 16)]
-        if split and width <= 128:  # widening fp8 takes registers, so it may need the smaller
-            sizes = [(4, 32), (4, 16)] if need.shape.cache_bytes == 1 else [(4, 32)]
-        key_counts = (64, 32) if width <= 128 else (32, 16)
-        for (warps, mfma), keys, stages in product(sizes, key_counts, (1, 2)):
-            tile = Tile(warps * mfma, keys, warps, stages, per_unit=2 * split, peel=split)
-            yield tile._replace(waves=max(waves, warps // 4), mfma=mfma)
-        return
-    # A masked load is a branch here, so attention always peels.
-    key_counts = (128, 256, 512, 1024) if role == "scan" else (16, 32, 64)
-    for keys, warps in product(key_counts, (1, 2, 4, 8)):
-        tile = Tile(need.rows, keys, warps, per_unit=4, peel=role != "scan", mfma=16)
+def _amd_tall(need: Need) -> Iterator[Tile]:
+    """Each wave takes the rows of one matrix instruction."""
+    split, width = need.role == "prefill", need.shape.width
+    sizes = [(4, 16), (8, 16)] if split else [(4, 16)]
+    if split and width <= 128:  # widening fp8 takes registers, so it may need the smaller
+        sizes = [(4, 32), (4, 16)] if need.shape.cache_bytes == 1 else [(4, 32)]
+    key_counts = (64, 32) if width <= 128 else (32, 16)
+    for (warps, mfma), keys, stages in product(sizes, key_counts, (1, 2)):
+        tile = Tile(warps * mfma, keys, warps, stages, per_unit=2 * split, peel=split)
+        yield tile._replace(waves=2 if width <= 256 else warps // 4, mfma=mfma)
+
+
+def _amd_short(need: Need) -> Iterator[Tile]:
+    """Attention always peels, since a masked load is a branch here."""
+    scan, width = need.role == "scan", need.shape.width
+    for keys, warps in product((128, 256, 512, 1024) if scan else (16, 32, 64), (1, 2, 4, 8)):
+        tile = Tile(need.rows, keys, warps, per_unit=4, peel=not scan, mfma=16)
         lane_bytes = step_bytes(need, tile) // (64 * warps)
-        few_enough = warps <= 4 or role == "scan" or width > 256
+        few_enough = warps <= 4 or scan or width > 256
         if 32 <= lane_bytes <= 128 and 16 * warps >= need.rows and few_enough:
             for stages, waves in [(2, 4), (2, 2), (1, 4) if width <= 256 else (2, 1)]:
                 yield tile._replace(stages=stages, waves=waves)

@@ -110,7 +110,7 @@ def run(options: argparse.Namespace) -> int:
     for case, need, _, text in results:
         origin = " (tuned)" if need in _tuning.tuned_tiles(gpu) else ""
         print(f"  {case.name:33} {text:11} {_tuning.tile_for(gpu, need)}{origin}")
-    for need in needs_of(gpu, 128, "bf16", tuple(_HELPERS)):
+    for need in needs_of(gpu, 128, "bf16", _HELPERS):
         print(f"  {need.role + ', within those':45} {_tuning.tile_for(gpu, need)}")
     failures, seconds = sum(not passed for _, _, passed, _ in results), time.monotonic() - start
     if failures:

@@ -70,7 +70,7 @@ def _rows(gpu: Gpu, launches: list[tuple[Need, str]], dump: Path | None) -> list
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
-    main, cycles = next(iter(row["loops"]), {}), row["lds_cycles"]
+    main, cycles = (row["loops"] or [{}])[0], row["lds_cycles"]
     opcodes = main.get("matrix_opcodes", {})
     if cycles is None:
         conflicts = "unknown"

@@ -1,12 +1,14 @@
 """Every launch that has a config, and a piece of work that makes it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import torch
 
 from nsa_kernels.configs import AMD_WIDTHS, decode_rows, scan_rows
 from nsa_kernels.gpus import Gpu
-from nsa_kernels.tiles import ATTENTION_ROLES, ROLES, Need, Shape
+from nsa_kernels.tiles import ATTENTION_ROLES, Need, Shape
 
 from .._config import SparseConfig
 from .._step import GENERATING_LEN
@@ -19,7 +21,7 @@ SPARSE_ROLES = ("selection", "scan", "summarise", "topk")
 _SELECTION = SparseConfig(budget=1024, exact_below=0)
 
 
-def needs_of(gpu: Gpu, dim: int, dtype: str, roles: tuple[str, ...] = ROLES) -> list[Need]:
+def needs_of(gpu: Gpu, dim: int, dtype: str, roles: Sequence[str]) -> list[Need]:
     shape = Shape(dim, dim, 2, 1 if dtype == "fp8" else 2)
     heights = dict.fromkeys(["decode", "selection"], decode_rows(shape)) | {"scan": scan_rows(gpu)}
     return [Need(role, shape, rows) for role in roles for rows in heights.get(role, [0])]
@@ -28,14 +30,11 @@ def needs_of(gpu: Gpu, dim: int, dtype: str, roles: tuple[str, ...] = ROLES) -> 
 def shipped_needs(gpu: Gpu) -> list[tuple[Need, str]]:
     """Each config of the AMD table, with each cache dtype that can change its code."""
     found = []
-    for dim in AMD_WIDTHS:
-        for dtype in DTYPES:
-            roles = (*ATTENTION_ROLES, "scan", "summarise")
-            if dim == 128:
-                roles += (
-                    ("write", "merge") if dtype != "bf16" else ("write", "merge", "topk", "plan")
-                )
-            found += [(need, dtype) for need in needs_of(gpu, dim, dtype, roles)]
+    for dim, dtype in product(AMD_WIDTHS, DTYPES):
+        roles = [*ATTENTION_ROLES, "scan", "summarise"]
+        if dim == 128:  # the others have one config for all heads
+            roles += ["write", "merge"] + (["topk", "plan"] if dtype == "bf16" else [])
+        found += [(need, dtype) for need in needs_of(gpu, dim, dtype, roles)]
     return found
 
 
