@@ -1,6 +1,6 @@
 """Choose the launch configs for gfx942 and gfx950 from their compiled code, and write the table.
 
-    python studies/search.py DIR [--only TEXT]
+    python studies/search.py DIR [--only WORD...]
 
 DIR holds the oldest Triton that is supported: `pip install --no-deps --target DIR triton==3.6.0`.
 Candidates are ranked on the installed Triton. The best that keeps the rules on both, in every
@@ -81,7 +81,7 @@ class Search:
 
     def programs(self, uses: Uses, tile: Tile) -> int:
         """How many fit a unit at the least, or 0 if the tile breaks a rule somewhere."""
-        fewest, lengths = _MOST_PER_UNIT, []
+        fewest = _MOST_PER_UNIT
         for pool in reversed(self.pools):
             for need, dtype in uses:
                 code = self.code(pool, need, dtype, tile)
@@ -89,9 +89,7 @@ class Search:
                 if code is None or not acceptable(self.gpu, need, tile, code, fp16):
                     return 0
                 fewest = min(fewest, int(code.waves_per_simd * 4 / tile.warps))
-                lengths += [loop.instructions for loop in code.loops[:1]]
-        # Triton 3.6 widens fp8 in software for some layouts, in a loop ten times as long.
-        return 0 if lengths and max(lengths) > 2 * min(lengths) else fewest
+        return fewest
 
     def choose(self, uses: Uses) -> Tile | None:
         """Shapes first, then the layouts of each in turn. Decode is ranked as selection is."""
@@ -116,33 +114,39 @@ def write_table(table: dict[tuple[str, configs.Key], Tile]) -> None:
             writer.writerow([arch, *key, *map(cells.get, fields)])
 
 
+def search_target(arch: str, oldest_triton: str, only: list[str]) -> dict[configs.Key, Tile | None]:
+    """With workers of its own: Triton 3.6 keeps the fp8 casts of the first target that it meets."""
+    gpu, rows, chosen = KNOWN_GPUS[arch], defaultdict(list), {}
+    for need, dtype in shipped_needs(gpu):
+        rows[configs.table_key(need)].append((need, dtype))
+    names = {key: f"{arch}-{name_of(*uses[0])}" for key, uses in rows.items()}
+    wanted = [key for key in rows if all(word in names[key] for word in only)]
+
+    cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+    newest = context.Pool(cores)
+    sys.path.insert(0, oldest_triton)  # which new workers inherit
+    oldest = context.Pool(cores)
+    sys.path.pop(0)
+    with newest, oldest, ThreadPoolExecutor(cores) as threads:
+        tiles = threads.map(Search(gpu, [newest, oldest]).choose, [rows[key] for key in wanted])
+        for key, tile in zip(wanted, tiles, strict=True):
+            print(f"{names[key]}:", tile or "no candidate passes", flush=True)
+            chosen[key] = tile
+    return chosen
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("oldest_triton", metavar="DIR")
-    parser.add_argument("--only", default="", help="configs whose name contains this text")
+    parser.add_argument("--only", nargs="+", default=[], help="configs whose name has these words")
     options = parser.parse_args()
-    cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
-    pools = [context.Pool(cores)]
-    sys.path.insert(0, options.oldest_triton)  # which new workers inherit
-    pools.append(context.Pool(cores))
-
-    old, table, failed = configs.amd_table(), {}, False
-    for arch in configs.AMD_TARGETS:
-        search, rows = Search(KNOWN_GPUS[arch], pools), defaultdict(list)
-        for need, dtype in shipped_needs(search.gpu):
-            rows[configs.table_key(need)].append((need, dtype))
-        table |= {(arch, key): old[arch, key] for key in rows}
-        wanted = {
-            key: uses for key, uses in rows.items() if options.only in f"{arch}-{name_of(*uses[0])}"
-        }
-        with ThreadPoolExecutor(cores) as threads:
-            for key, tile in zip(wanted, threads.map(search.choose, wanted.values()), strict=True):
-                print(
-                    f"{arch}-{name_of(*rows[key][0])}:", tile or "no candidate passes", flush=True
-                )
-                table[arch, key], failed = tile or table[arch, key], failed or tile is None
-    write_table(table)
-    return int(failed)
+    found = {
+        (arch, key): tile
+        for arch in configs.AMD_TARGETS
+        for key, tile in search_target(arch, options.oldest_triton, options.only).items()
+    }
+    write_table(configs.amd_table() | {row: tile for row, tile in found.items() if tile})
+    return int(None in found.values())
 
 
 if __name__ == "__main__":

@@ -74,10 +74,12 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], tile: Tile, *argum
         "kpack": tile.kpack,
     }
     options = {name: value for name, value in options.items() if value}
-    if not tile.lds:
+    # Not `knobs.amd.scope`, which also edits the environment and takes tens of microseconds.
+    switches = vars(triton.knobs.amd)
+    before = switches.copy()
+    switches.update(LDS_LAYOUTS.get(tile.lds, {}))
+    try:
         kernel[grid](*arguments, **options)
-        return
-    with triton.knobs.amd.scope():
-        for switch, value in LDS_LAYOUTS[tile.lds].items():
-            setattr(triton.knobs.amd, switch, value)
-        kernel[grid](*arguments, **options)
+    finally:
+        switches.clear()
+        switches.update(before)
