@@ -1,6 +1,7 @@
 """What the kernels compile to for MI300 and MI350. Nothing here runs on one."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -85,6 +86,8 @@ def test_the_prefill_loop_is_no_longer_than_aiters(arch, dtype):
 
 
 def peer_instructions_per_pair(gpu):
+    """Its tiles for MI300 and MI350 are its default ones, so vLLM needs no platform."""
+    os.environ.update(VLLM_PLUGINS="", CUDA_VISIBLE_DEVICES="")
     from nsa_vllm._peers import triton_attention
 
     prepare = triton_attention()
@@ -146,7 +149,7 @@ def test_an_older_amd_gpu_gets_no_option_that_was_chosen_for_another():
     ("tile", "fault"),
     [
         (Tile(128, 64, waves=4), "spills"),
-        (Tile(32, 512, warps=8), "LDS over the limit"),
+        (Tile(512, 16, warps=16), "LDS over the limit"),
         (Tile(64, 16, warps=8), "narrow loads"),
     ],
     ids=str,
@@ -161,7 +164,7 @@ def test_a_bad_kernel_is_a_fault(altered_kernels, fault):
     if "exp" in fault:
         altered_kernels("softmax.py", "tl.exp2(scores", "tl.exp(scores")
     else:
-        by_hand = "scores = tl.sum(queries.tile[:, :, None] * k[None], 1).to(tl.float32)  #"
+        by_hand = "scores = tl.sum(queries.tile, 1)[:, None] * tl.sum(k.to(tl.float32), 0)  #"
         altered_kernels("attend.py", "scores = tl.dot(", by_hand)
         altered_kernels("softmax.py", "total = tl.dot(", "total += tl.sum(values, 0)  #")
     done = inspect("--arch", "gfx942", "--only", "decode-h64-fp16-r16")

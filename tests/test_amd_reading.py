@@ -85,5 +85,10 @@ end:
 def test_addresses_are_followed_through_the_ir():
     assert banks.loop_cycles(KERNEL.replace("TWIST", "0"), "gfx942") == (2, 64)
     assert banks.loop_cycles(KERNEL.replace("TWIST", "4"), "gfx942") == (2, 2)
+    paired = """insertelement <2 x i32> poison, i32 %low, i64 1
+  %both = mul <2 x i32> %one, <i32 0, i32 4>
+  %twist = extractelement <2 x i32> %both, i64 1"""
+    paired = KERNEL.replace("%twist = mul i32 %low, TWIST", "%one = " + paired)
+    assert banks.loop_cycles(paired, "gfx942") == (2, 2)
     opaque = KERNEL.replace("mul i32 %low, TWIST", "call i32 @llvm.ctpop.i32(i32 %low)")
     assert banks.loop_cycles(opaque, "gfx942") is None

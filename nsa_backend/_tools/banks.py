@@ -87,6 +87,10 @@ def _bytes(kind: str) -> int:
     return int(count[0] if count else 1) * max(1, (bits or int(name[1:])) // 8)
 
 
+def _operands(definition: str) -> list[str]:
+    return re.split(r", (?![^<]*>)", definition)
+
+
 def _lines_in_loops(ir: str) -> Iterator[str]:
     _, *parts = re.split(r"^([\w.]+):.*$", ir.replace("\ndefine", "\nentry:\n"), flags=re.MULTILINE)
     blocks = dict(zip(parts[::2], parts[1::2], strict=True))
@@ -120,9 +124,31 @@ class _Values:
             self._known[name] = self._evaluate(self._definitions[name])
         return self._known[name]
 
+    def _element(self, text: str, index: int) -> np.ndarray:
+        """Of the vector that `text` ends with. LLVM pairs up some of the address arithmetic."""
+        if text.endswith(">"):
+            return self.of(text.rpartition("<")[2].split(", ")[index])
+        if "%" not in text:  # the same constant throughout
+            return self.of("0 " + text.partition(">")[2])
+        definition = self._definitions[text.split()[-1]]
+        opcode, parts = definition.split()[0], _operands(definition)
+        if opcode == "insertelement" and self.of(parts[2])[0] == index:
+            return self.of(parts[1])
+        if opcode == "insertelement":
+            return self._element(parts[0], index)
+        if opcode == "shufflevector":
+            length = int(re.findall(r"<(\d+) x", parts[0])[0])
+            source, index = divmod(int(self._element(parts[2], index)[0]), length)
+            return self._element(parts[source], index)
+        if opcode in _BINARY:
+            return _BINARY[opcode](*(self._element(part, index) for part in parts))
+        return self.of(text)
+
     def _evaluate(self, text: str) -> np.ndarray:
         opcode, *words = text.split()
-        parts = text.split(", ")
+        parts = _operands(text)
+        if opcode == "extractelement":
+            return self._element(parts[0], int(self.of(parts[1])[0]))
         if "workitem.id.x" in text:
             return _LANES
         if "readfirstlane" in text or "workgroup.id" in text:
