@@ -68,7 +68,7 @@ class Product(NamedTuple):
             lds = "direct" if self.buffers == 2 else "swizzled"
             tile = tile._replace(stages=min(2, self.buffers + 1), lds=lds)
         elif self.buffers is not None:  # some stages go to the block's number
-            tile = tile._replace(stages=((1, 2, 5) if gpu.is_amd else (1, 3, 5))[self.buffers])
+            tile = tile._replace(stages=((1, 2, 4) if gpu.is_amd else (1, 3, 5))[self.buffers])
         return tile if self.split else tile._replace(per_unit=0)
 
 

@@ -64,8 +64,8 @@ KERNEL = """
 define amdgpu_kernel void @k(i32 %0) {
   %lane = tail call i32 @llvm.amdgcn.workitem.id.x(), !dbg !1
   %row = shl nuw i32 %lane, 7
-  %low = and i32 %lane, 31
-  %twist = mul i32 %low, TWIST
+  %low-bits = and i32 %lane, 31
+  %twist = mul i32 %low-bits, TWIST
   %at = xor i32 %row, %twist
   store i32 0, ptr addrspace(3) @global_smem, align 4
   br label %loop
@@ -85,10 +85,10 @@ end:
 def test_addresses_are_followed_through_the_ir():
     assert banks.loop_cycles(KERNEL.replace("TWIST", "0"), "gfx942") == (2, 64)
     assert banks.loop_cycles(KERNEL.replace("TWIST", "4"), "gfx942") == (2, 2)
-    paired = """insertelement <2 x i32> poison, i32 %low, i64 1
+    paired = """insertelement <2 x i32> poison, i32 %low-bits, i64 1
   %both = mul <2 x i32> %one, <i32 0, i32 4>
   %twist = extractelement <2 x i32> %both, i64 1"""
-    paired = KERNEL.replace("%twist = mul i32 %low, TWIST", "%one = " + paired)
+    paired = KERNEL.replace("%twist = mul i32 %low-bits, TWIST", "%one = " + paired)
     assert banks.loop_cycles(paired, "gfx942") == (2, 2)
-    opaque = KERNEL.replace("mul i32 %low, TWIST", "call i32 @llvm.ctpop.i32(i32 %low)")
+    opaque = KERNEL.replace("mul i32 %low-bits, TWIST", "call i32 @llvm.ctpop.i32(i32 %low-bits)")
     assert banks.loop_cycles(opaque, "gfx942") is None

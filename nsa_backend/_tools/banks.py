@@ -21,7 +21,7 @@ _BINARY: dict[str, Callable] = {
     **dict.fromkeys(["urem", "srem"], operator.mod),
 }
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_OPERAND = r"%[\w.]+|@global_smem|(?<![\w<\[(])-?\d+\b(?! x)|\btrue\b|\bfalse\b"
+_OPERAND = r"%[\w.-]+|@global_smem|(?<![\w<\[(])-?\d+\b(?! x)|\btrue\b|\bfalse\b"
 _CONSTANT_ADDRESS = re.compile(
     r"(?:getelementptr|inttoptr)[a-z ]*\((?:i8, .*?, )?i32 (-?\d+)( to .*?\))?\)"
 )
@@ -92,9 +92,11 @@ def _operands(definition: str) -> list[str]:
 
 
 def _lines_in_loops(ir: str) -> Iterator[str]:
-    _, *parts = re.split(r"^([\w.]+):.*$", ir.replace("\ndefine", "\nentry:\n"), flags=re.MULTILINE)
+    _, *parts = re.split(
+        r"^([\w.-]+):.*$", ir.replace("\ndefine", "\nentry:\n"), flags=re.MULTILINE
+    )
     blocks = dict(zip(parts[::2], parts[1::2], strict=True))
-    successors = {name: set(re.findall(r"label %([\w.]+)", text)) for name, text in blocks.items()}
+    successors = {name: set(re.findall(r"label %([\w.-]+)", text)) for name, text in blocks.items()}
 
     def returns_to(name: str) -> bool:
         reached, frontier = set[str](), successors[name]
@@ -111,7 +113,7 @@ class _Values:
     """Integers for each lane of wave 0, in a loop's first step. One that all share counts as 0."""
 
     def __init__(self, ir: str) -> None:
-        self._definitions = dict(re.findall(r"^  (%[\w.]+) = (.*?)(?:, !.*)?$", ir, re.MULTILINE))
+        self._definitions = dict(re.findall(r"^  (%[\w.-]+) = (.*?)(?:, !.*)?$", ir, re.MULTILINE))
         self._order = {name: index for index, name in enumerate(self._definitions)}
         self._known: dict[str, np.ndarray] = {}
 
@@ -129,7 +131,7 @@ class _Values:
         if text.endswith(">"):
             return self.of(text.rpartition("<")[2].split(", ")[index])
         if "%" not in text:  # the same constant throughout
-            return self.of("0 " + text.partition(">")[2])
+            return self.of("0 " + text.rpartition(">")[2])
         definition = self._definitions[text.split()[-1]]
         opcode, parts = definition.split()[0], _operands(definition)
         if opcode == "insertelement" and self.of(parts[2])[0] == index:
@@ -140,9 +142,15 @@ class _Values:
             length = int(re.findall(r"<(\d+) x", parts[0])[0])
             source, index = divmod(int(self._element(parts[2], index)[0]), length)
             return self._element(parts[source], index)
+        if opcode == "phi":
+            return self._element(self._first_incoming(definition), index)
         if opcode in _BINARY:
             return _BINARY[opcode](*(self._element(part, index) for part in parts))
         return self.of(text)
+
+    def _first_incoming(self, phi: str) -> str:
+        incoming = re.findall(r"\[ (.*?), %[\w.-]+ \]", phi)
+        return min(incoming, key=lambda name: self._order.get(name, -1))
 
     def _evaluate(self, text: str) -> np.ndarray:
         opcode, *words = text.split()
@@ -168,8 +176,7 @@ class _Values:
             element = re.findall(r"[<\[].*|\w+", parts[0])[-1]
             return self.of(parts[1]) + _bytes(element) * self.of(parts[2])
         if opcode == "phi":
-            incoming = re.findall(r"\[ (.*?), %[\w.]+ \]", text)
-            return self.of(min(incoming, key=lambda name: self._order.get(name, -1)))
-        if "mbcnt" in text or any(np.ptp(self.of(name)) for name in re.findall(r"%[\w.]+", text)):
+            return self.of(self._first_incoming(text))
+        if "mbcnt" in text or any(np.ptp(self.of(name)) for name in re.findall(r"%[\w.-]+", text)):
             raise _Unknown
         return _LANES * 0
