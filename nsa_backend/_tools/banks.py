@@ -25,6 +25,7 @@ _OPERAND = r"%[\w.-]+|@global_smem|(?<![\w<\[(])-?\d+\b(?! x)|\btrue\b|\bfalse\b
 _CONSTANT_ADDRESS = re.compile(
     r"(?:getelementptr|inttoptr)[a-z ]*\((?:i8, .*?, )?i32 (-?\d+)( to .*?\))?\)"
 )
+# A load, a store or a transposing read: which of them, the type that it moves, and its address.
 _ACCESS = re.compile(
     r"(?:= (load) |(store) |call )(<\d+ x \w+>|\w+)"
     r"(?(1)|(?(2) .*?| @llvm\.amdgcn\.ds\.read\S+?\())"
@@ -43,19 +44,18 @@ class _Unknown(Exception):
     """An address depends on the lane in a way that is not understood here."""
 
 
-def phases(arch: str, size: int, write: bool) -> tuple[list[list[int]], int]:
+def _phases(arch: str, size: int, write: bool) -> tuple[list[list[int]], int]:
     """The lanes of each phase of an access of `size` bytes a lane, and the number of banks."""
     banks = 64 if arch == "gfx950" and size >= 8 and not write else 32
     if size < 16 or write:
         return _LANES.reshape(-1, 4 * banks // max(size, 4)).tolist(), banks
     quads = [(0, 3, 5, 6), (1, 2, 4, 7)] if banks == 64 else [(0, 5), (1, 4), (2, 7), (3, 6)]
-    return [
-        _LANES.reshape(2, 8, 4)[half, phase].ravel().tolist() for half in (0, 1) for phase in quads
-    ], banks
+    halves = _LANES.reshape(2, 8, 4)
+    return [half[list(phase)].ravel().tolist() for half in halves for phase in quads], banks
 
 
 def access_cycles(arch: str, addresses: Sequence[int], size: int, write: bool) -> Cycles:
-    groups, banks = phases(arch, size, write)
+    groups, banks = _phases(arch, size, write)
     cycles = 0
     for lanes in groups:
         words = {(addresses[lane] + byte) // 4 for lane in lanes for byte in range(0, size, 4)}
