@@ -81,7 +81,7 @@ def table_path() -> Path | None:
 
 
 @cache
-def _loaded() -> Table:
+def owners_table() -> Table:
     """Read once, so that a running server never meets a config that it has not compiled."""
     path = table_path()
     return read(path) if path and (VARIABLE in os.environ or os.path.lexists(path)) else {}
@@ -89,13 +89,13 @@ def _loaded() -> Table:
 
 @cache
 def tuned_tiles(gpu: Gpu) -> dict[Need, Tile]:
-    return {need: tile for (setup, need), tile in _loaded().items() if setup == setup_of(gpu)}
+    return {need: tile for (setup, need), tile in owners_table().items() if setup == setup_of(gpu)}
 
 
 def describe(gpu: Gpu) -> str:
     if count := len(tuned_tiles(gpu)):
         return f"{count} tuned launch configs from {table_path()}"
-    if not _loaded():
+    if not owners_table():
         return "the shipped launch configs"
     arch, units, version = setup_of(gpu)
     return (

@@ -33,7 +33,7 @@ def table(tmp_path, monkeypatch):
     """The path of the table that this process will load."""
 
     def forget():
-        _tuning._loaded.cache_clear()
+        _tuning.owners_table.cache_clear()
         _tuning.tuned_tiles.cache_clear()
 
     monkeypatch.setenv("NSA_ROCM_TUNING", str(tmp_path / "table.json"))

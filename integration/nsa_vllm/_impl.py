@@ -77,8 +77,10 @@ class NSARocmImpl(AttentionImpl):
         self.layer: Layer | None = None
         # Weak, since vLLM frees the cache that it profiles with before it makes the real one.
         self._caches = WeakIdKeyDictionary()
-        path = describe_path(torch.device(vllm_config.device_config.device_type))
-        logger.info_once("nsa_rocm runs %s, on %s.", self._config.describe(), path)
+        device = torch.device(vllm_config.device_config.device_type)
+        if runs_kernels(device):
+            _tuning.owners_table()  # a damaged one fails here, before the weights load
+        logger.info_once("nsa_rocm runs %s, on %s.", self._config.describe(), describe_path(device))
 
     def _layer_for(self, layer: Any, query: torch.Tensor) -> Layer:
         """vLLM names the layer only when it runs it, first in the memory profiler."""
