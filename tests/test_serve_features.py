@@ -36,6 +36,12 @@ MODELS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def fork_the_engine(monkeypatch):
+    """A spawned process takes 10 s to import vLLM again. The other files' servers spawn."""
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+
+
 @pytest.mark.parametrize("kind", MODELS)
 def test_models_match_transformers(serve, tmp_path, kind):
     model = checkpoint(tmp_path, kind, **MODELS[kind])
@@ -106,8 +112,10 @@ def test_exact_speculation_under_preemption(serve, tmp_path):
 
 
 def test_exact_tensor_parallel(serve, tmp_path):
+    """Workers are spawned, as by default, so each must find the backend for itself."""
     model = checkpoint(tmp_path, "qwen3")
-    server = serve(tmp_path, *ARGUMENTS, "--tensor-parallel-size=2")
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    server = serve(tmp_path, *ARGUMENTS, "--tensor-parallel-size=2", env=env)
     assert_greedy(model, complete(server, prompts(200, 5), 6))
 
 
