@@ -11,6 +11,9 @@ os.environ["NSA_ROCM_TUNING"] = ""  # the shipped configs, whatever this machine
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # must precede the import of Triton
+    import interpreter
+
+    interpreter.speed_up()
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,9 @@ def serve(tmp_path):
     """Starts `vllm serve` and waits for it. Every server stops when the test ends."""
     from nsa_backend._server import Server  # after TRITON_INTERPRET is set
 
+    # A spawned engine takes 10 s to import vLLM again. GPUs need one, and some tests ask for it.
+    usual = {"OMP_NUM_THREADS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn" if HAS_GPU else "fork"}
+
     with ExitStack() as stack:
 
         def start(model, *arguments, settings=None, backend="nsa_rocm", env=None, wait=True):
@@ -75,7 +81,7 @@ def serve(tmp_path):
             if settings is not None:
                 arguments += ["--additional-config", json.dumps({"nsa_rocm": settings})]
             log = tmp_path / f"server-{len(list(tmp_path.glob('*.log')))}.log"
-            server = Server(str(model), arguments, log, {"OMP_NUM_THREADS": "1", **(env or {})})
+            server = Server(str(model), arguments, log, usual | (env or {}))
             stack.callback(server.stop)
             return server.__enter__() if wait else server
 

@@ -36,12 +36,6 @@ MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def fork_the_engine(monkeypatch):
-    """A spawned process takes 10 s to import vLLM again. The other files' servers spawn."""
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
-
-
 @pytest.mark.parametrize("kind", MODELS)
 def test_models_match_transformers(serve, tmp_path, kind):
     model = checkpoint(tmp_path, kind, **MODELS[kind])
