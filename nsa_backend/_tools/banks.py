@@ -21,7 +21,8 @@ _BINARY: dict[str, Callable] = {
     **dict.fromkeys(["urem", "srem"], operator.mod),
 }
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_OPERAND = r"%[\w.-]+|@global_smem|(?<![\w<\[(])-?\d+\b(?! x)|\btrue\b|\bfalse\b"
+_NAME = r"[\w.-]+"  # of an LLVM value or block
+_OPERAND = rf"%{_NAME}|@global_smem|(?<![\w<\[(])-?\d+\b(?! x)|\btrue\b|\bfalse\b"
 _CONSTANT_ADDRESS = re.compile(
     r"(?:getelementptr|inttoptr)[a-z ]*\((?:i8, .*?, )?i32 (-?\d+)( to .*?\))?\)"
 )
@@ -93,10 +94,12 @@ def _operands(definition: str) -> list[str]:
 
 def _lines_in_loops(ir: str) -> Iterator[str]:
     _, *parts = re.split(
-        r"^([\w.-]+):.*$", ir.replace("\ndefine", "\nentry:\n"), flags=re.MULTILINE
+        rf"^({_NAME}):.*$", ir.replace("\ndefine", "\nentry:\n"), flags=re.MULTILINE
     )
     blocks = dict(zip(parts[::2], parts[1::2], strict=True))
-    successors = {name: set(re.findall(r"label %([\w.-]+)", text)) for name, text in blocks.items()}
+    successors = {
+        name: set(re.findall(rf"label %({_NAME})", text)) for name, text in blocks.items()
+    }
 
     def returns_to(name: str) -> bool:
         reached, frontier = set[str](), successors[name]
@@ -113,7 +116,7 @@ class _Values:
     """Integers for each lane of wave 0, in a loop's first step. One that all share counts as 0."""
 
     def __init__(self, ir: str) -> None:
-        self._definitions = dict(re.findall(r"^  (%[\w.-]+) = (.*?)(?:, !.*)?$", ir, re.MULTILINE))
+        self._definitions = dict(re.findall(rf"^  (%{_NAME}) = (.*?)(?:, !.*)?$", ir, re.MULTILINE))
         self._order = {name: index for index, name in enumerate(self._definitions)}
         self._known: dict[str, np.ndarray] = {}
 
@@ -149,7 +152,7 @@ class _Values:
         return self.of(text)
 
     def _first_incoming(self, phi: str) -> str:
-        incoming = re.findall(r"\[ (.*?), %[\w.-]+ \]", phi)
+        incoming = re.findall(rf"\[ (.*?), %{_NAME} \]", phi)
         return min(incoming, key=lambda name: self._order.get(name, -1))
 
     def _evaluate(self, text: str) -> np.ndarray:
@@ -177,6 +180,6 @@ class _Values:
             return self.of(parts[1]) + _bytes(element) * self.of(parts[2])
         if opcode == "phi":
             return self.of(self._first_incoming(text))
-        if "mbcnt" in text or any(np.ptp(self.of(name)) for name in re.findall(r"%[\w.-]+", text)):
+        if "mbcnt" in text or any(np.ptp(self.of(name)) for name in re.findall(rf"%{_NAME}", text)):
             raise _Unknown
         return _LANES * 0
