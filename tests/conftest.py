@@ -8,6 +8,7 @@ import pytest
 import torch
 
 os.environ["NSA_ROCM_TUNING"] = ""  # the shipped configs, whatever this machine has tuned
+SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # what `vllm serve` does by default
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # must precede the import of Triton

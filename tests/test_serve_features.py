@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from conftest import SPAWN
 from models import assert_greedy, checkpoint, complete, make_sparse, prompts
 from nsa_backend import SparseConfig
 
@@ -71,7 +72,7 @@ def test_mixed_windows_with_sparse_decode(serve, tmp_path):
     ("arguments", "env"),
     [
         (SPECULATE, {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}),
-        (["--tensor-parallel-size=2"], {}),
+        (["--tensor-parallel-size=2"], SPAWN),
         (["--pipeline-parallel-size=2"], {}),
     ],
     ids=["speculation", "tensor-parallel", "pipeline-parallel"],
@@ -108,8 +109,7 @@ def test_exact_speculation_under_preemption(serve, tmp_path):
 def test_exact_tensor_parallel(serve, tmp_path):
     """Workers are spawned, as by default, so each must find the backend for itself."""
     model = checkpoint(tmp_path, "qwen3")
-    env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    server = serve(tmp_path, *ARGUMENTS, "--tensor-parallel-size=2", env=env)
+    server = serve(tmp_path, *ARGUMENTS, "--tensor-parallel-size=2", env=SPAWN)
     assert_greedy(model, complete(server, prompts(200, 5), 6))
 
 

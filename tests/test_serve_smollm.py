@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from conftest import SPAWN
 from models import assert_greedy, complete, reference_logprobs
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]
@@ -65,7 +66,7 @@ def test_a_small_budget_selects(serve, model, encode):
 
 
 def test_the_readme_command_answers_a_chat(serve):
-    server = serve(MODEL, env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"})  # as by default
+    server = serve(MODEL, env=SPAWN)
     question = {"role": "user", "content": "What is the capital of France?"}
     body = {"messages": [question], "max_tokens": 12, "temperature": 0.2, "top_p": 0.5, "seed": 0}
     assert "Paris" in server.post("/v1/chat/completions", body)["choices"][0]["message"]["content"]
