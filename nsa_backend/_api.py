@@ -10,8 +10,9 @@ from nsa_kernels.softmax import Logits
 from . import _checks, _dispatch
 from ._cache import FLOAT_DTYPES, PagedKVCache
 from ._checks import check_tensor
-from ._config import SparseConfig, require_count
+from ._config import AnyConfig, NSAConfig, TrainedConfig, require_config, require_count
 from ._step import GENERATING_LEN, Step
+from ._summaries import check_summaries_serve
 
 
 def _on(device: torch.device) -> AbstractContextManager:
@@ -60,7 +61,8 @@ def paged_attention(
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
     alibi_slopes: torch.Tensor | None = None,
-    sparse: SparseConfig | None = None,
+    sparse: AnyConfig | None = None,
+    gates: torch.Tensor | None = None,
     *,
     generating: torch.Tensor | None = None,
     sparse_count: torch.Tensor | None = None,
@@ -80,7 +82,10 @@ def paged_attention(
         softcap: Logits become softcap * tanh(logit / softcap).
         sinks: [heads]: one more logit in each softmax, with a value of zero.
         alibi_slopes: [heads]: a logit loses its slope times the distance to the key.
-        sparse: Select blocks for the requests that are generating. The cache must have summaries.
+        sparse: The kind of config that the cache was allocated with. With a `SparseConfig`, the
+            requests that are generating select blocks. With an `NSAConfig`, every query does.
+        gates: [tokens, heads, 3], with an `NSAConfig`: the factors on the compressed, selected
+            and window branches.
         generating: [requests] bool. By default, requests of at most 8 queries are generating.
         sparse_count: One int64 element, to which the call adds the queries that selected.
         out: Where to put the result.
@@ -100,7 +105,8 @@ def paged_attention(
     logits = _checked_logits(q, scale, softcap, alibi_slopes, sinks)
 
     step = Step(block_table, query_start, seq_lens, 0, window, sparse, generating)
-    _check_options(step, cache, sparse_count)
+    _check_options(step, cache, logits, sparse_count)
+    _check_gates(gates, sparse, q)
     _checks.check_batch_tensors(step, cache)
     if max_query_len is None:
         max_query_len = _checks.check_batch_values(step, cache, tokens)
@@ -115,7 +121,7 @@ def paged_attention(
     generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
     step = replace(step, max_query_len=max_query_len, generating_len=generating_len)
     with _on(device):
-        _dispatch.make_plan(step, q, cache).run(out, q, cache, logits, sparse_count)
+        _dispatch.make_plan(step, q, cache).run(out, q, cache, logits, sparse_count, gates)
     return out
 
 
@@ -136,16 +142,25 @@ def _checked_logits(
     return Logits(scale, softcap, alibi_slopes, sinks)
 
 
-def _check_options(step: Step, cache: PagedKVCache, sparse_count: torch.Tensor | None) -> None:
+def _check_options(
+    step: Step, cache: PagedKVCache, logits: Logits, sparse_count: torch.Tensor | None
+) -> None:
     if step.window is not None:
         require_count("window", step.window, 1)
     if sparse_count is not None:
         check_tensor("sparse_count", sparse_count.view(-1), [1], [torch.int64], cache.device)
     if step.sparse is None:
         return
-    if not isinstance(step.sparse, SparseConfig):
-        raise TypeError(f"sparse must be a SparseConfig, not {type(step.sparse).__name__}")
-    if cache.summaries is None:
-        raise ValueError("selection needs summaries: allocate the cache with sparse=SparseConfig()")
+    require_config("sparse", step.sparse)
+    check_summaries_serve(cache.sparse, step.sparse)
+    if isinstance(step.sparse, TrainedConfig):
+        _checks.check_plain_logits(logits)
     if step.window is not None:
         raise ValueError("a windowed layer is always exact: pass window or sparse, not both")
+
+
+def _check_gates(gates: torch.Tensor | None, sparse: AnyConfig | None, q: torch.Tensor) -> None:
+    if (gates is not None) != isinstance(sparse, NSAConfig):
+        raise ValueError("gates and sparse=NSAConfig(...) come together")
+    if gates is not None:
+        check_tensor("gates", gates, [*q.shape[:2], 3], FLOAT_DTYPES, q.device)

@@ -7,28 +7,16 @@ from typing import Self
 import torch
 
 from nsa_kernels.addressing import Paged, paged
-from nsa_kernels.sketch import Sketches, sketch_bytes, sketches
+from nsa_kernels.sketch import Sketches, sketches
 
-from ._config import BLOCK_SIZE, SparseConfig, require_count
+from ._config import AnyConfig, NSAConfig, require_config, require_count
+from ._summaries import check_sparse_shape, means_dtype, summary_bytes, summary_elements
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 HEAD_DIMS = range(32, 513)
 
 Scale = float | torch.Tensor
-
-
-def summary_elements(head_dim: int, dtype: torch.dtype) -> int:
-    """The room that summaries take, per token and KV head, in elements of the cache's dtype."""
-    unit = max(2, dtype.itemsize)  # an even number of bytes starts each block on a 128-byte line
-    return math.ceil(sketch_bytes(head_dim) / BLOCK_SIZE / unit) * unit // dtype.itemsize
-
-
-def check_sparse_shape(page_size: int, head_dim: int) -> None:
-    if page_size % BLOCK_SIZE:
-        raise ValueError(f"selection needs pages of a multiple of {BLOCK_SIZE}, not {page_size}")
-    if head_dim % 8:
-        raise ValueError(f"selection needs a head size that is a multiple of 8, not {head_dim}")
 
 
 class PagedKVCache:
@@ -41,7 +29,8 @@ class PagedKVCache:
         v_scale: The same for values.
         sparse: The selection that the cache is for. It comes with `summaries`.
         summaries: An int8 view [pages, page_size // 64, kv_heads, at least 18 * head_dim + 4],
-            whose rows are contiguous and aligned to 16 bytes.
+            whose rows are contiguous and aligned to 16 bytes. For NSA there is a row for each
+            `block_size` tokens, which holds a key and a value of 16 bits or of the cache's dtype.
     """
 
     def __init__(
@@ -51,7 +40,7 @@ class PagedKVCache:
         k_scale: Scale = 1.0,
         v_scale: Scale = 1.0,
         *,
-        sparse: SparseConfig | None = None,
+        sparse: AnyConfig | None = None,
         summaries: torch.Tensor | None = None,
     ) -> None:
         if k.ndim != 4 or v.ndim != 4:
@@ -70,7 +59,7 @@ class PagedKVCache:
         k_scale: Scale = 1.0,
         v_scale: Scale = 1.0,
         *,
-        sparse: SparseConfig | None = None,
+        sparse: AnyConfig | None = None,
         summaries: torch.Tensor | None = None,
     ) -> Self:
         """A cache in an x-packed ROCm layout.
@@ -102,7 +91,7 @@ class PagedKVCache:
         head_dim: int,
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | None = None,
-        sparse: SparseConfig | None = None,
+        sparse: AnyConfig | None = None,
         *,
         v_head_dim: int | None = None,
         k_scale: Scale = 1.0,
@@ -111,10 +100,12 @@ class PagedKVCache:
         """A new cache of zeros. With `sparse`, each page holds its own summaries."""
         for name, size in ("pages", pages), ("page_size", page_size), ("kv_heads", kv_heads):
             require_count(name, size, 1)
-        v_head_dim = head_dim if v_head_dim is None else v_head_dim
-        width = head_dim + v_head_dim + (summary_elements(head_dim, dtype) if sparse else 0)
+        if sparse is not None:
+            require_config("sparse", sparse)
+        dims = head_dim, head_dim if v_head_dim is None else v_head_dim
+        width = sum(dims) + (summary_elements(sparse, dims, dtype) if sparse else 0)
         pool = torch.zeros(pages, kv_heads, page_size, width, dtype=dtype, device=device)
-        return cls._over_pool(pool, head_dim, v_head_dim, k_scale, v_scale, sparse)
+        return cls._over_pool(pool, *dims, k_scale, v_scale, sparse)
 
     @classmethod
     def _over_pool(
@@ -124,7 +115,7 @@ class PagedKVCache:
         v_head_dim: int,
         k_scale: Scale = 1.0,
         v_scale: Scale = 1.0,
-        sparse: SparseConfig | None = None,
+        sparse: AnyConfig | None = None,
     ) -> Self:
         """A cache over [pages, kv_heads, page_size, width], where a token's row is its K then V.
 
@@ -133,12 +124,14 @@ class PagedKVCache:
         """
         page_size, width, summaries = pool.shape[2], head_dim + v_head_dim, None
         if pool.shape[3] > width:
-            check_sparse_shape(page_size, head_dim)
             runs = pool.view(*pool.shape[:2], -1)
             pool = runs[..., : page_size * width].unflatten(2, (page_size, width))
             if sparse is not None:
+                check_sparse_shape(sparse, page_size, (head_dim, v_head_dim))
                 tails = runs[..., page_size * width :].view(torch.int8)
-                summaries = tails.unflatten(2, (page_size // BLOCK_SIZE, -1)).transpose(1, 2)
+                summaries = tails.unflatten(2, (page_size // sparse._rule.block, -1)).transpose(
+                    1, 2
+                )
         k, v = pool.transpose(1, 2).split([head_dim, v_head_dim], dim=-1)
         return cls(k, v, k_scale, v_scale, sparse=sparse, summaries=summaries)
 
@@ -148,7 +141,7 @@ class PagedKVCache:
         values: torch.Tensor,
         k_scale: Scale,
         v_scale: Scale,
-        sparse: SparseConfig | None,
+        sparse: AnyConfig | None,
         summaries: torch.Tensor | None,
     ) -> None:
         """Take views [pages, token runs, token pack, kv_heads, dim runs, dim pack]."""
@@ -173,19 +166,24 @@ class PagedKVCache:
         self.sparse, self.summaries = sparse, summaries
         if (sparse is None) != (summaries is None):
             raise ValueError("sparse and summaries come together; PagedKVCache.allocate makes both")
-        if summaries is not None:
-            self._check_summaries(summaries)
+        if sparse is not None and summaries is not None:
+            self._check_summaries(sparse, summaries)
 
-    def _check_summaries(self, view: torch.Tensor) -> None:
-        check_sparse_shape(self.page_size, self.head_dim)
-        shape = (self.pages, self.page_size // BLOCK_SIZE, self.kv_heads)
-        size = sketch_bytes(self.head_dim)
+    def _check_summaries(self, config: AnyConfig, view: torch.Tensor) -> None:
+        require_config("sparse", config)
+        check_sparse_shape(config, self.page_size, self._dims)
+        shape = (self.pages, self.page_size // config._rule.block, self.kv_heads)
+        size = summary_bytes(config, self._dims, self.dtype)
         if view.ndim != 4 or view.shape[:3] != shape or view.shape[3] < size:
             raise ValueError(f"summaries must be {[*shape, size]} or wider, not {list(view.shape)}")
         if (view.dtype, view.device) != (torch.int8, self.device):
             raise ValueError(f"summaries must be torch.int8 on {self.device}")
         if view.stride(3) != 1 or any(n % 16 for n in (view.data_ptr(), *view.stride()[:3])):
             raise ValueError("each row of summaries must be contiguous and aligned to 16 bytes")
+
+    @property
+    def _dims(self) -> tuple[int, int]:
+        return self.head_dim, self.v_head_dim
 
     @cached_property
     def _paged(self) -> tuple[Paged, Paged]:
@@ -195,6 +193,21 @@ class PagedKVCache:
     def _sketches(self) -> Sketches:
         assert self.summaries is not None
         return sketches(self.summaries)
+
+    @cached_property
+    def _means(self) -> torch.Tensor:
+        """A trained rule's summaries: [pages, blocks of a page, kv_heads, elements]."""
+        assert self.sparse is not None and self.summaries is not None
+        size = summary_bytes(self.sparse, self._dims, self.dtype)
+        return self.summaries[..., :size].view(means_dtype(self.dtype))
+
+    @cached_property
+    def _compressed(self) -> tuple[Paged, Paged]:
+        """The means, as a cache with a token for each block. InfLLM-V2 has no use for values."""
+        keys = values = self._means[..., : self.head_dim]
+        if isinstance(self.sparse, NSAConfig):
+            values = self._means[..., self.head_dim :]
+        return paged(_plain_runs(keys), self._k_scale), paged(_plain_runs(values), self._v_scale)
 
 
 def _plain_runs(view: torch.Tensor) -> torch.Tensor:

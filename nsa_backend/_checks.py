@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from nsa_kernels.gpus import gpu_of
+from nsa_kernels.softmax import Logits
 
 from ._cache import FLOAT_DTYPES, FP8_DTYPES, PagedKVCache
 from ._step import Step, runs_kernels
@@ -42,6 +43,12 @@ def check_tensor(
 def check_positive(name: str, value: float) -> None:
     if not 0 < value < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {value}")
+
+
+def check_plain_logits(logits: Logits) -> None:
+    for name in "softcap", "alibi_slopes", "sinks":
+        if getattr(logits, name) is not None:
+            raise ValueError(f"NSA and InfLLM-V2 are not defined with {name}")
 
 
 def token_dtypes(cache: PagedKVCache) -> Sequence[torch.dtype]:

@@ -1,16 +1,12 @@
-"""Settings: of block selection, and of a server."""
+"""The three ways to select blocks: for dense checkpoints, and for two kinds of trained ones."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import dataclass
+from functools import cached_property
+
+from nsa_kernels.lists import Rule
 
 BLOCK_SIZE = 64
-"""Tokens in a block, the unit of selection."""
-
-SETTINGS_KEY = "nsa_rocm"
-SETTINGS_VARIABLE = "NSA_ROCM"
-_MODES = ("auto", "decode", "off")
+"""Tokens in a block, the unit of selection. NSA may have smaller ones."""
 
 
 def require_count(name: str, value: object, least: int) -> None:
@@ -41,7 +37,7 @@ class SparseConfig:
             require_count(name, getattr(self, name), least)
         if self.budget % BLOCK_SIZE:
             raise ValueError(f"budget must be a multiple of {BLOCK_SIZE}, not {self.budget}")
-        forced = (self._sink_blocks + -(-(self.local - 1) // BLOCK_SIZE) + 1) * BLOCK_SIZE
+        forced = (self._rule.sink_blocks + -(-(self.local - 1) // BLOCK_SIZE) + 1) * BLOCK_SIZE
         if self.budget < forced:
             raise ValueError(
                 f"budget {self.budget} cannot hold sink {self.sink} and local {self.local}, whose "
@@ -50,83 +46,84 @@ class SparseConfig:
         if self.prefill:
             raise NotImplementedError("selection in prefill (prefill=True) is not supported yet")
 
-    @property
-    def _sink_blocks(self) -> int:
-        return -(-self.sink // BLOCK_SIZE)
-
-    @property
-    def _selects_from(self) -> int:
-        """The shortest context at which selection runs."""
-        return max(self.exact_below, self.budget + 1)
-
-
-_SELECTION_KEYS = tuple(field.name for field in fields(SparseConfig) if field.name != "prefill")
-_KEYS = ("sparse", *_SELECTION_KEYS, "exact_layers")
+    @cached_property
+    def _rule(self) -> Rule:
+        count, sink_blocks = self.budget // BLOCK_SIZE, -(-self.sink // BLOCK_SIZE)
+        selects_from = max(self.exact_below, self.budget + 1)
+        return Rule(BLOCK_SIZE, count, sink_blocks, self.local, selects_from)
 
 
 @dataclass(frozen=True)
-class ServerConfig:
-    """What a server runs: the JSON object that its operator gave, checked."""
+class NSAConfig:
+    """Native Sparse Attention, as flash-linear-attention trains it.
 
-    mode: str = "auto"
-    selection: SparseConfig | None = None
-    exact_layers: int = 2
+    Attributes:
+        block_size: The tokens that one compressed key stands for, and that are selected together.
+        block_count: The blocks that a query selects, the forced ones included.
+        window: The keys of the window branch, the query's own included. With 0 there is no branch.
+        force_current_only: Whether only the query's own block is forced, as in older checkpoints.
+            Otherwise so are the first block and the one before its own.
+    """
 
-    @classmethod
-    def load(cls, from_flag: object, from_variable: str | None) -> Self:
-        """Read the settings from the engine's flag or from the variable. Both must agree."""
-        settings = from_flag
-        if from_variable and from_variable.strip():
-            try:
-                settings = json.loads(from_variable)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{SETTINGS_VARIABLE} is not valid JSON: {error}") from None
-            if from_flag is not None and from_flag != settings:
-                raise ValueError(
-                    f"nsa_rocm settings are given twice and differ: {from_flag} on the command "
-                    f"line and {settings} in {SETTINGS_VARIABLE}. Remove one."
-                )
-        try:
-            return cls._parse({} if settings is None else settings)
-        except ValueError as error:
-            raise ValueError(f"bad nsa_rocm settings: {error}") from None
+    block_size: int = 64
+    block_count: int = 16
+    window: int = 512
+    force_current_only: bool = False
 
-    @classmethod
-    def _parse(cls, settings: object) -> Self:
-        if not isinstance(settings, Mapping):
-            raise ValueError(f'expected an object such as {{"sparse": "decode"}}, not {settings!r}')
-        if unknown := [key for key in settings if key not in _KEYS]:
-            raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(_KEYS)}")
-        mode = settings.get("sparse", cls.mode)
-        if mode not in _MODES:
-            problem = "is not supported yet" if mode == "all" else "is not a mode"
-            raise ValueError(f'"sparse": {mode!r} {problem}; the modes are {", ".join(_MODES)}')
-        exact_layers = settings.get("exact_layers", cls.exact_layers)
-        require_count("exact_layers", exact_layers, 0)
-        selection = SparseConfig(
-            **{key: settings[key] for key in settings.keys() & _SELECTION_KEYS}
-        )
-        return cls(mode, selection if mode == "decode" else None, exact_layers)
+    def __post_init__(self) -> None:
+        if type(self.block_size) is not int or self.block_size not in (16, 32, 64):
+            raise ValueError(f"block_size must be 16, 32 or 64, not {self.block_size!r}")
+        if type(self.block_count) is not int or not 4 <= self.block_count <= 128:
+            raise ValueError(f"block_count must be from 4 to 128, not {self.block_count!r}")
+        require_count("window", self.window, 0)
+        if not isinstance(self.force_current_only, bool):
+            raise ValueError(f"force_current_only must be a bool, not {self.force_current_only!r}")
 
-    def check_checkpoint(self, checkpoint: object) -> None:
-        """Refuse a checkpoint, given by its transformers config, that would not run as trained."""
-        if getattr(checkpoint, "model_type", None) == "nsa":
-            raise ValueError("nsa_rocm does not support NSA checkpoints yet")
-        if getattr(checkpoint, "sparse_config", None) and self.mode != "off":
-            raise ValueError(
-                "nsa_rocm does not support InfLLM-V2 (this checkpoint's sparse_config) yet. "
-                'Set "sparse": "off" to run it dense.'
-            )
+    @cached_property
+    def _rule(self) -> Rule:
+        block, count, more = self.block_size, self.block_count, int(not self.force_current_only)
+        return Rule(block, count, more, 1 + more * block, count * block + 1)
 
-    def selection_for(self, layer: int, window: int | None) -> SparseConfig | None:
-        """How that layer selects, or None if it is exact."""
-        return self.selection if layer >= self.exact_layers and window is None else None
 
-    def describe(self) -> str:
-        if (selection := self.selection) is None:
-            return "exact attention"
-        return (
-            f"sparse decode (approximate) at contexts of {selection._selects_from} tokens or more: "
-            f"budget {selection.budget}, sink {selection.sink}, local {selection.local}; prompts, "
-            f"windowed layers and the first {self.exact_layers} layers are exact"
+@dataclass(frozen=True)
+class InfLLMConfig:
+    """InfLLM-V2 with blocks of 64, scored by windows of 32 keys at a stride of 16.
+
+    The names are those of a MiniCPM checkpoint's `sparse_config`.
+
+    Attributes:
+        topk: The blocks that a query selects, less `window_size // 64`.
+        init_blocks: The first blocks, which are forced.
+        window_size: So are the query's own block, and this many tokens before it.
+        dense_len: A query with a shorter context than this attends to all of it.
+    """
+
+    topk: int = 64
+    init_blocks: int = 1
+    window_size: int = 2048
+    dense_len: int = 8192
+
+    def __post_init__(self) -> None:
+        require_count("init_blocks", self.init_blocks, 0)
+        require_count("topk", self.topk, self.init_blocks + 1)
+        require_count("window_size", self.window_size, BLOCK_SIZE)
+        require_count("dense_len", self.dense_len, -1)
+        if self.window_size % BLOCK_SIZE:
+            raise ValueError(f"window_size must be a multiple of 64, not {self.window_size}")
+
+    @cached_property
+    def _rule(self) -> Rule:
+        count = self.topk + self.window_size // BLOCK_SIZE
+        selects_from = max(self.dense_len, count * BLOCK_SIZE + 1)
+        return Rule(BLOCK_SIZE, count, self.init_blocks, self.window_size + 1, selects_from)
+
+
+TrainedConfig = NSAConfig | InfLLMConfig
+AnyConfig = SparseConfig | TrainedConfig
+
+
+def require_config(name: str, value: object) -> None:
+    if not isinstance(value, AnyConfig):
+        raise TypeError(
+            f"{name} must be a SparseConfig or an NSAConfig, not {type(value).__name__}"
         )

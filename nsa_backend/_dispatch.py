@@ -6,17 +6,22 @@ from nsa_kernels import sketch, write
 from nsa_kernels.gpus import gpu_of
 from nsa_kernels.tiles import Need, Tile
 
-from . import _torch_path
+from . import _torch_cache
 from ._cache import PagedKVCache
+from ._config import TrainedConfig
 from ._kernel_path import KernelPlan, shape_of
 from ._step import Step, runs_kernels
+from ._torch_path import TorchPlan
+from ._torch_trained import TorchTrainedPlan
 from ._tuning import tile_for
 
-Plan = KernelPlan | _torch_path.TorchPlan
+Plan = KernelPlan | TorchPlan | TorchTrainedPlan
 
 
 def make_plan(step: Step, q: torch.Tensor, cache: PagedKVCache) -> Plan:
-    return KernelPlan(step, q, cache) if runs_kernels(q.device) else _torch_path.TorchPlan(step)
+    if isinstance(step.sparse, TrainedConfig):
+        return TorchTrainedPlan(step, step.sparse)
+    return KernelPlan(step, q, cache) if runs_kernels(q.device) else TorchPlan(step)
 
 
 def _tile(role: str, cache: PagedKVCache) -> Tile:
@@ -27,7 +32,7 @@ def summarise(cache: PagedKVCache, slots: torch.Tensor) -> None:
     if runs_kernels(cache.device):
         sketch.summarise(cache._sketches, cache._paged[0], slots, _tile("summarise", cache))
     else:
-        _torch_path.summarise(cache, slots)
+        _torch_cache.summarise(cache, slots)
 
 
 def store(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
@@ -35,6 +40,6 @@ def store(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Te
     if runs_kernels(cache.device):
         write.write(*cache._paged, k, v, slots, _tile("write", cache))
     else:
-        _torch_path.write(cache, k[: len(slots)], v[: len(slots)], slots)
+        _torch_cache.write(cache, k[: len(slots)], v[: len(slots)], slots)
     if cache.summaries is not None:
         summarise(cache, slots)

@@ -91,7 +91,7 @@ def _cut(gpu: Gpu, step: Step, group: int, kv_heads: int, stage: tl.constexpr, t
         keys=tile.keys,
         reach=min((step.window or UNBOUNDED) + tile.rows // group, UNBOUNDED),
         budget=step.sparse.budget if step.sparse else 0,
-        selects_from=step.sparse._selects_from if step.sparse else 0,
+        selects_from=step.sparse._rule.selects_from if step.sparse else 0,
         target=_target(gpu, tile, kv_heads),
     )
 
@@ -164,6 +164,7 @@ class KernelPlan:
         cache: PagedKVCache,
         logits: Logits,
         sparse_count: torch.Tensor | None = None,
+        gates: torch.Tensor | None = None,
     ) -> None:
         context = self._context(cache)
         if self._decode is not None:
@@ -187,7 +188,7 @@ class KernelPlan:
         shape = (self._selecting, cache.kv_heads, count)
         lists = (q.new_empty(shape, dtype=torch.int32) for _ in range(2))
         selection = Selection(
-            *lists, *map(tl.constexpr, (count, sparse._sink_blocks, sparse.local))
+            *lists, *map(tl.constexpr, (count, sparse._rule.sink_blocks, sparse.local))
         )
 
         max_blocks = table.shape[1] * cache.page_size // BLOCK_SIZE

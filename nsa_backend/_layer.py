@@ -12,7 +12,7 @@ from nsa_kernels.softmax import Logits
 
 from . import _dispatch, _kernel_path
 from ._cache import PagedKVCache
-from ._config import SparseConfig
+from ._config import AnyConfig
 from ._step import Step
 
 
@@ -30,12 +30,17 @@ class Layer:
     logits: Logits
     window: int | None = None
     spans_in_window: bool = False
-    sparse: SparseConfig | None = None
+    sparse: AnyConfig | None = None
     sparse_count: torch.Tensor | None = None  # queries that have selected in this layer
     _warm_for: object = field(default=None, init=False)
 
     def attend(
-        self, out: torch.Tensor, q: torch.Tensor, cache: PagedKVCache, shared: SharedStep
+        self,
+        out: torch.Tensor,
+        q: torch.Tensor,
+        cache: PagedKVCache,
+        shared: SharedStep,
+        gates: torch.Tensor | None = None,
     ) -> None:
         """The first layer of a kind plans for the others.
 
@@ -48,8 +53,8 @@ class Layer:
         if plan is None or planner is self:
             plan = _dispatch.make_plan(self._own(shared.step), q, cache)
             shared.plans[kind] = self, plan
-        self._warm_up(out, q, cache, shared.step)
-        plan.run(out, q, cache, self.logits, self.sparse_count)
+        self._warm_up(out, q, cache, shared.step, gates)
+        plan.run(out, q, cache, self.logits, self.sparse_count, gates)
 
     def attend_uncached(
         self, out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step
@@ -65,7 +70,14 @@ class Layer:
             step, window=self.window, spans_in_window=self.spans_in_window, sparse=self.sparse
         )
 
-    def _warm_up(self, out: torch.Tensor, q: torch.Tensor, cache: PagedKVCache, step: Step) -> None:
+    def _warm_up(
+        self,
+        out: torch.Tensor,
+        q: torch.Tensor,
+        cache: PagedKVCache,
+        step: Step,
+        gates: torch.Tensor | None,
+    ) -> None:
         """Compile all that a step can launch on this cache, by running empty steps."""
         identity = "uncached" if step.block_table is None else weakref.ref(cache)
         if identity == self._warm_for or not q.is_cuda or torch.cuda.is_current_stream_capturing():
@@ -78,7 +90,7 @@ class Layer:
             if step.generating is not None:
                 empty = replace(empty, generating=zeros.bool())
             plan = _dispatch.make_plan(self._own(empty), q, cache)
-            plan.run(out, q, cache, self.logits, self.sparse_count)
+            plan.run(out, q, cache, self.logits, self.sparse_count, gates)
 
     def reserve_scratch(
         self,

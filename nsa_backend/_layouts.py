@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from ._api import refresh_summaries
-from ._cache import PagedKVCache, summary_elements
-from ._config import BLOCK_SIZE
+from ._cache import PagedKVCache
+from ._summaries import summary_bytes
 
 # One tensor for all layers. The letters are its axes: layer, page (block), head, token, K then V.
 _POOLS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
 _SPLIT = ("NHD", "HND", "packed", "packed-transposed-v")
 _ELEMENTS_PER_COPY = 1 << 24
+_LINE = 128  # bytes
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -77,8 +78,8 @@ def _allocate_like(source: PagedKVCache, layout: str) -> PagedKVCache:
     for name, scale in ("k_scale", source._k_scale), ("v_scale", source._v_scale):
         options[name] = 1.0 if scale is None else scale
     if source.sparse is not None:
-        size = BLOCK_SIZE * summary_elements(source.head_dim, torch.int8)
-        shape = (pages, tokens // BLOCK_SIZE, heads, size)
+        size = -(-summary_bytes(source.sparse, dims, source.dtype) // _LINE) * _LINE
+        shape = (pages, tokens // source.sparse._rule.block, heads, size)
         options |= {
             "sparse": source.sparse,
             "summaries": source.k.new_zeros(shape, dtype=torch.int8),
@@ -118,9 +119,7 @@ def convert_cache(source: PagedKVCache, target: PagedKVCache | str) -> PagedKVCa
         step = max(1, _ELEMENTS_PER_COPY // old[0].numel())
         for pages, into in zip(old.view(bits).split(step), new.view(bits).split(step), strict=True):
             into.copy_(pages.reshape(into.shape))
-    if target.summaries is not None:
-        slots = target.pages * target.page_size
-        refresh_summaries(
-            target, torch.arange(BLOCK_SIZE - 1, slots, BLOCK_SIZE, device=target.device)
-        )
+    if target.sparse is not None:
+        slots, block = target.pages * target.page_size, target.sparse._rule.block
+        refresh_summaries(target, torch.arange(block - 1, slots, block, device=target.device))
     return target

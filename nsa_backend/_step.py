@@ -8,7 +8,7 @@ import triton
 
 from nsa_kernels import gpus
 
-from ._config import SparseConfig
+from ._config import AnyConfig
 
 GENERATING_LEN = 8
 """Unless the caller says otherwise, a request of at most this many queries is generating."""
@@ -23,7 +23,7 @@ class Step:
     seq_lens: torch.Tensor  # [requests]
     max_query_len: int  # an upper bound
     window: int | None = None
-    sparse: SparseConfig | None = None
+    sparse: AnyConfig | None = None
     generating: torch.Tensor | None = None  # [requests] bool; None for all
     generating_len: int = GENERATING_LEN  # a request with more queries is never generating
     causal: bool | torch.Tensor = True  # for all requests, or [requests] bool

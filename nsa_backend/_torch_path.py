@@ -1,5 +1,7 @@
 """The PyTorch path, for CPU tensors: what the kernels compute, one request at a time."""
 
+from collections.abc import Iterator
+
 import torch
 
 from nsa_kernels.softmax import Logits
@@ -8,46 +10,15 @@ from . import _torch_sketch
 from ._cache import PagedKVCache
 from ._config import BLOCK_SIZE
 from ._step import Step
+from ._torch_cache import read_slots, scaled
+from ._torch_choice import best_blocks, block_scores, candidates
 
 _SCORES_AT_ONCE = 1 << 24
 
 
-def _index(runs: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    pack = runs.shape[2]
-    page_size = runs.shape[1] * pack
-    return slots // page_size, slots % page_size // pack, slots % pack
-
-
-def read_slots(runs: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    """What is stored in `slots` [...], as [..., kv_heads, dim]."""
-    return runs[_index(runs, slots)].flatten(-2)
-
-
-def _scaled(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
-    return x.float() if scale is None else x.float() * scale
-
-
-def write(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
-    live = slots >= 0
-    for runs, scale, new in (cache._keys, cache._k_scale, k), (cache._values, cache._v_scale, v):
-        new = new[live] if scale is None else new[live].float() / scale
-        if cache.dtype.itemsize == 1:
-            limit = torch.finfo(cache.dtype).max
-            new = new.float().clamp(-limit, limit)
-        runs[_index(runs, slots[live])] = new.to(cache.dtype).unflatten(-1, runs.shape[-2:])
-
-
-def summarise(cache: PagedKVCache, slots: torch.Tensor) -> None:
-    assert cache.summaries is not None
-    ends = slots[(slots >= 0) & (slots % BLOCK_SIZE == BLOCK_SIZE - 1)]
-    if len(ends):
-        keys = read_slots(cache._keys, ends[:, None] + torch.arange(1 - BLOCK_SIZE, 1))
-        sketches = _torch_sketch.sketch(keys.float().transpose(1, 2))
-        page, block = ends // cache.page_size, ends % cache.page_size // BLOCK_SIZE
-        cache.summaries[page, block, :, : sketches.shape[-1]] = sketches
-
-
 class TorchPlan:
+    """Exact attention, and selection for dense checkpoints."""
+
     def __init__(self, step: Step) -> None:
         self._step = step
 
@@ -58,19 +29,12 @@ class TorchPlan:
         cache: PagedKVCache,
         logits: Logits,
         sparse_count: torch.Tensor | None = None,
+        gates: torch.Tensor | None = None,
     ) -> None:
-        step = self._step
         out.zero_()
-        for index in range(len(step.seq_lens)):
-            request = _Request(step, index, cache, logits)
-            if request.length == 0:
-                continue
+        for request in requests_of(self._step, cache, logits):
             exact_end = request.tokens.stop - request.selecting
-            at_once = (
-                1 if step.batch_invariant else _SCORES_AT_ONCE // (q.shape[1] * request.length)
-            )
-            for begin in range(request.tokens.start, exact_end, at_once := max(at_once, 1)):
-                tokens = torch.arange(begin, min(begin + at_once, exact_end))
+            for tokens in request.pieces(exact_end, q.shape[1]):
                 out[tokens] = request.attend_exactly(q[tokens], tokens).to(out.dtype)
             for token in range(exact_end, request.tokens.stop):
                 out[token] = request.attend_sparsely(q[token], token + request.to_position)
@@ -78,7 +42,12 @@ class TorchPlan:
                 sparse_count += request.selecting
 
 
-class _Request:
+def requests_of(step: Step, cache: PagedKVCache, logits: Logits) -> list["Request"]:
+    requests = (Request(step, index, cache, logits) for index in range(len(step.seq_lens)))
+    return [request for request in requests if request.length]
+
+
+class Request:
     """One request's view of a layer. Logits are [kv_heads, group, queries, keys]."""
 
     def __init__(self, step: Step, index: int, cache: PagedKVCache, logits: Logits) -> None:
@@ -92,8 +61,14 @@ class _Request:
         self.selecting = 0  # of its last queries
         generating = step.generating is None or step.generating[index]
         if step.sparse and generating and len(self.tokens) <= step.generating_len:
-            long_enough = max(self.length - step.sparse._selects_from + 1, 0)
+            long_enough = max(self.length - step.sparse._rule.selects_from + 1, 0)
             self.selecting = min(long_enough, len(self.tokens))
+
+    def pieces(self, end: int, heads: int) -> Iterator[torch.Tensor]:
+        """Its tokens up to `end`, few enough at a time that their logits fit in memory."""
+        size = 1 if self._step.batch_invariant else max(_SCORES_AT_ONCE // (heads * self.length), 1)
+        for begin in range(self.tokens.start, end, size):
+            yield torch.arange(begin, min(begin + size, end))
 
     def _visible_keys(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The first and the last key of each token."""
@@ -115,6 +90,17 @@ class _Request:
         k, v = (part.transpose(0, 1) for part in self._read(keys))
         return self._attend(q, k, v, (tokens + self.to_position)[:, None] - keys, seen)
 
+    def attend_within(
+        self, q: torch.Tensor, position: torch.Tensor, kept: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Causal attention over the keys `kept` [kv_heads, n, keys], and its log-sum-exp."""
+        keys = torch.arange(kept.shape[2])
+        k, v = (part.transpose(0, 1) for part in self._read(keys))
+        logits = self.logits(q, k, position[:, None] - keys)
+        logits.masked_fill_(~(kept & (keys <= position[:, None]))[:, None], -torch.inf)
+        weights, log_mass = softmax(logits)
+        return weighted(weights, v), log_mass.flatten(0, 1).T
+
     def attend_sparsely(self, q: torch.Tensor, position: int) -> torch.Tensor:
         """Attention for one query [heads, dim] over the blocks that it selects."""
         keys = self.select(q, position)[:, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
@@ -127,20 +113,26 @@ class _Request:
         """The blocks [kv_heads, count] of one query [heads, dim]."""
         cache, config = self._cache, self._step.sparse
         assert config is not None and cache.summaries is not None
-        competing = _torch_sketch.candidates(position, config)
-        starts = torch.arange(competing.start, competing.stop) * BLOCK_SIZE
-        page, block = self._pages[starts // cache.page_size], starts % cache.page_size // BLOCK_SIZE
+        competing = candidates(position, config._rule)
+        blocks = torch.arange(competing.start, competing.stop)
         grouped = q.float().unflatten(0, (cache.kv_heads, -1))
-        products = _torch_sketch.largest_products(grouped, cache.summaries[page, block])
-        distance = position - (starts + BLOCK_SIZE - 1)
-        logits = self._to_logits(_scaled(products, cache._k_scale)[:, :, None], distance)
-        return _torch_sketch.choose(logits[:, :, 0], position, config)
+        products = _torch_sketch.largest_products(grouped, cache.summaries[self.places(blocks)])
+        distance = position - (blocks * BLOCK_SIZE + BLOCK_SIZE - 1)
+        logits = self._to_logits(scaled(products, cache._k_scale)[:, :, None], distance)
+        scores = block_scores(logits[:, :, 0], position, config._rule)
+        return best_blocks(scores, config._rule.count)
+
+    def places(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where the summaries of those blocks are: the page, and the block within it."""
+        assert self._cache.summaries is not None
+        per_page = self._cache.summaries.shape[1]
+        return self._pages[blocks // per_page], blocks % per_page
 
     def _read(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         cache, size = self._cache, self._cache.page_size
         slots = self._pages[positions // size].long() * size + positions % size
         keys, values = read_slots(cache._keys, slots), read_slots(cache._values, slots)
-        return _scaled(keys, cache._k_scale), _scaled(values, cache._v_scale)
+        return scaled(keys, cache._k_scale), scaled(values, cache._v_scale)
 
     def _per_head(self, values: torch.Tensor) -> torch.Tensor:
         return values.float().view(self._cache.kv_heads, -1, 1, 1)
@@ -155,6 +147,11 @@ class _Request:
             logits = logits - self._per_head(options.alibi_slopes) * distance
         return logits
 
+    def logits(self, q: torch.Tensor, k: torch.Tensor, distance: torch.Tensor) -> torch.Tensor:
+        """Takes q [n, heads, dim] and k [kv_heads, keys, dim]."""
+        grouped = q.float().unflatten(1, (self._cache.kv_heads, -1))
+        return self._to_logits(torch.einsum("nhgd,hkd->hgnk", grouped, k), distance)
+
     def _attend(
         self,
         q: torch.Tensor,
@@ -163,13 +160,21 @@ class _Request:
         distance: torch.Tensor,
         seen: torch.Tensor | None,
     ) -> torch.Tensor:
-        """Takes q [n, heads, dim], and k and v [kv_heads, keys, dim]."""
-        grouped = q.float().unflatten(1, (self._cache.kv_heads, -1))
-        logits = self._to_logits(torch.einsum("nhgd,hkd->hgnk", grouped, k), distance)
+        logits = self.logits(q, k, distance)
         if seen is not None:
             logits = logits.masked_fill_(~seen, -torch.inf)
         if self._logits.sinks is not None:
             sinks = self._per_head(self._logits.sinks).expand(*logits.shape[:3], 1)
             logits = torch.cat([logits, sinks], dim=-1)
-        weights = logits.softmax(-1)[..., : k.shape[1]]
-        return torch.einsum("hgnk,hkd->nhgd", weights, v).flatten(1, 2)
+        return weighted(logits.softmax(-1)[..., : k.shape[1]], v)
+
+
+def softmax(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weights, which are zero in a row that sees no key, and the log-sum-exp."""
+    log_mass = logits.logsumexp(-1)
+    return (logits - log_mass.clamp(min=torch.finfo().min)[..., None]).exp(), log_mass
+
+
+def weighted(weights: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """From weights laid out like logits, and v [kv_heads, keys, dim], to [n, heads, dim]."""
+    return torch.einsum("hgnk,hkd->nhgd", weights, v).flatten(1, 2)

@@ -1,10 +1,8 @@
-"""Block summaries and selection in PyTorch. `nsa_kernels.sketch` describes the format."""
+"""Sketches of blocks in PyTorch. `nsa_kernels.sketch` describes the format."""
 
 import torch
 
 from nsa_kernels.sketch import CODE_ROWS, sketch_bytes
-
-from ._config import BLOCK_SIZE, SparseConfig
 
 _ROWS: int = CODE_ROWS.value
 _HALF_MAX = torch.finfo(torch.float16).max
@@ -59,22 +57,3 @@ def largest_products(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
     spread = torch.einsum("hgd,bhtd->hgbt", (rotated / unit + 0.5).floor(), level).amax(-1) * unit
     centre = torch.einsum("hgd,bhd->hgb", _to_half(q).float(), mean.view(torch.float16).float())
     return centre + spread * step.view(torch.float32).permute(1, 2, 0)
-
-
-def candidates(position: int, config: SparseConfig) -> range:
-    """The blocks that compete for the query at `position`. Those around them are always kept."""
-    return range(config._sink_blocks, (position + 1 - config.local) // BLOCK_SIZE)
-
-
-def block_scores(logits: torch.Tensor, position: int, config: SparseConfig) -> torch.Tensor:
-    """From the candidates' logits [kv_heads, group, blocks], all blocks' scores. Forced is inf."""
-    competing = candidates(position, config)
-    scores = logits.new_full((logits.shape[0], position // BLOCK_SIZE + 1), torch.inf)
-    scores[:, competing.start : competing.stop] = logits.softmax(-1).sum(1).nan_to_num()
-    return scores
-
-
-def choose(logits: torch.Tensor, position: int, config: SparseConfig) -> torch.Tensor:
-    """From the candidates' logits, the block lists [kv_heads, count]."""
-    ranked = block_scores(logits, position, config).argsort(dim=-1, descending=True, stable=True)
-    return ranked[:, : config.budget // BLOCK_SIZE].sort().values

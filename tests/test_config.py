@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from nsa_backend import SparseConfig
-from nsa_backend._config import ServerConfig
+from nsa_backend._settings import ServerConfig
 
 
 @pytest.mark.parametrize("settings", [None, {}, {"sparse": "auto"}, {"sparse": "off", "sink": 0}])

@@ -7,7 +7,7 @@ import oracle
 from batches import Batch
 from nsa_backend import SparseConfig, _dispatch, _kernel_path, refresh_summaries, write_kv
 from nsa_backend._step import Step
-from nsa_backend._torch_path import _Request
+from nsa_backend._torch_path import Request
 from nsa_kernels import topk
 from nsa_kernels.softmax import Logits
 
@@ -43,7 +43,7 @@ def selected_blocks(batch, softcap=None, alibi_slopes=None):
         return plan.select(batch.q, batch.cache, logits).blocks[: len(selecting(batch))]
     return torch.stack(
         [
-            _Request(step, request, batch.cache, logits).select(
+            Request(step, request, batch.cache, logits).select(
                 query_at(batch, request, position), position
             )
             for request, position in selecting(batch)

@@ -22,7 +22,7 @@ from vllm.v1.kv_cache_interface import (
 from batches import Batch
 from conftest import TORCH
 from nsa_backend import PagedKVCache, SparseConfig
-from nsa_backend._config import ServerConfig
+from nsa_backend._settings import ServerConfig
 from nsa_vllm import _compat, _metadata, _plugin, _settings
 from nsa_vllm._backend import NSARocmBackend
 from nsa_vllm._support import check_server

@@ -7,8 +7,9 @@ import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
-from nsa_backend._cache import FLOAT_DTYPES, HEAD_DIMS, summary_elements
+from nsa_backend._cache import FLOAT_DTYPES, HEAD_DIMS
 from nsa_backend._config import BLOCK_SIZE
+from nsa_backend._summaries import summary_elements
 
 from ._impl import NSARocmImpl
 from ._metadata import NSARocmMetadataBuilder
@@ -50,9 +51,10 @@ class NSARocmBackend(AttentionBackend):
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         """Summaries live in the page, so vLLM counts them and copies them with it."""
-        if not _has_summaries():
+        if (selection := server_config().selection) is None:
             return spec
-        elements = spec.head_size + spec.head_size_v + summary_elements(spec.head_size, spec.dtype)
+        dims = spec.head_size, spec.head_size_v
+        elements = sum(dims) + summary_elements(selection, dims, spec.dtype)
         return replace(spec, state_content_bytes=elements * spec.dtype.itemsize)
 
     @classmethod

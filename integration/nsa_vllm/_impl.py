@@ -11,11 +11,11 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
 from nsa_backend import PagedKVCache, _dispatch, _tuning
-from nsa_backend._cache import check_sparse_shape
 from nsa_backend._checks import check_runnable
 from nsa_backend._config import BLOCK_SIZE
 from nsa_backend._layer import Layer
 from nsa_backend._step import describe_path, runs_kernels
+from nsa_backend._summaries import check_sparse_shape
 from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
 
@@ -70,7 +70,7 @@ class NSARocmImpl(AttentionImpl):
         global_decoder = attn_type == AttentionType.DECODER and sliding_window is None
         self._summaries_for = self._config.selection if global_decoder else None
         if self._config.selection is not None:
-            check_sparse_shape(BLOCK_SIZE, head_size)
+            check_sparse_shape(self._config.selection, BLOCK_SIZE, (head_size, head_size))
         self._max_generating = vllm_config.scheduler_config.max_num_seqs
         self._max_generating *= max_decode_query_len(vllm_config)
         self._max_len = vllm_config.model_config.max_model_len

@@ -4,7 +4,7 @@ import os
 
 from vllm.config import get_current_vllm_config_or_none
 
-from nsa_backend._config import SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig
+from nsa_backend._settings import SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig
 
 _latest: ServerConfig | None = None
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import triton
 
-from .._cache import check_sparse_shape
 from .._config import SparseConfig
+from .._summaries import check_sparse_shape
 from . import measure, oracle
 from .cases import Case, K, Problem, decodes
 from .ours import Ours
@@ -106,7 +106,7 @@ def _checked_cases(options: argparse.Namespace) -> list[Case]:
         raise ValueError(f"no row's name contains {options.only!r}. The rows are: {names}")
     for case in cases:
         if case.sparse is not None:
-            check_sparse_shape(options.page_size, case.head_dim)
+            check_sparse_shape(case.sparse, options.page_size, (case.head_dim, case.head_dim))
     if options.json.is_dir() or not os.access(options.json.parent, os.W_OK):
         raise ValueError(f"cannot write {options.json}")
     if not torch.cuda.is_available():

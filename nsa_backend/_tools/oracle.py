@@ -4,7 +4,7 @@ import torch
 
 from nsa_kernels.sketch import CODE_ROWS, sketch_bytes
 
-from .. import _torch_sketch
+from .. import _torch_choice, _torch_sketch
 from .._config import BLOCK_SIZE
 from .cases import Problem
 from .ours import Ours
@@ -101,12 +101,12 @@ def _choice_error(ours: Ours, blocks: torch.Tensor) -> float:
     for q, chosen, (request, position) in zip(problem.q, blocks.long(), queries, strict=True):
         if (chosen.diff() <= 0).any() or chosen.min() < 0 or chosen.max() > position // BLOCK_SIZE:
             return torch.inf
-        competing = _torch_sketch.candidates(position, case.sparse)
+        competing = _torch_choice.candidates(position, case.sparse._rule)
         starts = torch.arange(competing.start, competing.stop, device=q.device) * BLOCK_SIZE
         sketches = summaries[problem.slots(request, starts) // BLOCK_SIZE]
         grouped = q.float().unflatten(0, (case.kv_heads, -1))
         logits = _torch_sketch.largest_products(grouped, sketches) * problem.logits.scale
-        scores = _torch_sketch.block_scores(logits, position, case.sparse).clamp(max=1e9)
+        scores = _torch_choice.block_scores(logits, position, case.sparse._rule).clamp(max=1e9)
         found, best = scores.gather(1, chosen), scores.topk(chosen.shape[1]).values
         errors.append((1 - found.sort(descending=True).values / best).max())
     return torch.stack(errors).max().item()
