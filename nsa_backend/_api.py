@@ -15,7 +15,7 @@ from ._step import GENERATING_LEN, Step
 from ._summaries import check_summaries_serve
 
 
-def _on(device: torch.device) -> AbstractContextManager:
+def on_device(device: torch.device) -> AbstractContextManager:
     """Triton launches on the current GPU, wherever the tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
@@ -34,7 +34,7 @@ def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch
     _checks.check_slots(slots, cache, len(k))
     _checks.check_runnable(k.dtype, cache.dtype, cache.device)
     if len(slots):
-        with _on(cache.device):
+        with on_device(cache.device):
             _dispatch.store(cache, k, v, slots)
 
 
@@ -45,7 +45,7 @@ def refresh_summaries(cache: PagedKVCache, slots: torch.Tensor) -> None:
     _checks.check_slots(slots, cache, "tokens")
     _checks.check_runnable(cache.dtype, cache.dtype, cache.device)
     if len(slots):
-        with _on(cache.device):
+        with on_device(cache.device):
             _dispatch.summarise(cache, slots)
 
 
@@ -97,12 +97,11 @@ def paged_attention(
     check_tensor("q", q, ["tokens", "heads", cache.head_dim], _checks.token_dtypes(cache), device)
     _checks.check_runnable(q.dtype, cache.dtype, device)
     tokens, heads, _ = q.shape
-    if heads == 0 or heads % cache.kv_heads:
-        raise ValueError(f"q's {heads} heads are not a multiple of the cache's {cache.kv_heads}")
+    _checks.check_heads(heads, cache.kv_heads)
     shape = (tokens, heads, cache.v_head_dim)
     out = q.new_empty(shape) if out is None else out
     check_tensor("out", out, shape, [q.dtype], device)
-    logits = _checked_logits(q, scale, softcap, alibi_slopes, sinks)
+    logits = checked_logits(q, scale, softcap, alibi_slopes, sinks)
 
     step = Step(block_table, query_start, seq_lens, 0, window, sparse, generating)
     _check_options(step, cache, logits, sparse_count)
@@ -120,17 +119,17 @@ def paged_attention(
     any_length = sparse is not None and generating is not None
     generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
     step = replace(step, max_query_len=max_query_len, generating_len=generating_len)
-    with _on(device):
+    with on_device(device):
         _dispatch.make_plan(step, q, cache).run(out, q, cache, logits, sparse_count, gates)
     return out
 
 
-def _checked_logits(
+def checked_logits(
     q: torch.Tensor,
     scale: float | None,
-    softcap: float | None,
-    alibi_slopes: torch.Tensor | None,
-    sinks: torch.Tensor | None,
+    softcap: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> Logits:
     scale = q.shape[2] ** -0.5 if scale is None else float(scale)
     _checks.check_positive("scale", scale)

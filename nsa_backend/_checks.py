@@ -45,6 +45,11 @@ def check_positive(name: str, value: float) -> None:
         raise ValueError(f"{name} must be positive and finite, not {value}")
 
 
+def check_heads(heads: int, kv_heads: int) -> None:
+    if heads == 0 or heads % kv_heads:
+        raise ValueError(f"q's {heads} heads are not a multiple of the cache's {kv_heads}")
+
+
 def check_plain_logits(logits: Logits) -> None:
     for name in "softcap", "alibi_slopes", "sinks":
         if getattr(logits, name) is not None:

@@ -1,26 +1,26 @@
-"""The Triton path: plan a step once, then launch its stages for each layer."""
+"""The Triton path for dense checkpoints: plan a step once, then launch it for each layer."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from nsa_kernels import configs, worklist
-from nsa_kernels.addressing import Context
-from nsa_kernels.attend import attend
+from nsa_kernels.addressing import Context, rows
 from nsa_kernels.gpus import Gpu, gpu_of
-from nsa_kernels.merge import Partials, merge
+from nsa_kernels.lists import EVERY_BLOCK, Selection, full_lists
+from nsa_kernels.output import Output
 from nsa_kernels.scan import scan
+from nsa_kernels.sketch import BLOCK
 from nsa_kernels.softmax import Logits
 from nsa_kernels.tiles import Need, Shape, Tile
-from nsa_kernels.topk import Estimates, Selection, topk
-from nsa_kernels.visibility import Visibility
-from nsa_kernels.worklist import DECODE, PREFILL, SCAN, UNBOUNDED, Batch, Cut, WorkList
+from nsa_kernels.topk import Estimates, topk
+from nsa_kernels.worklist import DECODE, PREFILL, SCAN, UNBOUNDED, Batch, Cut
 
 from ._cache import PagedKVCache
-from ._config import BLOCK_SIZE, SparseConfig
+from ._config import BLOCK_SIZE, AnyConfig, SparseConfig
+from ._stages import Launcher, Stage, partial_rows, shape_of, target, visibility
 from ._step import Step
 from ._tuning import tile_for
 
@@ -28,28 +28,10 @@ ESTIMATE_BYTES = 64 << 20
 """The cap on the scratch for block scores, unless a single query needs more."""
 
 
-class _Stage(NamedTuple):
-    tile: Tile
-    work: WorkList
-
-
-def _target(gpu: Gpu, tile: Tile, kv_heads: int) -> int:
-    """How many items fill the GPU."""
-    return max(1, gpu.units * tile.per_unit // kv_heads)
-
-
-def _partial_rows(gpu: Gpu, tile: Tile, kv_heads: int) -> int:
-    return _target(gpu, tile, kv_heads) * kv_heads * tile.rows
-
-
 def _round_size(heads: int, max_blocks: int, queries: int) -> tuple[int, int]:
     """How many queries one round of scoring takes, and the width of a row of their scores."""
     width = triton.cdiv(max_blocks, 16) * 16
     return min(queries, max(1, ESTIMATE_BYTES // (4 * heads * width))), width
-
-
-def shape_of(cache: PagedKVCache, query_bytes: int) -> Shape:
-    return configs.shape_of((cache.head_dim, cache.v_head_dim), query_bytes, cache.dtype.itemsize)
 
 
 def scratch_bytes(
@@ -64,7 +46,7 @@ def scratch_bytes(
     """A bound on the scratch of one call with that many generating queries, work lists aside."""
     needs = [Need("prefill", shape), Need("invariant", shape)]
     needs += [Need(_short_role(sparse), shape, rows) for rows in configs.decode_rows(shape)]
-    size = max(_partial_rows(gpu, tile_for(gpu, need), kv_heads) for need in needs)
+    size = max(partial_rows(gpu, tile_for(gpu, need), kv_heads) for need in needs)
     size *= shape.value_dim + 1
     if sparse is not None:
         per_round, width = _round_size(heads, triton.cdiv(max_len, BLOCK_SIZE), queries)
@@ -73,14 +55,8 @@ def scratch_bytes(
     return 4 * size
 
 
-def _short_role(sparse: SparseConfig | None) -> str:
+def _short_role(sparse: AnyConfig | None) -> str:
     return "decode" if sparse is None else "selection"
-
-
-def _visibility(step: Step) -> Visibility:
-    by_request = step.causal if isinstance(step.causal, torch.Tensor) else None
-    window, causal = tl.constexpr(step.window or 0), tl.constexpr(step.causal is True)
-    return Visibility(window, causal, by_request, step.spans, tl.constexpr(step.spans_in_window))
 
 
 def _cut(gpu: Gpu, step: Step, group: int, kv_heads: int, stage: tl.constexpr, tile: Tile) -> Cut:
@@ -90,9 +66,9 @@ def _cut(gpu: Gpu, step: Step, group: int, kv_heads: int, stage: tl.constexpr, t
         rows=tile.rows,
         keys=tile.keys,
         reach=min((step.window or UNBOUNDED) + tile.rows // group, UNBOUNDED),
-        budget=step.sparse.budget if step.sparse else 0,
+        budget=step.sparse._rule.count * BLOCK_SIZE if step.sparse else 0,
         selects_from=step.sparse._rule.selects_from if step.sparse else 0,
-        target=_target(gpu, tile, kv_heads),
+        target=target(gpu, tile, kv_heads),
     )
 
 
@@ -105,14 +81,14 @@ class KernelPlan:
     def __init__(self, step: Step, q: torch.Tensor, cache: PagedKVCache) -> None:
         tokens, heads, _ = q.shape
         requests, group, sparse = step.seq_lens.shape[0], heads // cache.kv_heads, step.sparse
-        self._gpu, self._shape = gpu_of(q.device), shape_of(cache, q.itemsize)
-        self._step, self._visibility, self._group = step, _visibility(step), tl.constexpr(group)
+        gpu, shape = self._launcher = Launcher(gpu_of(q.device), shape_of(cache, q.itemsize))
+        self._step, self._visibility, self._group = step, visibility(step), tl.constexpr(group)
         self._selecting = min(tokens, requests * step.generating_len) if sparse else 0
 
         # Runs of queries that fit one decode tile are short. A stage that would surely be empty
         # is left out, and the other then takes every request.
-        rows = configs.holding(step.generating_len * group, configs.decode_rows(self._shape))
-        short_len = max(1, rows // group)
+        short_rows = configs.holding(step.generating_len * group, configs.decode_rows(shape))
+        short_len = max(1, short_rows // group)
         if step.batch_invariant:
             short_len = 0
         elif step.max_query_len <= short_len:
@@ -120,21 +96,18 @@ class KernelPlan:
         elif requests == 1 and sparse is None:
             short_len = 0
 
-        wanted = list(self._stages(rows, short_len, tokens))
-        cuts = {
-            _cut(self._gpu, step, group, cache.kv_heads, kind, tile): jobs
+        wanted = list(self._stages(short_rows, short_len, tokens))
+        cuts = [
+            (_cut(gpu, step, group, cache.kv_heads, kind, tile), jobs)
             for kind, tile, jobs in wanted
-        }
+        ]
         batch = Batch(step.query_start, step.seq_lens, step.generating if sparse else None)
         sizes = short_len, step.generating_len
-        lists = worklist.plan(batch, tokens, cuts, *sizes, self._tile("plan"))
+        lists = worklist.plan(batch, tokens, cuts, *sizes, self._launcher.tile("plan"))
         stages = {
-            kind: _Stage(tile, work) for (kind, tile, _), work in zip(wanted, lists, strict=True)
+            kind: Stage(tile, work) for (kind, tile, _), work in zip(wanted, lists, strict=True)
         }
         self._prefill, self._decode, self._scan = map(stages.get, (PREFILL, DECODE, SCAN))
-
-    def _tile(self, role: str, rows: int = 0) -> Tile:
-        return tile_for(self._gpu, Need(role, self._shape, rows))
 
     def _stages(
         self, short_rows: int, short_len: int, tokens: int
@@ -146,16 +119,20 @@ class KernelPlan:
             return tokens * group // rows + requests + 1
 
         if short_len < UNBOUNDED:
-            tile = self._tile("invariant" if step.batch_invariant else "prefill")
+            tile = self._launcher.tile("invariant" if step.batch_invariant else "prefill")
             yield PREFILL, tile, packed_jobs(tile.rows)
         if short_len > 0:
             per_query = triton.cdiv(group, short_rows)
             exact = requests * per_query if short_len < UNBOUNDED else packed_jobs(short_rows)
             jobs = min(exact + self._selecting * per_query, tokens * per_query)
-            yield DECODE, self._tile(_short_role(step.sparse), short_rows), jobs
+            yield DECODE, self._launcher.tile(_short_role(step.sparse), short_rows), jobs
         if step.sparse is not None:
-            rows = configs.holding(group, configs.scan_rows(self._gpu))
-            yield SCAN, self._tile("scan", rows), self._selecting * triton.cdiv(group, rows)
+            lanes = configs.holding(group, configs.scan_rows(self._launcher.gpu))
+            yield (
+                SCAN,
+                self._launcher.tile("scan", lanes),
+                self._selecting * triton.cdiv(group, lanes),
+            )
 
     def run(
         self,
@@ -166,12 +143,12 @@ class KernelPlan:
         sparse_count: torch.Tensor | None = None,
         gates: torch.Tensor | None = None,
     ) -> None:
-        context = self._context(cache)
+        arguments = Output(rows(out)), q, self._context(cache), self._visibility, logits
         if self._decode is not None:
-            selection = self.select(q, cache, logits, sparse_count) if self._scan else None
-            self._attend(self._decode, out, q, context, logits, selection)
+            selection = self.select(q, cache, logits, sparse_count) if self._scan else EVERY_BLOCK
+            self._launcher.attend(self._decode, *arguments, selection)
         if self._prefill is not None:
-            self._attend(self._prefill, out, q, context, logits, None)
+            self._launcher.attend(self._prefill, *arguments)
 
     def select(
         self,
@@ -184,12 +161,7 @@ class KernelPlan:
         sparse, table, heads = self._step.sparse, self._step.block_table, q.shape[1]
         assert sparse is not None and table is not None and self._scan is not None
         tile, work = self._scan
-        count = sparse.budget // BLOCK_SIZE
-        shape = (self._selecting, cache.kv_heads, count)
-        lists = (q.new_empty(shape, dtype=torch.int32) for _ in range(2))
-        selection = Selection(
-            *lists, *map(tl.constexpr, (count, sparse._rule.sink_blocks, sparse.local))
-        )
+        selection = full_lists(sparse._rule, self._selecting, cache.kv_heads, q.device)
 
         max_blocks = table.shape[1] * cache.page_size // BLOCK_SIZE
         per_round, width = _round_size(heads, max_blocks, self._selecting)
@@ -198,29 +170,18 @@ class KernelPlan:
         for first in range(0, self._selecting, per_round):
             queries = range(first, min(first + per_round, self._selecting))
             scan(estimates, q, cache._sketches, context, logits, selection, work, queries, tile)
-            topk(selection, estimates, context, work, queries, sparse_count, self._tile("topk"))
+            topk(
+                selection,
+                estimates,
+                context,
+                work,
+                queries,
+                sparse_count,
+                self._launcher.tile("topk"),
+            )
         return selection
 
     def _context(self, cache: PagedKVCache) -> Context:
         table = self._step.block_table
         stride = 0 if table is None else table.stride(0)
-        return Context(*cache._paged, table, stride, self._group)
-
-    def _attend(
-        self,
-        stage: _Stage,
-        out: torch.Tensor,
-        q: torch.Tensor,
-        context: Context,
-        logits: Logits,
-        selection: Selection | None,
-    ) -> None:
-        rows = _partial_rows(self._gpu, stage.tile, context.k.heads.value)
-        partials = Partials(
-            q.new_empty((rows, context.v.padded_dim.value), dtype=torch.float32),
-            q.new_empty(rows, dtype=torch.float32),
-        )
-        tile, work = stage
-        attend(out, q, context, self._visibility, logits, selection, work, partials, tile)
-        if len(work.finishers):
-            merge(out, partials, context, work, tile.rows, self._tile("merge"))
+        return Context(*cache._paged, table, stride, self._group, BLOCK)

@@ -10,9 +10,9 @@ from nsa_kernels.configs import shape_of
 from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
 
-from . import _dispatch, _kernel_path
+from . import _dispatch, _kernel_path, _kernel_trained
 from ._cache import PagedKVCache
-from ._config import AnyConfig
+from ._config import AnyConfig, TrainedConfig
 from ._step import Step
 
 
@@ -102,7 +102,12 @@ class Layer:
         max_len: int,
     ) -> None:
         """Take and free the most scratch that a call needs, for an engine's memory profiler."""
-        if q.is_cuda:
-            gpu, shape = gpu_of(q.device), shape_of((q.shape[2], v_dim), q.itemsize, cache_bytes)
-            sizes = self.heads, kv_heads, self.sparse, queries, max_len
-            q.new_empty(_kernel_path.scratch_bytes(gpu, shape, *sizes), dtype=torch.int8)
+        if not q.is_cuda:
+            return
+        gpu, shape = gpu_of(q.device), shape_of((q.shape[2], v_dim), q.itemsize, cache_bytes)
+        layer = gpu, shape, self.heads, kv_heads
+        if isinstance(self.sparse, TrainedConfig):
+            size = _kernel_trained.scratch_bytes(*layer, self.sparse, len(q), queries, max_len)
+        else:
+            size = _kernel_path.scratch_bytes(*layer, self.sparse, queries, max_len)
+        q.new_empty(size, dtype=torch.int8)

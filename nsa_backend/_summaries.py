@@ -11,11 +11,12 @@ import math
 
 import torch
 
+from nsa_kernels import pool
 from nsa_kernels.sketch import sketch_bytes
 
 from ._config import AnyConfig, NSAConfig, SparseConfig
 
-QUARTERS = 4
+QUARTERS: int = pool.QUARTERS.value
 WIDEST_TRAINED_HEAD = 256
 
 Dims = tuple[int, int]
@@ -45,7 +46,12 @@ def check_sparse_shape(config: AnyConfig, page_size: int, dims: Dims) -> None:
         raise ValueError(f"selection needs pages of a multiple of {block}, not {page_size}")
     if dims[0] % 8:
         raise ValueError(f"selection needs a head size that is a multiple of 8, not {dims[0]}")
-    if not isinstance(config, SparseConfig) and max(dims) > WIDEST_TRAINED_HEAD:
+    if not isinstance(config, SparseConfig):
+        check_trained_heads(dims)
+
+
+def check_trained_heads(dims: Dims) -> None:
+    if max(dims) > WIDEST_TRAINED_HEAD:
         raise ValueError(
             f"NSA and InfLLM-V2 take heads of at most {WIDEST_TRAINED_HEAD}, not {max(dims)}"
         )

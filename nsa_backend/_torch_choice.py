@@ -23,12 +23,22 @@ def best_blocks(scores: torch.Tensor, count: int) -> torch.Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count].sort().values
 
 
-def kept_blocks(scores: torch.Tensor, position: torch.Tensor, rule: Rule) -> torch.Tensor:
-    """From scores [kv_heads, queries, blocks], whether each query keeps each block."""
-    block, context = torch.arange(scores.shape[2]), position[:, None] + 1
-    past = block * rule.block < context
+def ranks(scores: torch.Tensor, position: torch.Tensor, rule: Rule) -> torch.Tensor:
+    """Scores [kv_heads, queries, blocks], with inf for a forced block and -inf for a future one."""
+    block, context = torch.arange(scores.shape[2], device=scores.device), position[:, None] + 1
     forced = (block < rule.sink_blocks) | (block >= (context - rule.local) // rule.block)
-    ranks = scores.nan_to_num().masked_fill(forced, torch.inf).masked_fill(~past, -torch.inf)
-    best = torch.zeros_like(scores, dtype=torch.bool)
-    best.scatter_(2, best_blocks(ranks, rule.count), True)
-    return past & (best | (context < rule.selects_from))
+    ranked = scores.nan_to_num().masked_fill(forced | (context < rule.selects_from), torch.inf)
+    return ranked.masked_fill(block * rule.block >= context, -torch.inf)
+
+
+def kept_blocks(ranked: torch.Tensor, count: int) -> torch.Tensor:
+    """From `ranks`, whether each query keeps each block."""
+    best = torch.zeros_like(ranked, dtype=torch.bool).scatter_(2, best_blocks(ranked, count), True)
+    return (best & ranked.isfinite()) | ranked.isposinf()
+
+
+def as_mask(blocks: torch.Tensor, count: int) -> torch.Tensor:
+    """From block numbers [..., n] to whether each of `count` blocks is among them."""
+    places = torch.where((blocks >= 0) & (blocks < count), blocks.long(), count)
+    mask = blocks.new_zeros((*blocks.shape[:-1], count + 1), dtype=torch.bool)
+    return mask.scatter_(-1, places, True)[..., :count]

@@ -20,8 +20,10 @@ from nsa_backend._tools import assembly, measure, offline, oracle
 from nsa_backend._tools.cases import Case, K, Problem, decodes
 from nsa_backend._tools.ours import Ours
 from nsa_backend._tuning import trying
+from nsa_kernels.addressing import rows
 from nsa_kernels.configs import AMD_TARGETS, shipped_tile
 from nsa_kernels.gpus import KNOWN_GPUS, Gpu, gpu_of
+from nsa_kernels.output import Output
 from nsa_kernels.tiles import Need, Shape, Tile
 
 NEED = Need("selection", Shape(128, 128, 2, 2), 16)
@@ -119,9 +121,11 @@ def product_call(variant: Product, ours: Ours) -> tuple[Call, torch.Tensor]:
     with trying({NEED: variant.tile(gpu_of(q.device))}):
         plan = KernelPlan(ours.step, q, ours.cache)
     selection, context = plan.select(q, ours.cache, logits), plan._context(ours.cache)
-    call = partial(
-        plan._attend, plan._decode, q=q, context=context, logits=logits, selection=selection
-    )
+    arguments = q, context, plan._visibility, logits, selection
+
+    def call(out: torch.Tensor) -> None:
+        plan._launcher.attend(plan._decode, Output(rows(out)), *arguments)
+
     return call, selection.blocks
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from batches import Batch
-from nsa_backend import _kernel_path, _tuning
+from nsa_backend import _stages, _tuning
 from nsa_backend._cli import main
 from nsa_backend._tools import candidates, tune
 from nsa_backend._tools.cases import Case, Problem
@@ -64,9 +64,9 @@ def test_every_config_that_tune_may_choose_can_be_stored(table, arch):
 
 
 def test_launches_use_the_table(kernels, table, monkeypatch):
-    gpu, launched, attend = gpu_of(torch.device(kernels.device, 0)), [], _kernel_path.attend
+    gpu, launched, attend = gpu_of(torch.device(kernels.device, 0)), [], _stages.attend
     _tuning.write(table, {(_tuning.setup_of(gpu), DECODE): SMALL})
-    monkeypatch.setattr(_kernel_path, "attend", lambda *a: launched.append(a[-1]) or attend(*a))
+    monkeypatch.setattr(_stages, "attend", lambda *a: launched.append(a[-1]) or attend(*a))
     Batch(kernels, [(1, 200)], dim=128).check()
     assert launched == [SMALL]
     assert _tuning.describe(gpu) == f"1 tuned launch configs from {table}"
@@ -139,20 +139,20 @@ def test_a_write_that_fails_keeps_the_old_table(table, monkeypatch):
 
 def test_a_config_that_is_wrong_or_does_not_compile_is_dropped(kernels, monkeypatch):
     case = Case("", ((1, 300),), 4, 2, 128, dtype=kernels.dtype)
-    work, attend = [Ours(Problem(case, torch.device(kernels.device, 0)))], _kernel_path.attend
+    work, attend = [Ours(Problem(case, torch.device(kernels.device, 0)))], _stages.attend
     assert tune.is_right(DECODE, SMALL, work)
     assert not tune.is_right(DECODE, SMALL._replace(keys=24), work)
 
     def miscompiled(out, q, *rest):
         attend(out, 1.1 * q, *rest)
 
-    monkeypatch.setattr(_kernel_path, "attend", miscompiled)
+    monkeypatch.setattr(_stages, "attend", miscompiled)
     assert not tune.is_right(DECODE, SMALL, work)
 
 
 def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
     """The clock is made up: the fewer keys, the faster, and the fewest give wrong results."""
-    device, attend = torch.device(kernels.device, 0), _kernel_path.attend
+    device, attend = torch.device(kernels.device, 0), _stages.attend
     work = [Ours(Problem(Case("", ((1, 100),), 4, 1, 128, dtype=kernels.dtype), device))]
     shapes = [SMALL, SMALL._replace(keys=32), SMALL._replace(keys=128)]
 
@@ -165,7 +165,7 @@ def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
     monkeypatch.setattr(candidates, "shapes", lambda gpu, need: shapes)
     monkeypatch.setattr(tune.offline, "precompile", lambda jobs: jobs)
     monkeypatch.setattr(tune.measure, "median_microseconds", clock)
-    monkeypatch.setattr(_kernel_path, "attend", wrong_when_small)
+    monkeypatch.setattr(_stages, "attend", wrong_when_small)
     assert tune.best_tile(KNOWN_GPUS["sm90"], DECODE, work) == shapes[1]
     assert "2.00x" in (report := capsys.readouterr().out) and "1 dropped" in report
 

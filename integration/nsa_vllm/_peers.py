@@ -1,9 +1,12 @@
-"""Benchmark peers that come with vLLM, each called as its own backend calls it."""
+"""Benchmark peers that come with vLLM or need it, each called as its own users call it."""
 
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from nsa_backend import NSAConfig
 from nsa_backend._tools.cases import Problem
 from nsa_backend._tools.peers import Peer, Run
 
@@ -75,5 +78,51 @@ def aiter_attention() -> Peer:
     def prepare(problem: Problem) -> Run:
         arguments = _common_arguments(problem)
         return lambda out: unified_attention(out=out, **arguments)
+
+    return prepare
+
+
+class _FlashLinearNSA:
+    """Its compressed and selected branches, on contiguous K/V, and FlashAttention 3's window."""
+
+    def __init__(self, problem: Problem, config: NSAConfig, flash: Peer) -> None:
+        case, requests = problem.case, len(problem.case.lengths)
+        positions = torch.arange(case.max_seq_len, device=problem.q.device)
+        slots = torch.stack([problem.slots(request, positions) for request in range(requests)])
+        self._k, self._v = (cache.flatten(0, 1)[slots] for cache in (problem.k, problem.v))
+        assert problem.gates is not None
+        self._q = problem.q.unflatten(0, (requests, -1))
+        self._gates, self._config = problem.gates.unflatten(0, (requests, -1)).unbind(3), config
+        windowed = copy(problem)
+        windowed.case = replace(case, window=config.window)
+        self._window = flash(windowed)
+
+    def __call__(self, out: torch.Tensor) -> None:
+        from fla.ops.nsa.parallel import parallel_nsa
+
+        assert self._window is not None
+        sizes = {"block_counts": self._config.block_count, "block_size": self._config.block_size}
+        rest = parallel_nsa(self._q, self._k, self._v, *self._gates[:2], window_size=0, **sizes)
+        self._window(out)
+        torch.addcmul(rest.flatten(0, 1), out, self._gates[2].flatten(0, 1)[..., None], out=out)
+
+    def selected_blocks(self) -> torch.Tensor:
+        from fla.ops.nsa import parallel as ops
+
+        block, count = self._config.block_size, self._config.block_count
+        k, v = (ops.mean_pooling(x, block) for x in (self._k, self._v))
+        common = {"TK": self._k.shape[1], "block_size": block, "scale": k.shape[-1] ** -0.5}
+        lse = ops.parallel_nsa_compression(q=self._q, k=k, v=v, **common)[1]
+        blocks = ops.parallel_nsa_topk(q=self._q, k=k, lse=lse, block_counts=count, **common)
+        return blocks.flatten(0, 1)
+
+
+def flash_linear_attention() -> Peer:
+    flash = flash_attention_3()
+    import fla.ops.nsa  # noqa: F401
+
+    def prepare(problem: Problem) -> Run | None:
+        config = problem.case.sparse
+        return _FlashLinearNSA(problem, config, flash) if isinstance(config, NSAConfig) else None
 
     return prepare

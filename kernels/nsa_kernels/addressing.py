@@ -35,9 +35,11 @@ class Context(NamedTuple):
     v: Paged
     block_table: tl.tensor  # None if the pages are the batch's own tokens, one each
     table_stride: int
-    # Query heads per KV head. Keep a constant last: only then does Triton 3.6 retain the constants
-    # of nested tuples across a branch.
-    group: tl.constexpr
+    # Keep a constant last: only then does Triton 3.6 retain those of nested tuples across a branch.
+    group: tl.constexpr  # query heads per KV head
+    block: tl.constexpr  # the tokens that are selected together
+    # If it is not 0, k and v hold each block's mean, and key i is the mean of that many from i on.
+    span: tl.constexpr = tl.constexpr(0)
 
 
 class Rows(NamedTuple):

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from .addressing import (
     Context,
+    Paged,
     Rows,
     cache_pointers,
     load_columns,
@@ -16,13 +18,12 @@ from .addressing import (
     row_pointers,
     rows,
     scaled,
-    store_tile,
 )
+from .lists import Selection, list_number
 from .merge import Partials, store_partial
-from .sketch import BLOCK
+from .output import Output, emit
 from .softmax import FLOOR, LOG2_E, Logits, Softmax, absorb, alibi, finish, per_head, soft_capped
 from .tiles import Tile, launch
-from .topk import Selection
 from .visibility import Visibility, visible_keys
 from .worklist import WorkList, chunk_range, item_rows, load_item
 
@@ -34,6 +35,7 @@ class _Queries(NamedTuple):
     position: tl.tensor  # [rows]
     first: tl.tensor  # [rows] the first key that each sees, or None for key 0
     last: tl.tensor  # [rows] and the last
+    bit: tl.tensor  # [rows] what marks each in its team's list, or None
 
 
 class _Sequence(NamedTuple):
@@ -44,6 +46,7 @@ class _Sequence(NamedTuple):
     table: tl.tensor
     selected: tl.tensor
     blocks: tl.tensor  # if `selected`, the same blocks by their number in the request
+    members: tl.tensor  # and the queries that keep each, or None for all
     kv_head: tl.tensor
     begin: tl.tensor  # no key outside [begin, end) may be read
     end: tl.tensor
@@ -56,8 +59,10 @@ def _either(condition: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def _locate(sequence: _Sequence, key: tl.tensor, live: tl.tensor, PAGE: tl.constexpr) -> tuple:
+def _locate(sequence: _Sequence, key: tl.tensor, live: tl.tensor, context: Context) -> tuple:
     """The page that holds `key`, and the token within it."""
+    PAGE: tl.constexpr = context.k.page_size
+    BLOCK: tl.constexpr = context.block
     index, token = key // PAGE, key % PAGE
     if sequence.selected is not None and PAGE != BLOCK:
         index = tl.where(sequence.selected, key // BLOCK, index)
@@ -74,6 +79,26 @@ def _locate(sequence: _Sequence, key: tl.tensor, live: tl.tensor, PAGE: tl.const
 
 
 @triton.jit
+def load_queries(q: Rows, token: tl.tensor, head: tl.tensor, keys: Paged, scale: float) -> tuple:
+    """Rows of q in the dtype that products take, and the factor from q . k to a base-2 logit."""
+    tile = load_tile(row_pointers(q, token, head, keys.padded_dim), None, keys)
+    factor = scaled(scale * LOG2_E, keys)
+    if tile.dtype == tl.bfloat16 and keys.base.dtype.element_ty != tl.bfloat16:
+        # fp8 widens to float16 far more cheaply than to bfloat16. The queries shrink if they must.
+        shrink = tl.maximum(tl.max(tl.abs(tile.to(tl.float32))) / 32768, 1.0)
+        tile, factor = (tile * (1 / shrink)).to(tl.float16), factor * shrink
+    return tile, factor
+
+
+@triton.jit
+def _products(
+    q: tl.tensor, keys: Paged, page: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    k = load_columns(cache_pointers(keys, page, token, head), live, keys)
+    return tl.dot(q, k.to(q.dtype), input_precision="ieee")
+
+
+@triton.jit
 def _attend_tile(
     state: Softmax,
     queries: _Queries,
@@ -86,18 +111,22 @@ def _attend_tile(
 ) -> Softmax:
     """Absorb `KEYS` keys from `start`. Unless `MASKED`, every row sees every one of them."""
     PAGE: tl.constexpr = context.k.page_size
+    BLOCK: tl.constexpr = context.block
     key = start + tl.arange(0, KEYS)
     live = (key >= sequence.begin) & (key < sequence.end) if MASKED else None
     if PAGE % KEYS == 0 and (sequence.selected is None or KEYS <= BLOCK):
-        page, token = _locate(sequence, start, None, PAGE)
+        page, token = _locate(sequence, start, None, context)
         token = tl.multiple_of(token, KEYS) + tl.arange(0, KEYS)
     else:
-        page, token = _locate(sequence, key, live, PAGE)
+        page, token = _locate(sequence, key, live, context)
         page = page[:, None]
-    k = load_columns(cache_pointers(context.k, page, token, sequence.kv_head), live, context.k)
-    scores = tl.dot(queries.tile, k.to(queries.tile.dtype), input_precision="ieee")
+    scores = _products(queries.tile, context.k, page, token, sequence.kv_head, live)
 
-    factor = queries.factor
+    factor, taken = queries.factor, None
+    if context.span == 2:
+        pages, tokens = _locate(sequence, key + 1, live, context)
+        scores += _products(queries.tile, context.k, pages[:, None], tokens, sequence.kv_head, live)
+        factor /= 2
     if logits.softcap is not None:
         scores, factor = soft_capped(scores * factor, logits.softcap), 1.0
     if logits.alibi_slopes is not None:
@@ -113,15 +142,34 @@ def _attend_tile(
         if queries.first is not None:
             seen &= key[None, :] >= queries.first[:, None]
         scores = tl.where(seen, scores, -float("inf"))
+    if sequence.members is not None and KEYS <= BLOCK:
+        taken = tl.load(sequence.members + start // BLOCK) & queries.bit != 0
+    elif sequence.members is not None:
+        members = tl.load(sequence.members + key // BLOCK, key < sequence.end, other=0)
+        scores = tl.where(members[None, :] & queries.bit[:, None] != 0, scores, -float("inf"))
 
     v_pointers = cache_pointers(context.v, page, token, sequence.kv_head)
     v = load_tile(v_pointers, live, context.v)
-    return absorb(state, scores, factor, v.to(queries.tile.dtype))
+    return absorb(state, scores, factor, v.to(queries.tile.dtype), taken)
+
+
+@triton.jit
+def _place(context: Context, selection: Selection) -> tuple:
+    """This program's item and KV head.
+
+    With the head changing fastest, programs that share K/V meet on one die of an AMD GPU. Where
+    one L2 serves all programs, teams gather from one head at a time, so that it stays there.
+    """
+    program, items = tl.program_id(0), tl.num_programs(0) // context.k.heads
+    index, kv_head = program // context.k.heads, program % context.k.heads
+    if selection.team > 1 and not is_hip():
+        index, kv_head = program % items, program // items
+    return index, kv_head
 
 
 @triton.jit
 def attend_kernel(
-    out: Rows,
+    out: Output,
     partials: Partials,
     q: Rows,
     context: Context,
@@ -138,32 +186,33 @@ def attend_kernel(
 
     It reads only keys that one of its rows sees, so the rest of the cache may hold anything.
     """
-    # With the head changing fastest, programs that share K/V meet on one die of an AMD GPU.
-    index, kv_head = tl.program_id(0) // context.k.heads, tl.program_id(0) % context.k.heads
+    index, kv_head = _place(context, selection)
     item = load_item(work.items, index)
     if index >= tl.load(work.counts):
         return
 
     lane = tl.arange(0, ROWS)
     token, head, position = item_rows(item, lane, kv_head, context.group)
-    first, last = visible_keys(rule, item, token, position)
+    first, last = visible_keys(rule, context, item, token, position)
     table = item.query_start if context.block_table is None else pages_of(context, item.request)
-    selected, blocks = None, None
-    if selection is not None:
-        selected = item.selection >= 0
-        listed_at = (item.selection * context.k.heads + kv_head) * selection.count
-        blocks = selection.blocks + listed_at
-        table = _either(selected, selection.cache_blocks + listed_at, table)
-        last = tl.where(selected, position % BLOCK + (selection.count - 1) * BLOCK, last)
-    sequence = _Sequence(table, selected, blocks, kv_head, tl.min(first), tl.max(last) + 1)
-
-    q_tile = load_tile(row_pointers(q, token, head, context.k.padded_dim), None, context.k)
-    factor = scaled(logits.scale * LOG2_E, context.k)
-    if context.k.base.dtype.element_ty.is_fp8() and q_tile.dtype == tl.bfloat16:
-        # fp8 widens to float16 far more cheaply than to bfloat16. The queries shrink if they must.
-        shrink = tl.maximum(tl.max(tl.abs(q_tile.to(tl.float32))) / 32768, 1.0)
-        q_tile, factor = (q_tile * (1 / shrink)).to(tl.float16), factor * shrink
-    queries = _Queries(q_tile, factor, head, position, first if rule.window > 0 else None, last)
+    selected, blocks, members, bit = None, None, None, None
+    if selection.blocks is not None:
+        selected, number = item.selection >= 0, list_number(item, kv_head, context)
+        blocks = selection.blocks + number * selection.capacity
+        table = _either(selected, selection.cache_blocks + number * selection.capacity, table)
+        if selection.members is not None:
+            members = selection.members + number * selection.capacity
+            bit = 1 << (token - item.query_start) % selection.team
+        if selection.dropped is None:
+            dropped = position // context.block + 1 - selection.capacity
+        else:
+            dropped = tl.load(selection.dropped + number, selected)
+        last = tl.where(selected, position - dropped * context.block, last)
+    sequence = _Sequence(table, selected, blocks, members, kv_head, tl.min(first), tl.max(last) + 1)
+    q_tile, factor = load_queries(q, token, head, context.k, logits.scale)
+    queries = _Queries(
+        q_tile, factor, head, position, first if rule.window > 0 else None, last, bit
+    )
 
     peak, mass = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
     if logits.sinks is not None:
@@ -191,23 +240,23 @@ def attend_kernel(
     result, log_mass = finish(state)
     result, live = scaled(result, context.v), lane < item.rows
     if item.chunks == 1:
-        store_tile(row_pointers(out, token, head, context.v.padded_dim), result, live, context.v)
+        emit(out, context, token, head, result, log_mass, live)
     else:
         store_partial(partials, item.partial * context.k.heads + kv_head, result, log_mass, live)
 
 
 def attend(
-    out: torch.Tensor,
+    out: Output,
     q: torch.Tensor,
     context: Context,
     rule: Visibility,
     logits: Logits,
-    selection: Selection | None,
+    selection: Selection,
     work: WorkList,
     partials: Partials,
     tile: Tile,
 ) -> None:
     """Run a work list. The jobs that it splits are left in `partials`."""
     grid = (work.items.shape[0] * context.k.heads.value,)
-    arguments = rows(out), partials, rows(q), context, rule, logits, selection, work
+    arguments = out, partials, rows(q), context, rule, logits, selection, work
     launch(attend_kernel, grid, tile, *arguments, tile.rows, tile.keys, tile.peel, tile.lds)

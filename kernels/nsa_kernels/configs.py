@@ -7,11 +7,24 @@ from importlib.resources import files
 import triton
 
 from .gpus import Gpu
-from .tiles import ATTENTION_ROLES, Need, Shape, Tile
+from .tiles import (
+    ATTENTION_ROLES,
+    BRANCH_ROLES,
+    DENSE_ROLES,
+    LOOP_ROLES,
+    SCORE_ROLES,
+    Need,
+    Shape,
+    Tile,
+)
 
 AMD_TABLE = "amd_tiles.csv"
 AMD_TARGETS = ("gfx942", "gfx950")
 AMD_WIDTHS = (64, 128, 256, 512)
+
+# For checkpoints that were trained sparse: the rows of a tile for short runs of queries, and the
+# rows of the queries that share a list in long runs.
+SHORT_ROWS, TEAM_ROWS = 16, 64
 
 Key = tuple[str, int, int, int]
 """What the table tells apart: role, head size, bytes of a cache element and rows. 0 is any."""
@@ -30,6 +43,12 @@ def decode_rows(shape: Shape) -> tuple[int, ...]:
 
 def scan_rows(gpu: Gpu) -> tuple[int, ...]:
     return (16,) if gpu.is_amd else (8, 16)
+
+
+def trained_rows(role: str, short: bool) -> int:
+    if role not in LOOP_ROLES:
+        return 0
+    return SHORT_ROWS if short else TEAM_ROWS if role in ("union", *SCORE_ROLES) else 0
 
 
 def holding(rows: int, heights: tuple[int, ...]) -> int:
@@ -59,9 +78,14 @@ def ptxas_may_miscompile(need: Need, tile: Tile) -> bool:
 def table_key(need: Need) -> Key:
     role, shape, rows = need
     width = min(max(shape.width, AMD_WIDTHS[0]), AMD_WIDTHS[-1])
-    if role in ATTENTION_ROLES:
+    if role == "window":
+        role = "decode" if rows else "prefill"
+    role = {"normaliser": "compressed", "score_pairs": "score"}.get(role, role)
+    if role in ("union", "compressed", "score", "pool"):  # float32 aside, no head is wider
+        width = min(width, 256)
+    if role in (*DENSE_ROLES, "union"):
         return role, width, min(shape.cache_bytes, 2), rows
-    return role, width if role in ("scan", "summarise") else 0, 0, rows
+    return role, width if role in (*LOOP_ROLES, "summarise", "pool") else 0, 0, rows
 
 
 @cache
@@ -87,6 +111,12 @@ def _amd_tile(gpu: Gpu, need: Need) -> Tile:
 def _nvidia_tile(gpu: Gpu, need: Need) -> Tile:
     """Timed on Hopper."""
     role, shape, rows = need
+    if role in SCORE_ROLES:
+        return Tile(rows, 64, warps=4, stages=3, per_unit=4)
+    if role == "union" and rows > SHORT_ROWS:
+        return _fit(gpu, need, Tile(rows, 64, 4, stages=3, per_unit=2, peel=True), programs=2)
+    if role in BRANCH_ROLES:
+        role = "decode" if rows else "prefill"
     if role in ("decode", "selection"):
         if shape.cache_bytes == 1 and rows == 16 and shape.width <= 128:
             # Widening fp8 takes so many instructions that barriers between warps would dominate.
@@ -108,7 +138,7 @@ def _nvidia_tile(gpu: Gpu, need: Need) -> Tile:
         return Tile(min(prefill.rows, 64), prefill.keys, warps=4, stages=prefill.stages)
     if role == "scan":
         return Tile(rows, 512 * 128 // max(shape.key_dim, 128), warps=4, stages=5, per_unit=4)
-    return Tile(warps=8 if role in ("summarise", "topk") else 4, stages=3)
+    return Tile(warps=8 if role in ("summarise", "topk", "choose") else 4, stages=3)
 
 
 def _shared_bytes(shape: Shape, tile: Tile) -> int:

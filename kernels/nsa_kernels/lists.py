@@ -1,9 +1,95 @@
+"""Lists of selected blocks: the rule that makes them, their format, and how one is written.
+
+A *team* is a run of neighbouring queries that share one list for each KV head: the union of their
+choices, in ascending order. It always ends with the queries' own blocks. So with the listed blocks
+laid end to end, a query's own key lies at its position less the blocks that were dropped.
+"""
+
 from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .addressing import Context, pages_of
+from .worklist import Item
+
+LARGEST_TEAM = 32  # the bits of an entry of `members`
 
 
 class Rule(NamedTuple):
-    block: int
-    count: int
-    sink_blocks: int
-    local: int
-    selects_from: int
+    """What the three ways to select have in common. Only their scores differ."""
+
+    block: int  # its tokens
+    count: int  # the blocks that a query keeps, the forced ones included
+    sink_blocks: int  # the first blocks are forced
+    local: int  # and so are those that hold this many last tokens
+    selects_from: int  # a query with a shorter context keeps every block
+
+
+class Selection(NamedTuple):
+    """The lists, as int32 [teams, kv_heads, capacity]."""
+
+    blocks: tl.tensor  # by their number in the request
+    cache_blocks: tl.tensor  # by their number in the cache: the first slot over the block size
+    members: tl.tensor  # bit i is set if the team's query i keeps the block; or None if all do
+    dropped: tl.tensor  # [teams, kv_heads]: the blocks left out; or None if every list is full
+    capacity: int
+    rule: Rule  # of constants
+    team: tl.constexpr
+
+
+EVERY_BLOCK = Selection(None, None, None, None, None, None, tl.constexpr(1))
+
+
+def full_lists(rule: Rule, queries: int, kv_heads: int, device: torch.device) -> Selection:
+    """For single queries, each of which drops some blocks."""
+    shape = queries, kv_heads, rule.count
+    blocks, cache_blocks = (torch.empty(shape, dtype=torch.int32, device=device) for _ in range(2))
+    constants = Rule(*map(tl.constexpr, rule))
+    return Selection(blocks, cache_blocks, None, None, constants.count, constants, tl.constexpr(1))
+
+
+def team_lists(
+    rule: Rule, shape: tuple[int, int, int], team: int, members: bool, device: torch.device
+) -> Selection:
+    def new(sizes: tuple[int, ...]) -> torch.Tensor:
+        return torch.empty(sizes, dtype=torch.int32, device=device)
+
+    lists = new(shape), new(shape), new(shape) if members else None, new(shape[:2])
+    return Selection(*lists, shape[2], Rule(*map(tl.constexpr, rule)), tl.constexpr(team))
+
+
+@triton.jit
+def candidates_end(position: tl.tensor, rule: Rule) -> tl.tensor:
+    """Blocks from the sink up to this one compete. All of them are complete."""
+    end = (position + 1 - rule.local) // rule.block
+    return tl.where(position + 1 >= rule.selects_from, end, 0)
+
+
+@triton.jit
+def list_number(item: Item, kv_head: tl.tensor, context: Context) -> tl.tensor:
+    return item.selection.to(tl.int64) * context.k.heads + kv_head
+
+
+@triton.jit
+def extend_list(
+    selection: Selection,
+    context: Context,
+    item: Item,
+    end: tl.tensor,
+    block: tl.tensor,
+    kept: tl.tensor,
+    own: tl.tensor,
+) -> tl.tensor:
+    """Append the blocks [n] that are `kept` [team, n] or the team's `own`. Gives the new `end`."""
+    PAGE_BLOCKS: tl.constexpr = context.k.page_size // (1 if context.span else context.block)
+    members = tl.sum(kept.to(tl.int32) << tl.arange(0, selection.team)[:, None], 0)
+    listed = (members != 0) | own
+    page = tl.load(pages_of(context, item.request) + block // PAGE_BLOCKS, listed)
+    at = end + tl.cumsum(listed.to(tl.int32)) - 1
+    tl.store(selection.blocks + at, block, listed)
+    tl.store(selection.cache_blocks + at, page * PAGE_BLOCKS + block % PAGE_BLOCKS, listed)
+    if selection.members is not None:
+        tl.store(selection.members + at, members, listed)
+    return end + tl.sum(listed.to(tl.int32))

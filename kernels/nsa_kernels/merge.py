@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from .addressing import Context, Paged, Rows, row_pointers, rows, store_tile
+from .addressing import Context
+from .output import Output, emit
 from .softmax import FLOOR
 from .tiles import Tile, launch
 from .worklist import WorkList, item_rows, load_item
@@ -17,7 +17,7 @@ _ELEMENTS_PER_STEP = 8192
 class Partials(NamedTuple):
     """Scratch for the results of chunks, in float32."""
 
-    results: tl.tensor  # [partials * kv_heads, rows, padded_dim]
+    results: tl.tensor  # [partials * kv_heads, rows, padded_dim]; or None, like the output's rows
     log_masses: tl.tensor  # [partials * kv_heads, rows]
 
 
@@ -28,17 +28,17 @@ def store_partial(
     ROWS: tl.constexpr = result.shape[0]
     DIM: tl.constexpr = result.shape[1]
     row = index * ROWS + tl.arange(0, ROWS)
-    tl.store(partials.results + row[:, None] * DIM + tl.arange(0, DIM), result, live[:, None])
+    if partials.results is not None:
+        tl.store(partials.results + row[:, None] * DIM + tl.arange(0, DIM), result, live[:, None])
     tl.store(partials.log_masses + row, log_mass, live)
 
 
 @triton.jit
 def merge_kernel(
-    out: Rows,
+    out: Output,
     partials: Partials,
-    values: Paged,
+    context: Context,
     work: WorkList,
-    GROUP: tl.constexpr,
     JOB_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -47,7 +47,7 @@ def merge_kernel(
 
     The order is fixed, so the result is the same on every run.
     """
-    DIM: tl.constexpr = values.padded_dim
+    DIM: tl.constexpr = context.v.padded_dim
     index, kv_head, first_row = tl.program_id(0), tl.program_id(1), tl.program_id(2) * ROWS
     item = load_item(work.finishers, index)
     if (index >= tl.load(work.counts + 1)) | (first_row >= item.rows):
@@ -60,11 +60,13 @@ def merge_kernel(
     total = tl.zeros([ROWS, DIM], tl.float32)
     for first in range(0, item.chunks, CHUNKS):
         chunk = first + tl.arange(0, CHUNKS)[:, None]
-        row = ((item.partial + chunk) * values.heads + kv_head) * JOB_ROWS + lane[None, :]
+        row = ((item.partial + chunk) * context.v.heads + kv_head) * JOB_ROWS + lane[None, :]
         present = (chunk < item.chunks) & live[None, :]  # [CHUNKS, ROWS]
         log_mass = tl.load(partials.log_masses + row, present, other=FLOOR)
-        pointers = partials.results + row[:, :, None] * DIM + tl.arange(0, DIM)
-        result = tl.load(pointers, present[:, :, None], other=0.0)
+        result = 0.0
+        if partials.results is not None:
+            pointers = partials.results + row[:, :, None] * DIM + tl.arange(0, DIM)
+            result = tl.load(pointers, present[:, :, None], other=0.0)
 
         new_peak = tl.maximum(peak, tl.max(log_mass, 0))
         weight, decay = tl.exp2(log_mass - new_peak[None, :]), tl.exp2(peak - new_peak)
@@ -72,12 +74,12 @@ def merge_kernel(
         total = total * decay[:, None] + tl.sum(weight[:, :, None] * result, 0)
         peak = new_peak
 
-    token, head, _ = item_rows(item, lane, kv_head, GROUP)
-    store_tile(row_pointers(out, token, head, DIM), total / mass[:, None], live, values)
+    token, head, _ = item_rows(item, lane, kv_head, context.group)
+    emit(out, context, token, head, total / mass[:, None], peak + tl.log2(mass), live)
 
 
 def merge(
-    out: torch.Tensor,
+    out: Output,
     partials: Partials,
     context: Context,
     work: WorkList,
@@ -87,5 +89,4 @@ def merge(
     step = max(1, job_rows // 16)
     chunks = max(1, _ELEMENTS_PER_STEP // (step * context.v.padded_dim.value))
     grid = work.finishers.shape[0], context.v.heads.value, job_rows // step
-    arguments = rows(out), partials, context.v, work, context.group.value
-    launch(merge_kernel, grid, tile, *arguments, job_rows, step, chunks)
+    launch(merge_kernel, grid, tile, out, partials, context, work, job_rows, step, chunks)

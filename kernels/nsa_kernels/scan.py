@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 
 from .addressing import Context, Paged, Rows, load_tile, pages_of, row_pointers, rows, scaled
+from .lists import Selection, candidates_end
 from .sketch import BLOCK, CODE_ROWS, HALF_MAX, Sketches, hadamard, sketch_pointers
 from .softmax import LOG2_E, Logits, alibi, soft_capped
 from .tiles import Tile, launch
-from .topk import Estimates, Selection, candidates_end
+from .topk import Estimates
 from .worklist import WorkList, chunk_range, item_rows, load_item
 
 
@@ -75,7 +76,7 @@ def scan_kernel(
     out = estimates.base + row * estimates.blocks
     channel = tl.arange(0, context.k.padded_dim)[None, :]
     code_row = tl.arange(0, BLOCKS * CODE_ROWS)
-    end = candidates_end(position, selection)
+    end = candidates_end(position, selection.rule)
     first_tile, end_tile = chunk_range(item, 0, tl.cdiv(end, BLOCKS))
     for tile in range(first_tile, end_tile):
         # Past the end, the last block is scored again.

@@ -60,13 +60,19 @@ def rounded_by_hand(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def absorb(state: Softmax, scores: tl.tensor, factor: tl.tensor, values: tl.tensor) -> Softmax:
+def absorb(
+    state: Softmax, scores: tl.tensor, factor: tl.tensor, values: tl.tensor, taken: tl.tensor = None
+) -> Softmax:
     """Add a tile of keys, whose logits are `scores` times a positive `factor`.
 
-    No exponent is positive, so the bare hardware exp2 needs no range guard.
+    Rows that are not `taken` (if given) ignore the tile, at no cost for each key. No exponent is
+    positive, so the bare hardware exp2 needs no range guard.
     """
     peak = tl.maximum(state.peak, tl.max(scores, 1) * factor)
-    weights = tl.exp2(scores * factor - peak[:, None])
+    offset = peak
+    if taken is not None:
+        peak, offset = tl.where(taken, peak, state.peak), tl.where(taken, peak, float("inf"))
+    weights = tl.exp2(scores * factor - offset[:, None])
     decay = tl.exp2(state.peak - peak)
     total = state.total * decay[:, None]
     if values.dtype == tl.bfloat16 and is_hip_cdna3():

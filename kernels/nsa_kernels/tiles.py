@@ -4,9 +4,13 @@ from typing import Any, NamedTuple
 
 import triton
 
-# What a launch is for. The first four run the attention kernel, and the others one kernel each.
-ATTENTION_ROLES = ("prefill", "invariant", "decode", "selection")
-ROLES = (*ATTENTION_ROLES, "scan", "summarise", "topk", "write", "plan", "merge")
+# What a launch is for. These run the attention kernel: for dense checkpoints, and for trained ones.
+DENSE_ROLES = ("prefill", "invariant", "decode", "selection")
+BRANCH_ROLES = ("compressed", "normaliser", "union", "window")
+ATTENTION_ROLES = (*DENSE_ROLES, *BRANCH_ROLES)
+SCORE_ROLES = ("score", "score_pairs")  # run the score kernel, and each of the others its own
+LOOP_ROLES = (*ATTENTION_ROLES, *SCORE_ROLES, "scan")  # all that multiply matrices
+ROLES = (*LOOP_ROLES, "summarise", "pool", "topk", "choose", "unite", "write", "plan", "merge")
 
 # How K/V tiles lie in an AMD GPU's LDS, and the switches of Triton's that bring it about.
 LDS_LAYOUTS = {

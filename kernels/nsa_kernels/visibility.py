@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .addressing import Context
 from .worklist import Item
 
 
@@ -17,7 +18,9 @@ class Visibility(NamedTuple):
 
 
 @triton.jit
-def visible_keys(rule: Visibility, item: Item, token: tl.tensor, position: tl.tensor) -> tuple:
+def visible_keys(
+    rule: Visibility, context: Context, item: Item, token: tl.tensor, position: tl.tensor
+) -> tuple:
     """The first and the last key of each row. A span holds its own query, so it leaves no gap."""
     first, ahead = position * 0, position * 0 + item.seq_len - 1
     if rule.window > 0:
@@ -32,4 +35,6 @@ def visible_keys(rule: Visibility, item: Item, token: tl.tensor, position: tl.te
         last = tl.maximum(last, tl.minimum(span_last, item.seq_len - 1))
         if not rule.spans_in_window:
             first = tl.where(span_first >= 0, tl.minimum(first, span_first), first)
+    if context.span:  # only complete blocks have means
+        last = (last + 1) // context.block - context.span
     return first, last

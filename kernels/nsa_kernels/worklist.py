@@ -5,6 +5,7 @@ there are too few jobs to fill the GPU, each job's keys are cut into *chunks*, i
 its length. An *item* is one chunk of one job, and one program per KV head runs it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ class Item(NamedTuple):
     chunk: tl.tensor
     chunks: tl.tensor
     partial: tl.tensor  # where a chunk leaves its result, when there are several
-    selection: tl.tensor  # the query's index among those that select, or -1
+    selection: tl.tensor  # the number of its query's or its team's list of blocks, or -1
 
 
 _FIELDS = tl.constexpr(len(Item._fields))
@@ -62,9 +63,10 @@ class Cut(NamedTuple):
     rows: int  # of a job
     keys: int  # of a tile
     reach: int  # the most keys that one exact job can see
-    budget: int  # the keys that a query which selects attends to
-    selects_from: int  # the shortest context that selects, or 0 if none does
     target: int  # items to aim for; chunks of jobs that are split never number more
+    budget: int = 0  # the keys that a generating query attends to, if it selects
+    selects_from: int = 0  # the shortest context at which one does, or 0 if none does
+    team: int = 0  # or else, if every query has a list, how many share one
 
 
 class _Share(NamedTuple):
@@ -73,8 +75,8 @@ class _Share(NamedTuple):
     query_start: tl.tensor
     query_len: tl.tensor
     seq_len: tl.tensor
-    selecting: tl.tensor  # how many of its last queries select
-    span: tl.tensor  # rows that may share a job: all, or one query's if it selects
+    span: tl.tensor  # rows that may share a job: all, or those that share a list
+    lists: tl.tensor  # how many of its last spans have one
     jobs: tl.tensor
     tiles: tl.tensor  # of its longest job
 
@@ -103,10 +105,13 @@ def _share(batch: Batch, request: tl.tensor, sizes: tl.tuple, CUT: tl.constexpr)
     else:
         taken = short if CUT.stage == DECODE else ~short
         keys = tl.where(selects, CUT.budget, tl.minimum(seq_len, CUT.reach))
-    span = tl.where(selects, 1, query_len) * CUT.group
-    jobs = tl.where(selects, query_len, 1) * tl.cdiv(span, CUT.rows)
-    jobs = tl.where(taken, jobs, 0)
-    return _Share(start, query_len, seq_len, selecting, span, jobs, tl.cdiv(keys, CUT.keys))
+    if CUT.team > 0:
+        span, lists = CUT.team, tl.where(taken & (seq_len > 0), tl.cdiv(query_len, CUT.team), 0)
+    else:
+        span, lists = tl.where(selects, 1, tl.maximum(query_len, 1)), selecting
+    jobs = query_len // span * tl.cdiv(span * CUT.group, CUT.rows)
+    jobs = tl.where(taken, jobs + tl.cdiv(query_len % span * CUT.group, CUT.rows), 0)
+    return _Share(start, query_len, seq_len, span * CUT.group, lists, jobs, tl.cdiv(keys, CUT.keys))
 
 
 @triton.jit
@@ -170,25 +175,25 @@ def _list_request(work: WorkList, batch: Batch, sizes: tl.tuple, CUT: tl.constex
         first_item += tl.sum(tl.where(before, other.jobs * other_chunks, 0))
         first_partial += tl.sum(split_jobs * other_chunks)
         first_merge += tl.sum(split_jobs)
-        first_selection += tl.sum(tl.where(before, other.selecting, 0))
+        first_selection += tl.sum(tl.where(before, other.lists, 0))
 
     own = _share(batch, request, sizes, CUT)
     chunks = tl.maximum(own.tiles // chunk_tiles, 1)
-    jobs_per_span = tl.maximum(tl.cdiv(own.span, CUT.rows), 1)
+    rows, jobs_per_span = own.query_len * CUT.group, tl.cdiv(own.span, CUT.rows)
     for first in range(0, own.jobs * chunks, _STEP):
         index = first + lane
         live, chunk = index < own.jobs * chunks, index % chunks
         job = own.jobs - 1 - index // chunks  # the last queries see most keys, so they start first
         span, offset = job // jobs_per_span, job % jobs_per_span * CUT.rows
-        nth = span - (own.query_len - own.selecting)
-        selection = tl.where((own.selecting > 0) & (nth >= 0), first_selection + nth, -1)
+        nth = span - (tl.cdiv(rows, own.span) - own.lists)
+        selection = tl.where(nth >= 0, first_selection + nth, -1)
         item = Item(
             request,
             own.query_start,
             own.query_len,
             own.seq_len,
             span * own.span + offset,
-            tl.minimum(own.span - offset, CUT.rows),
+            tl.minimum(tl.minimum(rows - span * own.span, own.span) - offset, CUT.rows),
             chunk,
             chunks,
             first_partial + index,
@@ -240,7 +245,7 @@ def _allocate(cut: Cut, max_jobs: int, device: torch.device) -> WorkList:
 def plan(
     batch: Batch,
     tokens: int,
-    max_jobs: dict[Cut, int],
+    max_jobs: Sequence[tuple[Cut, int]],
     short_len: int,
     generating_len: int,
     tile: Tile,
@@ -250,7 +255,8 @@ def plan(
     Runs of at most `short_len` queries go to `DECODE`. None over `generating_len` selects.
     """
     requests, device = batch.seq_lens.shape[0], batch.seq_lens.device
-    lists = tuple(_allocate(cut, jobs, device) for cut, jobs in max_jobs.items())
+    lists = tuple(_allocate(cut, jobs, device) for cut, jobs in max_jobs)
     sizes = requests, tokens, short_len, generating_len
-    launch(plan_kernel, (requests + 1, len(lists)), tile, lists, batch, *sizes, tuple(max_jobs))
+    cuts = tuple(cut for cut, _ in max_jobs)
+    launch(plan_kernel, (requests + 1, len(lists)), tile, lists, batch, *sizes, cuts)
     return lists

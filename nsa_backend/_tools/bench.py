@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import triton
 
-from .._config import SparseConfig
+from .._config import InfLLMConfig, NSAConfig, SparseConfig
 from .._summaries import check_sparse_shape
 from . import measure, oracle
 from .cases import Case, K, Problem, decodes
@@ -25,6 +25,8 @@ FORMAT_VERSION = 1
 OURS = "nsa_rocm"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SPARSE = SparseConfig(budget=4096, exact_below=0)
+_nsa = partial(Case, heads=128, sparse=NSAConfig())
+_minicpm = partial(Case, kv_heads=2, sparse=InfLLMConfig())
 
 CASES = (
     Case("prefill 8k", ((8 * K, 8 * K),)),
@@ -42,11 +44,20 @@ CASES = (
     Case("sparse 1 x 128k", decodes(1, 128 * K), sparse=_SPARSE),
     Case("sparse 8 x 64k", decodes(8, 64 * K), sparse=_SPARSE),
     Case("sparse 16 x 128k", decodes(16, 128 * K), sparse=_SPARSE),
+    *(_nsa(f"NSA prefill {n}k", ((n * K, n * K),)) for n in (1, 4, 16, 64)),
+    _nsa("NSA prefill 8k over 248k", ((8 * K, 256 * K),)),
+    *(_nsa(f"NSA decode 16 x {n}k", decodes(16, n * K)) for n in (1, 4, 16, 64)),
+    *(_nsa(f"NSA decode {n} x 256k", decodes(n, 256 * K)) for n in (1, 4)),
+    _minicpm("InfLLM-V2 prefill 8k over 120k", ((8 * K, 128 * K),)),
+    _minicpm("InfLLM-V2 decode 16 x 128k", decodes(16, 128 * K)),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", default="", metavar="TEXT", help="rows whose name contains TEXT")
+    parser.add_argument(
+        "--peers", nargs="+", metavar="NAME", help="default: all that are installed"
+    )
     parser.add_argument("--dtype", choices=_DTYPES, default="bf16")
     parser.add_argument("--page-size", type=int, choices=(16, 32, 64, 128, 256), default=64)
     parser.add_argument(
@@ -61,40 +72,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _run_case(problem: Problem, peers: Mapping[str, Peer], bandwidth: float) -> dict[str, Any]:
     """A contender whose output is wrong gets no time."""
     case, ours = problem.case, Ours(problem)
-    runs: dict[str, Run] = {OURS: ours, **{name: peer(problem) for name, peer in peers.items()}}
-    calls, errors = {}, {}
+    runs: dict[str, Run | None] = {OURS: ours} | {
+        name: peer(problem) for name, peer in peers.items()
+    }
+    calls, errors, out = {}, {}, problem.new_output()
     for name, run in runs.items():
-        out = problem.new_output()
-        run(out)
-        error = oracle.attention_error(
-            problem, out, ours.selected_blocks() if name == OURS else None
-        )
+        if run is None:
+            continue
+        run(out.fill_(torch.nan))
+        blocks = run.selected_blocks() if hasattr(run, "selected_blocks") else None
+        error = oracle.attention_error(problem, out, blocks)
         errors[name] = error if math.isfinite(error) else None
         if error <= oracle.TOLERANCE:
             calls[name] = partial(run, out)
+    rounds = 51 if case.max_query_len <= 8 else 15 if case.operations < 5e13 else 5
     return {
         "name": case.name,
-        "microseconds": measure.median_microseconds(calls, 15 if case.max_query_len > 8 else 51),
+        "microseconds": measure.median_microseconds(calls, rounds),
         "relative_error": errors,
         "memory_limit_microseconds": ours.bytes_read() / bandwidth * 1e6,
         "exact_operations": case.operations,
     }
 
 
+def _width(peer: str) -> int:
+    return max(len(peer), 12) + 5
+
+
 def format_header(peers: list[str]) -> str:
     return f"{'work':34}{'limit µs':>9}{OURS + ' µs':>13}" + "".join(
-        f"{name + ' µs':>17}{'ratio':>8}" for name in peers
+        f"{name + ' µs':>{_width(name)}}{'ratio':>8}" for name in peers
     )
 
 
 def format_row(row: Mapping[str, Any], peers: list[str]) -> str:
     """A ratio is the peer's time over ours, so above 1 we are faster."""
     times = row["microseconds"]
-    text = {name: f"{times[name]:.1f}" if name in times else "WRONG" for name in (OURS, *peers)}
+    text = {
+        name: f"{times[name]:.1f}" if name in times else "WRONG" for name in row["relative_error"]
+    }
     line = f"{row['name']:34}{row['memory_limit_microseconds']:9.1f}{text[OURS]:>13}"
     for name in peers:
         ratio = f"{times[name] / times[OURS]:.2f}x" if {name, OURS} <= times.keys() else "-"
-        line += f"{text[name]:>17}{ratio:>8}"
+        line += f"{text.get(name, '-'):>{_width(name)}}{ratio:>8}"
     return line
 
 
@@ -114,10 +134,18 @@ def _checked_cases(options: argparse.Namespace) -> list[Case]:
     return cases
 
 
+def _checked_peers(options: argparse.Namespace) -> tuple[dict[str, Peer], dict[str, str]]:
+    peers, missing = find_peers()
+    for name in options.peers or ():
+        if name not in peers:
+            raise ValueError(f"cannot run {name}: {missing.get(name, 'no peer has that name')}")
+    return {name: peers[name] for name in options.peers or peers}, missing
+
+
 def run(options: argparse.Namespace) -> int:
     """Exits with 1 if any output is wrong."""
     cases = _checked_cases(options)
-    peers, missing = find_peers()
+    peers, missing = _checked_peers(options)
     bandwidth = measure.memory_bytes_per_second()
     rows: list[dict[str, Any]] = []
     report = {
@@ -142,6 +170,7 @@ def run(options: argparse.Namespace) -> int:
         problem = Problem(case, torch.device("cuda", 0))
         rows.append(_run_case(problem, peers, bandwidth))
         del problem
+        torch.cuda.empty_cache()
         print(format_row(rows[-1], list(peers)), flush=True)
         options.json.write_text(json.dumps(report, indent=2) + "\n")
     print(f"Wrote {options.json}")

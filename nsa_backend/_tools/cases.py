@@ -9,7 +9,7 @@ import torch
 from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
 
-from .._config import SparseConfig
+from .._config import BLOCK_SIZE, AnyConfig, NSAConfig
 
 K = 1024
 
@@ -21,7 +21,7 @@ class Case:
     heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
-    sparse: SparseConfig | None = None  # ours alone: peers always attend to everything
+    sparse: AnyConfig | None = None  # a peer that selects no blocks attends to everything
     window: int | None = None
     fp8: bool = False  # ours alone: peers keep the 16-bit cache
     dtype: torch.dtype = torch.bfloat16
@@ -31,6 +31,11 @@ class Case:
     far: bool = False  # whether the pages lie past 2 GiB in the cache, as a server's do
     invariant: bool = False
     logit_options: bool = False  # whether softcap, ALiBi and sinks are on
+    chosen: int = 0  # blocks that the caller chooses for each query, at random
+
+    @property
+    def block(self) -> int:
+        return self.sparse._rule.block if self.sparse else BLOCK_SIZE
 
     @property
     def max_query_len(self) -> int:
@@ -78,6 +83,13 @@ class Problem:
         if case.logit_options:
             slopes, sinks = draw(case.heads).float().abs() / 256, draw(case.heads) + 4
             self.logits = Logits(self.logits.scale, 3.0, slopes, sinks)
+        self.gates = self.chosen = None
+        if isinstance(case.sparse, NSAConfig):
+            self.gates = draw(starts[-1], case.heads, 3).sigmoid()
+        if case.chosen:  # some are in the future, or are padding; the first never is
+            shape, blocks = (starts[-1], case.kv_heads, case.chosen), case.max_seq_len // case.block
+            self.chosen = torch.randint(-1, blocks, shape, generator=random, device=device).int()
+            self.chosen[..., 0] = 0
 
     def new_output(self) -> torch.Tensor:
         return self.q.new_full((*self.q.shape[:2], self.v.shape[3]), torch.nan)

@@ -6,12 +6,13 @@ from itertools import product
 
 import torch
 
-from nsa_kernels.configs import AMD_WIDTHS, decode_rows, scan_rows
+from nsa_kernels.configs import AMD_WIDTHS, SHORT_ROWS, decode_rows, scan_rows, trained_rows
 from nsa_kernels.gpus import Gpu
-from nsa_kernels.tiles import ATTENTION_ROLES, Need, Shape
+from nsa_kernels.tiles import BRANCH_ROLES, DENSE_ROLES, SCORE_ROLES, Need, Shape
 
-from .._config import SparseConfig
+from .._config import InfLLMConfig, NSAConfig, SparseConfig
 from .._step import GENERATING_LEN
+from .._summaries import WIDEST_TRAINED_HEAD
 from .cases import Case
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
@@ -19,11 +20,15 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 SPARSE_ROLES = ("selection", "scan", "summarise", "topk")
 _SELECTION = SparseConfig(budget=1024, exact_below=0)
+_TRAINED_ROLES = (*BRANCH_ROLES, *SCORE_ROLES, "pool", "choose", "unite")
+_INFLLM_ROLES = ("normaliser", "score_pairs")
 
 
 def needs_of(gpu: Gpu, dim: int, dtype: str, roles: Sequence[str]) -> list[Need]:
     shape = Shape(dim, dim, 2, 1 if dtype == "fp8" else 2)
     heights = dict.fromkeys(["decode", "selection"], decode_rows(shape)) | {"scan": scan_rows(gpu)}
+    for role in (*BRANCH_ROLES, *SCORE_ROLES):
+        heights[role] = trained_rows(role, short=True), trained_rows(role, short=False)
     return [Need(role, shape, rows) for role in roles for rows in heights.get(role, [0])]
 
 
@@ -31,9 +36,14 @@ def shipped_needs(gpu: Gpu) -> list[tuple[Need, str]]:
     """Each config of the AMD table, with each cache dtype that can change its code."""
     found = []
     for dim, dtype in product(AMD_WIDTHS, DTYPES):
-        roles = [*ATTENTION_ROLES, "scan", "summarise"]
-        if dim == 128:  # the others have one config for all heads
-            roles += ["write", "merge"] + (["topk", "plan"] if dtype == "bf16" else [])
+        roles = [*DENSE_ROLES, "scan", "summarise"]
+        if dim <= WIDEST_TRAINED_HEAD:
+            roles += ["union", "pool"]
+            if dtype != "fp8" or dim == 128:  # the means of an fp8 cache are in fp16
+                roles += ["compressed", "score"]
+        if dim == 128:  # the others have one config for all heads, or share those above
+            roles += ["write", "merge", "window"] + [*_INFLLM_ROLES] * (dtype != "fp8")
+            roles += ["topk", "plan", "choose", "unite"] * (dtype == "bf16")
         found += [(need, dtype) for need in needs_of(gpu, dim, dtype, roles)]
     return found
 
@@ -49,9 +59,11 @@ def name_of(need: Need, dtype: str) -> str:
 
 
 def case_for(need: Need, dtype: str) -> Case:
-    """A small ragged batch in a large cache, whose only attention launch is of that need."""
-    group, queries = 4, 1
-    if need.role == "scan":
+    """A small ragged batch in a large cache, whose only launch in that role is of that need."""
+    group, queries, tall = 4, 1, need.role in ("prefill", "invariant")
+    if need.role in _TRAINED_ROLES:
+        group, tall = 16, need.rows != SHORT_ROWS and need.role != "choose"
+    elif need.role == "scan":
         group = 4 if need.rows == 8 else need.rows
     elif need.rows > 16:
         group, queries = need.rows // GENERATING_LEN, GENERATING_LEN
@@ -67,4 +79,9 @@ def case_for(need: Need, dtype: str) -> Case:
         v_head_dim=need.shape.value_dim,
         invariant=need.role == "invariant",
     )
-    return replace(case, lengths=((300, 1500),)) if need.role in ("prefill", "invariant") else case
+    if need.role == "unite":
+        case = replace(case, chosen=8)
+    elif need.role in _TRAINED_ROLES:
+        config = InfLLMConfig(8, 1, 256, 0) if need.role in _INFLLM_ROLES else NSAConfig()
+        case = replace(case, sparse=config, lengths=((1, 19001), *case.lengths[1:]))
+    return replace(case, lengths=((300, 1500),)) if tall else case

@@ -1,5 +1,6 @@
 """Compile kernels with no GPU, exactly as real launches would, on every core."""
 
+import itertools
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from triton.compiler import CompiledKernel
 
 from nsa_kernels import gpus
 from nsa_kernels.gpus import Gpu
-from nsa_kernels.tiles import ATTENTION_ROLES, Need, Tile
+from nsa_kernels.tiles import ATTENTION_ROLES, SCORE_ROLES, Need, Tile
 
 from .._tuning import trying
 from .cases import Case, Problem
@@ -52,15 +53,18 @@ class _Driver:
 
 
 @contextmanager
-def compiling_for(gpu: Gpu, name: str | None = None) -> Iterator[list[CompiledKernel]]:
+def compiling_for(
+    gpu: Gpu, name: str | None = None, nth: int | None = None
+) -> Iterator[list[CompiledKernel]]:
     """In a worker, make launches on meta tensors compile, and land in the list that this yields.
 
+    With a `name` only that kernel does, and with `nth` only that one of its launches.
     Only a real launch tells Triton which pointers are aligned, and which strides are 1.
     """
-    compiled, run = [], triton.JITFunction.run
+    compiled, run, launches = [], triton.JITFunction.run, itertools.count()
 
     def compile_only(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
-        if name in (None, kernel.__name__):
+        if name in (None, kernel.__name__) and nth in (None, next(launches)):
             compiled.append(run(kernel, *arguments, warmup=True, **options))
 
     triton.runtime.driver.set_active(_Driver(gpu))
@@ -73,8 +77,10 @@ def compiling_for(gpu: Gpu, name: str | None = None) -> Iterator[list[CompiledKe
 
 def compile_job(job: Job) -> list[CompiledKernel]:
     """In a worker. The kernels also land in Triton's cache on disk, where real launches look."""
-    name = job.role and ("attend" if job.role in ATTENTION_ROLES else job.role) + "_kernel"
-    with compiling_for(job.gpu, name) as compiled, trying(job.tiles):
+    kernel = dict.fromkeys(ATTENTION_ROLES, "attend") | dict.fromkeys(SCORE_ROLES, "score")
+    name = job.role and kernel.get(job.role, job.role) + "_kernel"
+    nth = {"compressed": 0, "normaliser": 0, "union": 1, "window": 2}.get(job.role or "")
+    with compiling_for(job.gpu, name, nth) as compiled, trying(job.tiles):
         problem = Problem(job.case, torch.device("meta"))
         Ours(problem)(problem.new_output())
     return list(dict.fromkeys(compiled))

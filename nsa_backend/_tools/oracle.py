@@ -1,11 +1,16 @@
 """Check what the kernels made of a problem, against PyTorch."""
 
+from collections.abc import Iterator
+
 import torch
 
 from nsa_kernels.sketch import CODE_ROWS, sketch_bytes
 
 from .. import _torch_choice, _torch_sketch
-from .._config import BLOCK_SIZE
+from .._config import BLOCK_SIZE, NSAConfig, SparseConfig, TrainedConfig
+from .._summaries import QUARTERS
+from .._torch_choice import as_mask
+from .._torch_trained import compress
 from .cases import Problem
 from .ours import Ours
 
@@ -23,32 +28,57 @@ def attention_error(
 ) -> float:
     """Against float64 attention, on a spread of each request's queries. NaN if `out` has one.
 
-    With `blocks` [tokens, kv_heads, count], the reference attends to those alone.
+    With `blocks` [tokens, kv_heads, n], the reference attends to those alone, and is NSA's if the
+    problem has gates.
     """
-    case, errors, start = problem.case, [out.sum(dtype=torch.float64) * 0], 0
-    for request, (queries, context) in enumerate(case.lengths):
-        key = torch.arange(context, device=out.device)
+    case, errors = problem.case, [out.sum(dtype=torch.float64) * 0]
+    for request, token, position in _samples(problem, samples):
+        key = torch.arange(case.lengths[request][1], device=out.device)
         slots = problem.slots(request, key)
         k, v = (cache.flatten(0, 1)[slots].double() for cache in (problem.k, problem.v))
-        query = torch.linspace(0, queries - 1, min(queries, samples)).round().to(key)
-        q = problem.q[start + query].double().unflatten(1, (case.kv_heads, -1))
-        distance = (context - queries + query)[:, None, None] - key  # [query, kv_head, key]
-        seen = (distance >= 0) & (distance < (case.window or context))
+        q = problem.q[token].double().unflatten(1, (case.kv_heads, -1))
+        distance = position[:, None, None] - key  # [query, kv_head, key]
+        seen = (distance >= 0) & (distance < (case.window or len(key)))
+        kept = seen
         if blocks is not None:
-            seen = seen & (blocks[start + query, :, :, None] == key // BLOCK_SIZE).any(2)
-        weights = _weights(problem, torch.einsum("nhgd,khd->nhgk", q, k), distance, seen)
-        expected = torch.einsum("nhgk,khd->nhgd", weights, v)
-        errors.append(_relative(out[start + query].flatten(1), expected.flatten(1)))
-        start += queries
+            kept = seen & as_mask(blocks[token], len(key) // case.block + 1)[..., key // case.block]
+        expected = _attention(problem, q, k, v, distance, kept)
+        if blocks is not None and problem.gates is not None:
+            assert isinstance(case.sparse, NSAConfig)
+            gate = problem.gates[token].double().view(*q.shape[:3], 3, 1).unbind(3)
+            window = _attention(problem, q, k, v, distance, seen & (distance < case.sparse.window))
+            whole, ends = len(key) // case.block, slice(case.block - 1, None, case.block)
+            k, v = (
+                x[: whole * case.block].unflatten(0, (whole, case.block)).mean(1) for x in (k, v)
+            )
+            compressed = _attention(problem, q, k, v, distance[..., ends], seen[..., ends])
+            expected = gate[0] * compressed + gate[1] * expected + gate[2] * window
+        errors.append(_relative(out[token].flatten(1), expected.flatten(1)))
     return torch.stack(errors).max().item()
 
 
-def _weights(
-    problem: Problem, products: torch.Tensor, distance: torch.Tensor, seen: torch.Tensor
+def _samples(problem: Problem, count: int) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """Each request, with the tokens and the positions of a spread of its queries."""
+    start = 0
+    for request, (queries, context) in enumerate(problem.case.lengths):
+        query = (
+            torch.linspace(0, queries - 1, min(queries, count)).round().long().to(problem.q.device)
+        )
+        yield request, start + query, context - queries + query
+        start += queries
+
+
+def _attention(
+    problem: Problem,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    distance: torch.Tensor,
+    seen: torch.Tensor,
 ) -> torch.Tensor:
-    """The softmax of products [query, kv_head, group, key]."""
-    options, per_head = problem.logits, (*products.shape[1:3], 1)
-    logits = products * options.scale
+    """[query, kv_head, group, dim], like q. It is zero for a query that sees no key."""
+    options, per_head = problem.logits, (*q.shape[1:3], 1)
+    logits = torch.einsum("nhgd,khd->nhgk", q, k) * options.scale
     if options.softcap is not None:
         logits = options.softcap * torch.tanh(logits / options.softcap)
     if options.alibi_slopes is not None:
@@ -56,7 +86,7 @@ def _weights(
     total = logits.masked_fill_(~seen[:, :, None], -torch.inf).logsumexp(-1, keepdim=True)
     if options.sinks is not None:
         total = total.logaddexp(options.sinks.double().view(per_head))
-    return (logits - total).exp()
+    return torch.einsum("nhgk,khd->nhgd", (logits - total.clamp(min=-1e300)).exp(), v)
 
 
 def _write_error(ours: Ours) -> float:
@@ -91,7 +121,7 @@ def _summary_error(ours: Ours) -> float:
 def _choice_error(ours: Ours, blocks: torch.Tensor) -> float:
     """How far the chosen blocks' scores fall short of the best, rank by rank."""
     problem, case, summaries = ours.problem, ours.problem.case, _summaries(ours)
-    assert case.sparse is not None and not case.logit_options
+    assert isinstance(case.sparse, SparseConfig) and not case.logit_options
     queries = [
         (request, position)
         for request, (count, context) in enumerate(case.lengths)
@@ -112,12 +142,51 @@ def _choice_error(ours: Ours, blocks: torch.Tensor) -> float:
     return torch.stack(errors).max().item()
 
 
+def _means_error(ours: Ours, config: TrainedConfig) -> float:
+    block = config._rule.block
+    k, v = (
+        x.flatten(0, 1).unflatten(0, (-1, block)).float() for x in (ours.problem.k, ours.problem.v)
+    )
+    quarters = k.unflatten(1, (QUARTERS, -1)).mean(2).transpose(1, 2).flatten(2)
+    expected = torch.cat([k.mean(1), v.mean(1) if isinstance(config, NSAConfig) else quarters], -1)
+    return _relative(ours.cache._means[ours.first_page :].flatten(0, 1), expected).item()
+
+
+def _trained_choice_error(
+    ours: Ours, config: TrainedConfig, blocks: torch.Tensor, samples: int
+) -> float:
+    """How far the best block that was dropped leads the worst kept, over the scores' range."""
+    problem, rule, errors = ours.problem, config._rule, []
+    all_means = ours.cache._means[ours.first_page :]
+    for request, token, position in _samples(problem, samples):
+        starts = (
+            torch.arange((int(position[-1]) + 1) // rule.block, device=token.device) * rule.block
+        )
+        slots, page_size = problem.slots(request, starts), problem.case.page_size
+        means = all_means[slots // page_size, slots % page_size // rule.block]
+        ranked = compress(
+            problem.q[token], position, means, ours.cache, problem.logits.scale, config
+        )[1]
+        kept = as_mask(blocks[token], ranked.shape[2]).transpose(0, 1)
+        right, free = _torch_choice.kept_blocks(ranked, rule.count), ranked.isfinite()
+        if not torch.equal(kept.sum(2), right.sum(2)) or (kept != right)[~free].any():
+            return torch.inf
+        best_dropped = ranked.masked_fill(kept | ~free, 0).amax(2)
+        worst_kept = ranked.masked_fill(~kept, torch.inf).amin(2)
+        spread = ranked.masked_fill(~free, 0).amax(2) - ranked.masked_fill(~free, torch.inf).amin(2)
+        errors.append(((best_dropped - worst_kept).clamp(min=0) / spread.clamp(min=1e-30)).max())
+    return torch.stack(errors).max().item()
+
+
 def stage_errors(ours: Ours, samples: int = 8) -> dict[str, float]:
     """Run the problem, and give the error of each stage, by what it makes."""
     out, blocks = ours.problem.new_output(), ours.selected_blocks()
     ours(out)
     errors = {"cache": _write_error(ours)}
-    if blocks is not None:
+    if blocks is not None and isinstance(config := ours.step.sparse, TrainedConfig):
+        errors["summaries"] = _means_error(ours, config)
+        errors["blocks"] = _trained_choice_error(ours, config, blocks, samples)
+    elif blocks is not None and config is not None:
         errors |= {"summaries": _summary_error(ours), "blocks": _choice_error(ours, blocks)}
     return errors | {"output": attention_error(ours.problem, out, blocks, samples)}
 

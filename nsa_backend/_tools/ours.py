@@ -3,14 +3,16 @@
 import torch
 
 from nsa_kernels.gpus import gpu_of
-from nsa_kernels.sketch import sketch_bytes
 
 from .. import _dispatch
 from .._cache import PagedKVCache
-from .._config import BLOCK_SIZE
+from .._config import NSAConfig, SparseConfig, TrainedConfig
 from .._kernel_path import KernelPlan
+from .._kernel_trained import ChosenPlan, TrainedPlan
 from .._step import GENERATING_LEN, Step
+from .._summaries import summary_bytes
 from .cases import Problem
+from .chosen import chosen_blocks
 
 _FAR_BYTES = 2 << 30
 
@@ -52,24 +54,37 @@ class Ours:
         )
 
     def __call__(self, out: torch.Tensor) -> None:
-        q, logits = self.problem.q, self.problem.logits
+        problem, cache = self.problem, self.cache
+        q, logits = problem.q, problem.logits
+        if problem.chosen is not None:
+            plan = ChosenPlan(self.step, q, cache, problem.chosen, problem.case.block)
+            plan.run(out, q, cache, logits)
+            return
         if self.step.sparse is not None:
-            _dispatch.summarise(self.cache, self._new_slots)
-        _dispatch.make_plan(self.step, q, self.cache).run(out, q, self.cache, logits)
+            _dispatch.summarise(cache, self._new_slots)
+        _dispatch.make_plan(self.step, q, cache).run(out, q, cache, logits, None, problem.gates)
 
     def selected_blocks(self) -> torch.Tensor | None:
-        """[tokens, kv_heads, count], in a case where every query selects."""
-        if self.step.sparse is None:
-            return None
-        q, logits = self.problem.q, self.problem.logits
-        return KernelPlan(self.step, q, self.cache).select(q, self.cache, logits).blocks
+        """[tokens, kv_heads, n], perhaps padded with -1, in a case where every query has a list."""
+        q, logits, config = self.problem.q, self.problem.logits, self.step.sparse
+        if isinstance(config, TrainedConfig):
+            plan = TrainedPlan(self.step, q, self.cache, config)
+            return chosen_blocks(plan, q, self.cache, logits)
+        if isinstance(config, SparseConfig):
+            return KernelPlan(self.step, q, self.cache).select(q, self.cache, logits).blocks
+        return self.problem.chosen
 
     def bytes_read(self) -> int:
         """The least that a call must read from the cache."""
-        case, cache = self.problem.case, self.cache
-        token_bytes = (cache.head_dim + cache.v_head_dim) * cache.dtype.itemsize
-        tokens = sum(context for _, context in case.lengths)
-        if case.sparse is None:
-            return case.kv_heads * tokens * token_bytes
-        selected = len(case.lengths) * case.sparse.budget * token_bytes
-        return case.kv_heads * (selected + tokens // BLOCK_SIZE * sketch_bytes(case.head_dim))
+        case, cache, config = self.problem.case, self.cache, self.step.sparse
+        tokens, summaries = sum(context for _, context in case.lengths), 0
+        if config is not None:
+            summaries = tokens // case.block * summary_bytes(config, cache._dims, cache.dtype)
+            seen = config._rule.count * case.block
+            if isinstance(config, NSAConfig):  # the window holds two of the selected blocks
+                seen += max(config.window - 2 * case.block, 0)
+            runs = case.lengths
+            tokens = sum(
+                min(context, seen * (n if n > GENERATING_LEN else 1)) for n, context in runs
+            )
+        return case.kv_heads * (tokens * sum(cache._dims) * cache.dtype.itemsize + summaries)

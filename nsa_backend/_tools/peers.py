@@ -8,9 +8,13 @@ import torch
 from .cases import Problem
 
 Run = Callable[[torch.Tensor], object]
-"""Computes a problem's attention into the tensor that it is given, with no host sync."""
+"""Computes a problem's attention into the tensor that it is given, with no host sync.
 
-Peer = Callable[[Problem], Run]
+One that selects blocks has a method `selected_blocks`, which gives them as [tokens, kv_heads, n].
+"""
+
+Peer = Callable[[Problem], Run | None]
+"""Gives None for a problem that it is not for."""
 
 
 def find_peers() -> tuple[dict[str, Peer], dict[str, str]]:

@@ -1,0 +1,94 @@
+"""From scores to a list of blocks, with no sort. All three ways to select end here."""
+
+import triton
+import triton.language as tl
+
+from .addressing import Context
+from .lists import Selection, candidates_end, extend_list, list_number
+from .worklist import Item, item_rows
+
+
+@triton.jit
+def _ranks(scores: tl.tensor, block: tl.tensor, begin: tl.constexpr, end: tl.tensor) -> tl.tensor:
+    """30-bit integers in the order of the scores, and -1 outside [begin, end). Even NaN has one."""
+    competes = (block[None, :] >= begin) & (block[None, :] < end[:, None])
+    bits = tl.load(scores[:, None] + block[None, :], competes).to(tl.int32, bitcast=True)
+    return tl.where(competes, (bits & 0x7FFFFFFF) >> 1, -1)
+
+
+@triton.jit
+def _tally(ranks: tl.tensor, base: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """Three counters of 21 bits in one integer: of ranks that reach base + 1, 2 and 3 units."""
+    digit = tl.minimum(tl.maximum(ranks - base[:, None], 0), 3 * unit)
+    tally = (digit >= unit).to(tl.int64) + ((digit >= 2 * unit).to(tl.int64) << 21)
+    return tally + ((digit >= 3 * unit).to(tl.int64) << 42)
+
+
+@triton.jit
+def _cutoff(
+    scores: tl.tensor, wanted: tl.tensor, begin: tl.constexpr, end: tl.tensor, STEP: tl.constexpr
+) -> tuple:
+    """A rank, found two bits at a time, and how many blocks of just that rank are `wanted` too."""
+    lane, last_end = tl.arange(0, STEP), tl.max(end)
+    first_ranks = _ranks(scores, lane, begin, end)
+    cutoff, above, unit = wanted * 0, wanted * 0, 1 << 28
+    while unit > 0:
+        tallies = _tally(first_ranks, cutoff, unit)
+        for first in range(STEP, last_end, STEP):
+            tallies += _tally(_ranks(scores, first + lane, begin, end), cutoff, unit)
+        tally = tl.sum(tallies, 1)
+        for counter in tl.static_range(2, -1, -1):
+            count = (tally >> 21 * counter).to(tl.int32) & 0x1FFFFF
+            cutoff += tl.where(count > wanted, unit, 0)
+            above = tl.where(count > wanted, above, count)
+        if tl.max(wanted - above) == 0:  # nothing ties, so any rank below those will do
+            cutoff, unit = cutoff + unit - 1, unit * 0
+        unit >>= 2
+    return cutoff, wanted - above
+
+
+@triton.jit
+def team_of(item: Item, kv_head: tl.tensor, context: Context, TEAM: tl.constexpr) -> tuple:
+    """The token and the position of each query. Spare places repeat the last one."""
+    token, _, position = item_rows(item, tl.arange(0, TEAM) * context.group, kv_head, context.group)
+    return token, position
+
+
+@triton.jit
+def choose(
+    selection: Selection,
+    scores: tl.tensor,
+    context: Context,
+    item: Item,
+    kv_head: tl.tensor,
+    sparse_count: tl.tensor,
+    STEP: tl.constexpr,
+) -> None:
+    """List a team's forced blocks and its best others. `scores` [team] points to their scores.
+
+    On a tie the lower block wins. Each query keeps its full count, whatever the scores hold.
+    """
+    rule = selection.rule
+    position = team_of(item, kv_head, context, selection.team)[1]
+    end, past = candidates_end(position, rule), position // rule.block + 1
+    wanted = tl.where(end > 0, end - past + (rule.count - rule.sink_blocks), 0)
+    cutoff, ties = _cutoff(scores, wanted, rule.sink_blocks, end, STEP)
+
+    number, blocks = list_number(item, kv_head, context), tl.max(past)
+    list_end = number * selection.capacity
+    for first in range(0, blocks, STEP):
+        block = first + tl.arange(0, STEP)
+        rank = _ranks(scores, block, rule.sink_blocks, end)
+        kept = ((rank < 0) | (rank > cutoff[:, None])) & (block[None, :] < past[:, None])
+        if tl.max(ties) > 0:
+            tied = (rank == cutoff[:, None]).to(tl.int32)
+            kept |= (tied != 0) & (tl.cumsum(tied, 1) <= ties[:, None])
+            ties -= tl.sum(tied, 1)
+        list_end = extend_list(selection, context, item, list_end, block, kept, False)
+
+    if selection.dropped is not None:
+        tl.store(selection.dropped + number, blocks - (list_end - number * selection.capacity))
+    if sparse_count is not None:
+        if kv_head == 0:
+            selects = (end > 0) & (tl.arange(0, selection.team) * context.group < item.rows)
+            tl.atomic_add(sparse_count, tl.sum(selects.to(tl.int64)), sem="relaxed")

@@ -1,0 +1,124 @@
+"""NSA on plain tensors. Each call copies K and V into pages, and runs what a server runs."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from . import _checks, _dispatch
+from ._api import checked_logits, on_device, paged_attention, write_kv
+from ._cache import FLOAT_DTYPES, PagedKVCache
+from ._checks import check_tensor
+from ._config import BLOCK_SIZE, NSAConfig
+from ._step import Step
+from ._summaries import check_trained_heads
+
+
+class _Paged(NamedTuple):
+    q: torch.Tensor
+    cache: PagedKVCache
+    block_table: torch.Tensor
+    query_start: torch.Tensor
+    seq_lens: torch.Tensor
+
+
+def _check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    if not isinstance(k, torch.Tensor):
+        raise TypeError(f"k must be a tensor, not {type(k).__name__}")
+    check_tensor("k", k, ["batch", "keys", "kv_heads", "head_dim"], FLOAT_DTYPES, k.device)
+    batch, keys, kv_heads, dim = k.shape
+    check_tensor("v", v, [batch, keys, kv_heads, "v_head_dim"], [k.dtype], k.device)
+    check_tensor("q", q, [batch, "queries", "heads", dim], [k.dtype], k.device)
+    if q.numel() == 0 or k.numel() == 0:
+        raise ValueError(f"q {list(q.shape)} and k {list(k.shape)} must not be empty")
+    if q.shape[1] > keys:
+        raise ValueError(f"q's {q.shape[1]} queries must be the last positions of the {keys} keys")
+    _checks.check_heads(q.shape[2], kv_heads)
+    check_trained_heads((dim, v.shape[3]))
+
+
+def _refuse_gradients(*tensors: torch.Tensor) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise ValueError("nsa-rocm has no backward pass: call it under torch.no_grad()")
+
+
+def _into_pages(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, config: NSAConfig | None
+) -> _Paged:
+    batch, keys, kv_heads, dim = k.shape
+    pages = triton.cdiv(keys, BLOCK_SIZE)
+    sizes = batch * pages, BLOCK_SIZE, kv_heads, dim
+    cache = PagedKVCache.allocate(*sizes, k.dtype, k.device, config, v_head_dim=v.shape[3])
+    slots = torch.arange(cache.pages * BLOCK_SIZE, device=k.device).view(batch, -1)
+    write_kv(cache, k.flatten(0, 1), v.flatten(0, 1), slots[:, :keys].flatten())
+    counting = torch.arange(cache.pages + 1, dtype=torch.int32, device=k.device)
+    table, starts = counting[:-1].view(batch, pages), counting[: batch + 1] * q.shape[1]
+    return _Paged(q.flatten(0, 1), cache, table, starts, table.new_full([batch], keys))
+
+
+def nsa_forward(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g_cmp: torch.Tensor,
+    g_slc: torch.Tensor,
+    g_swa: torch.Tensor,
+    config: NSAConfig,
+    scale: float | None = None,
+) -> torch.Tensor:
+    """Native Sparse Attention: g_cmp * compressed + g_slc * selected + g_swa * window.
+
+    Args:
+        q: [batch, queries, heads, head_dim]: the last positions of the keys.
+        k: [batch, keys, kv_heads, head_dim].
+        v: [batch, keys, kv_heads, v_head_dim].
+        g_cmp: [batch, queries, heads], like the other two gates. No sigmoid is applied.
+        scale: The factor on q . k; by default head_dim ** -0.5.
+
+    Returns:
+        [batch, queries, heads, v_head_dim].
+    """
+    if not isinstance(config, NSAConfig):
+        raise TypeError(f"config must be an NSAConfig, not {type(config).__name__}")
+    _check_qkv(q, k, v)
+    for name, gate in ("g_cmp", g_cmp), ("g_slc", g_slc), ("g_swa", g_swa):
+        check_tensor(name, gate, q.shape[:3], FLOAT_DTYPES, q.device)
+    _refuse_gradients(q, k, v, g_cmp, g_slc, g_swa)
+    gates = torch.stack([g_cmp, g_slc, g_swa], dim=-1).flatten(0, 1)
+    paged = _into_pages(q, k, v, config)
+    out = paged_attention(*paged, q.shape[1], scale, sparse=config, gates=gates)
+    return out.unflatten(0, q.shape[:2])
+
+
+def selection_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    block_indices: torch.Tensor,
+    block_size: int = 64,
+    scale: float | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Causal attention within the blocks that the caller chose. The rest is as in `nsa_forward`.
+
+    Args:
+        block_indices: [batch, queries, kv_heads, count] int32 or int64, in any order. A block that
+            is named twice counts once. Negative numbers and future blocks are ignored.
+        block_size: 16, 32 or 64.
+
+    Returns:
+        The output, and the natural log-sum-exp of its logits as [batch, queries, heads] float32.
+        A query that sees no key gets zeros and -inf.
+    """
+    NSAConfig(block_size)
+    _check_qkv(q, k, v)
+    shape = *q.shape[:2], k.shape[2], "count"
+    check_tensor("block_indices", block_indices, shape, [torch.int32, torch.int64], q.device)
+    _refuse_gradients(q, k, v)
+    paged = _into_pages(q, k, v, None)
+    step = Step(paged.block_table, paged.query_start, paged.seq_lens, q.shape[1])
+    _checks.check_batch_tensors(step, paged.cache)
+    out, chosen = q.new_empty(*paged.q.shape[:2], v.shape[3]), block_indices.flatten(0, 1)
+    with on_device(q.device):
+        plan = _dispatch.make_chosen_plan(step, paged.q, paged.cache, chosen, block_size)
+        log_masses = plan.run(out, paged.q, paged.cache, checked_logits(paged.q, scale))
+    return out.unflatten(0, q.shape[:2]), log_masses.unflatten(0, q.shape[:2])
