@@ -1,6 +1,6 @@
 """Choose the launch configs for gfx942 and gfx950 from their compiled code, and write the table.
 
-    python studies/search.py DIR [--only WORD...]
+    python studies/search.py DIR [--only PATTERN...]
 
 DIR holds the oldest Triton that is supported: `pip install --no-deps --target DIR triton==3.6.0`.
 Candidates are ranked on the installed Triton. The best that keeps the rules on both, in every
@@ -11,6 +11,7 @@ import argparse
 import csv
 import multiprocessing
 import os
+import re
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +50,7 @@ def cost(need: Need, tile: Tile, code: Code) -> tuple[float, ...]:
     least, modelled = code.lds_cycles or (0, 0)
     conflicts = (modelled - least) / len(code.loops) / code.loops[0].instructions
     slots = rules.instructions_per_pair(tile, code) * (1 + conflicts)
-    if need.role in ("decode", "selection") and need.shape.cache_bytes == 2:
+    if need.role != "scan" and not rules.is_tall(need) and need.shape.cache_bytes == 2:
         return -min(code.waves_per_simd, 4) * (2 if code.lds_buffers else 1), slots
     return -min(code.waves_per_simd, 2), slots
 
@@ -120,7 +121,7 @@ def search_target(arch: str, oldest_triton: str, only: list[str]) -> dict[config
     for need, dtype in shipped_needs(gpu):
         rows[configs.table_key(need)].append((need, dtype))
     names = {key: f"{arch}-{name_of(*uses[0])}" for key, uses in rows.items()}
-    wanted = [key for key in rows if all(word in names[key] for word in only)]
+    wanted = [key for key in rows if any(re.search(pattern, names[key]) for pattern in only)]
 
     cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
     newest = context.Pool(cores)
@@ -138,7 +139,7 @@ def search_target(arch: str, oldest_triton: str, only: list[str]) -> dict[config
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("oldest_triton", metavar="DIR")
-    parser.add_argument("--only", nargs="+", default=[], help="configs whose name has these words")
+    parser.add_argument("--only", nargs="+", default=[""], help="configs whose name matches one")
     options = parser.parse_args()
     found = {
         (arch, key): tile

@@ -124,7 +124,7 @@ def test_shapes_and_rules(path, config, heads, dims):
 def test_a_long_context_is_split(path, config, monkeypatch):
     """Chunks of one job leave their scores to another kernel, which takes several steps."""
     if not path.on_gpu:
-        monkeypatch.setattr(score, "_RANKS_PER_STEP", 128)
+        monkeypatch.setitem(score._STEPS, 1, 128)
     context = path.size(257, 4100) * oracle_trained.block_of(config)
     check_trained(vary(Batch(path, [(1, context)], (16, 1), 32, page=256, sparse=config)))
 

@@ -9,7 +9,7 @@ from .worklist import Item, item_rows
 
 
 @triton.jit
-def _ranks(scores: tl.tensor, block: tl.tensor, begin: tl.constexpr, end: tl.tensor) -> tl.tensor:
+def _ranks(scores: tl.tensor, block: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
     """30-bit integers in the order of the scores, and -1 outside [begin, end). Even NaN has one."""
     competes = (block[None, :] >= begin) & (block[None, :] < end[:, None])
     bits = tl.load(scores[:, None] + block[None, :], competes).to(tl.int32, bitcast=True)
@@ -26,7 +26,7 @@ def _tally(ranks: tl.tensor, base: tl.tensor, unit: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _cutoff(
-    scores: tl.tensor, wanted: tl.tensor, begin: tl.constexpr, end: tl.tensor, STEP: tl.constexpr
+    scores: tl.tensor, wanted: tl.tensor, begin: tl.tensor, end: tl.tensor, STEP: tl.constexpr
 ) -> tuple:
     """A rank, found two bits at a time, and how many blocks of just that rank are `wanted` too."""
     lane, last_end = tl.arange(0, STEP), tl.max(end)

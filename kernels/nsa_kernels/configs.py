@@ -103,7 +103,8 @@ def _amd_tile(gpu: Gpu, need: Need) -> Tile:
     tile = amd_table()[gpu.arch if gpu.arch in AMD_TARGETS else "gfx942", table_key(need)]
     if gpu.arch not in AMD_TARGETS:
         tile = tile._replace(waves=0, mfma=0, kpack=0, lds="")
-    if need.role in ATTENTION_ROLES and need.shape.width > AMD_WIDTHS[-1]:  # float32
+    too_wide = need.shape.width > table_key(need)[1]  # as only float32 can be
+    if too_wide and need.role in (*ATTENTION_ROLES, *SCORE_ROLES):
         tile = tile._replace(rows=16, keys=16, stages=1)
     return tile
 
@@ -111,12 +112,18 @@ def _amd_tile(gpu: Gpu, need: Need) -> Tile:
 def _nvidia_tile(gpu: Gpu, need: Need) -> Tile:
     """Timed on Hopper."""
     role, shape, rows = need
-    if role in SCORE_ROLES:
-        return Tile(rows, 64, warps=4, stages=3, per_unit=4)
-    if role == "union" and rows > SHORT_ROWS:
-        return _fit(gpu, need, Tile(rows, 64, 4, stages=3, per_unit=2, peel=True), programs=2)
+    if role in SCORE_ROLES:  # its programs stay, so all must fit at once
+        keys = 64 * 128 // max(shape.width, 128)
+        if rows == SHORT_ROWS:
+            return Tile(rows, keys, warps=4, stages=5, per_unit=1 if role == "score" else 2)
+        return Tile(rows, keys, warps=4, stages=5, per_unit=3, max_registers=168)
+    if role in BRANCH_ROLES and rows:
+        # Few chunks, each with several tiles in flight: the loops are too short to pay for a merge.
+        tall, stages = rows > SHORT_ROWS, 5 if shape.width <= 128 else 3
+        tile = Tile(rows, 64, warps=4, stages=stages, per_unit=1 + tall, peel=tall)
+        return _fit(gpu, need, tile, programs=1)
     if role in BRANCH_ROLES:
-        role = "decode" if rows else "prefill"
+        role = "prefill"
     if role in ("decode", "selection"):
         if shape.cache_bytes == 1 and rows == 16 and shape.width <= 128:
             # Widening fp8 takes so many instructions that barriers between warps would dominate.

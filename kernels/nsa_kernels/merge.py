@@ -86,7 +86,8 @@ def merge(
     job_rows: int,
     tile: Tile,
 ) -> None:
-    step = max(1, job_rows // 16)
+    # A query's rows go to at most four programs. More would each find too little to load.
+    step = max(1, job_rows // 16, min(triton.next_power_of_2(context.group.value), job_rows) // 4)
     chunks = max(1, _ELEMENTS_PER_STEP // (step * context.v.padded_dim.value))
     grid = work.finishers.shape[0], context.v.heads.value, job_rows // step
     launch(merge_kernel, grid, tile, out, partials, context, work, job_rows, step, chunks)

@@ -14,7 +14,7 @@ from .output import row_number
 from .tiles import Tile, launch
 from .worklist import Item, WorkList, chunk_range, item_rows, load_item
 
-_RANKS_PER_STEP = 2048
+_STEPS = {1: 1024, 2: 256, 4: 128}  # the blocks that one step of choosing takes, by team
 
 
 class Scoring(NamedTuple):
@@ -171,23 +171,10 @@ def score(
 ) -> None:
     """Make every team's list. `tiles` are for scoring, and for choosing in split jobs."""
     lanes = tl.constexpr(triton.next_power_of_2(context.group.value))
-    scoring, step = (
-        Scoring(rows(q), log_masses, scale, lanes),
-        _RANKS_PER_STEP // selection.team.value,
-    )
-    rest, tile = (context, work, sparse_count), tiles[0]
-    launch(
-        score_kernel,
-        (scores.programs,),
-        tile,
-        selection,
-        scores,
-        scoring,
-        *rest,
-        tile.keys,
-        step,
-        tile.lds,
-    )
+    scoring, rest = Scoring(rows(q), log_masses, scale, lanes), (context, work, sparse_count)
+    tile, step = tiles[0], _STEPS.get(selection.team.value, 64)
+    arguments = selection, scores, scoring, *rest, tile.keys, step, tile.lds
+    launch(score_kernel, (scores.programs,), tile, *arguments)
     if len(work.finishers):
         grid = len(work.finishers), context.k.heads.value
         launch(choose_kernel, grid, tiles[1], selection, scores, *rest, step)

@@ -61,19 +61,21 @@ def _number(text: str, label: str) -> int:
 
 
 def matrix_loops(text: str) -> list[list[str]]:
-    """The instructions of each loop that multiplies matrices, from LLVM's notes on its blocks."""
+    """The instructions of each innermost loop that multiplies matrices, from LLVM's notes."""
     loops: dict[str, list[str]] = {}
-    label, loop = "", None
+    label, loop, headers = "", None, []
     for line in text.splitlines():
         if block := re.match(r"\.L(BB\w+):|; %bb\.\d+:", line):
             label, loop = block[1], None
-        if "Loop Header:" in line:
+        if "Inner Loop Header:" in line:
             loop = loops.setdefault(label, [])
+            headers.append(label)
         elif inside := re.search(r"in Loop: Header=(\w+)", line):
             loop = loops.setdefault(inside[1], [])
         elif loop is not None and re.match(r"\s+[a-z]", line):
             loop.append(line.split(";")[0].strip())
-    return [loop for loop in loops.values() if any(line.startswith("v_mfma") for line in loop)]
+    inner = (loops[label] for label in headers)
+    return [loop for loop in inner if any(line.startswith("v_mfma") for line in loop)]
 
 
 def read_loop(lines: list[str]) -> Loop:

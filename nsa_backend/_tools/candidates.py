@@ -5,17 +5,19 @@ from itertools import product
 
 from nsa_kernels.configs import ptxas_may_miscompile
 from nsa_kernels.gpus import Gpu
-from nsa_kernels.tiles import ATTENTION_ROLES, Need, Tile
+from nsa_kernels.tiles import LOOP_ROLES, SCORE_ROLES, Need, Tile
 
-from .rules import step_bytes
+from .rules import is_tall, step_bytes
 
 
 def shapes(gpu: Gpu, need: Need) -> list[Tile]:
     """Tiles, warps, stages and register limits."""
-    if need.role not in (*ATTENTION_ROLES, "scan"):
+    if need.role not in LOOP_ROLES:
         return [Tile(warps=warps) for warps in (4, 8)]
-    if gpu.is_amd:
-        tiles = (_amd_tall if need.role in ("prefill", "invariant") else _amd_short)(need)
+    if gpu.is_amd and need.role in SCORE_ROLES:
+        tiles = _amd_score(need)
+    elif gpu.is_amd:
+        tiles = (_amd_tall if is_tall(need) else _amd_short)(need)
     else:
         tiles = (tile for tile in _nvidia_shapes(need) if not ptxas_may_miscompile(need, tile))
     return [tile for tile in tiles if step_bytes(need, tile) <= gpu.shared_bytes]
@@ -40,9 +42,11 @@ def variations(gpu: Gpu, tile: Tile) -> list[Tile]:
 
 def _amd_tall(need: Need) -> Iterator[Tile]:
     """Each wave takes the rows of one matrix instruction."""
-    split, width = need.role == "prefill", need.shape.width
+    split, width = need.role != "invariant", need.shape.width
     sizes = [(4, 16), (8, 16)] if split else [(4, 16)]
-    if split and width <= 128:  # widening fp8 takes registers, so it may need the smaller
+    if need.rows:
+        sizes = [(need.rows // mfma, mfma) for mfma in (16, 32)]
+    elif split and width <= 128:  # widening fp8 takes registers, so it may need the smaller
         sizes = [(4, 32), (4, 16)] if need.shape.cache_bytes == 1 else [(4, 32)]
     key_counts = (64, 32) if width <= 128 else (32, 16)
     for (warps, mfma), keys, stages in product(sizes, key_counts, (1, 2)):
@@ -62,11 +66,24 @@ def _amd_short(need: Need) -> Iterator[Tile]:
                 yield tile._replace(stages=stages, waves=waves)
 
 
+def _amd_score(need: Need) -> Iterator[Tile]:
+    """Blocks are the rows of its products, and each wave takes 16 or 32."""
+    for (keys, warps), stages in product([(32, 2), (64, 4), (128, 4)], (1, 2)):
+        waves = 2 if stages > 1 or is_tall(need) else 4
+        yield Tile(need.rows, keys, warps, stages, per_unit=4, waves=waves, mfma=16)
+
+
 def _nvidia_shapes(need: Need) -> Iterator[Tile]:
     if need.role == "scan":
         for keys, (warps, stages) in product((256, 512, 1024), [(2, 3), (4, 3), (4, 5)]):
             yield Tile(need.rows, keys, warps, stages, per_unit=4)
-    elif need.role == "prefill":
+    elif need.role in SCORE_ROLES:
+        for keys, stages in product((64, 128), (2, 3, 5)):
+            yield Tile(need.rows, keys, 4, stages, per_unit=2)
+    elif is_tall(need) and need.rows:
+        for keys, stages in product((32, 64), (2, 3, 5)):
+            yield Tile(need.rows, keys, 4, stages, per_unit=2, peel=True)
+    elif is_tall(need):
         for (rows, warps), keys, stages in product([(64, 4), (128, 8)], (64, 128), (2, 3, 4)):
             yield Tile(rows, keys, warps, stages, per_unit=2, peel=True)
     else:

@@ -1,8 +1,9 @@
 """What the AMD code of a config must not have, and how busy it must keep a SIMD."""
 
+from nsa_kernels.configs import SHORT_ROWS
 from nsa_kernels.gpus import Gpu
 from nsa_kernels.sketch import BLOCK, CODE_ROWS
-from nsa_kernels.tiles import ATTENTION_ROLES, Need, Tile
+from nsa_kernels.tiles import LOOP_ROLES, SCORE_ROLES, Need, Tile
 
 from .assembly import Code
 
@@ -10,11 +11,19 @@ _WAVE_LANES, _WIDE = 64, 16
 
 
 def step_bytes(need: Need, tile: Tile) -> int:
-    """What one step of a loop loads: keys and values, or the codes of sketches."""
+    """What one step of a loop loads: keys and values, means, or the codes of sketches."""
     shape = need.shape
     if need.role == "scan":
         return tile.keys // BLOCK.value * CODE_ROWS.value * shape.key_dim
-    return tile.keys * (shape.key_dim + shape.value_dim) * shape.cache_bytes
+    if need.role in (*SCORE_ROLES, "normaliser"):
+        return tile.keys * shape.key_dim * 2
+    size = 2 if need.role == "compressed" else shape.cache_bytes
+    return tile.keys * (shape.key_dim + shape.value_dim) * size
+
+
+def is_tall(need: Need) -> bool:
+    """Whether the launch is for long runs of queries, and so is bound by arithmetic."""
+    return need.rows == 0 or (need.role in ("union", *SCORE_ROLES) and need.rows > SHORT_ROWS)
 
 
 def faults(gpu: Gpu, need: Need, tile: Tile, code: Code, fp16: Code | None = None) -> list[str]:
@@ -23,7 +32,7 @@ def faults(gpu: Gpu, need: Need, tile: Tile, code: Code, fp16: Code | None = Non
         "spills": code.spills > 0,
         "LDS over the limit": code.lds_bytes > gpu.shared_bytes,
     }
-    if need.role in (*ATTENTION_ROLES, "scan"):
+    if need.role in LOOP_ROLES:
         wide_loads = step_bytes(need, tile) / (_WIDE * _WAVE_LANES * tile.warps)
         found |= {
             "a loop with no MFMA": len(code.loops) < 1 + tile.peel,
@@ -44,7 +53,7 @@ def least_waves(need: Need, code: Code) -> int:
     """The waves per SIMD that hide memory's latency. The widest heads leave room for only one."""
     if need.shape.width > 256:
         return 1
-    return 2 if code.lds_buffers or need.role not in ("decode", "selection", "scan") else 4
+    return 2 if code.lds_buffers or is_tall(need) else 4
 
 
 def instructions_per_pair(tile: Tile, code: Code) -> float:
