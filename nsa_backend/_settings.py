@@ -1,17 +1,28 @@
-"""The settings of a server."""
+"""The settings of a server, and what they mean for its checkpoint."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
-from ._config import SparseConfig, require_count
+from ._config import (
+    BLOCK_SIZE,
+    AnyConfig,
+    InfLLMConfig,
+    NSAConfig,
+    SparseConfig,
+    TrainedConfig,
+    require_count,
+)
 
 SETTINGS_KEY = "nsa_rocm"
 SETTINGS_VARIABLE = "NSA_ROCM"
 _MODES = ("auto", "decode", "off")
-_SELECTION_KEYS = tuple(field.name for field in fields(SparseConfig) if field.name != "prefill")
-_KEYS = ("sparse", *_SELECTION_KEYS, "exact_layers")
+_SELECTION_KEYS = tuple(key.name for key in fields(SparseConfig) if key.name != "prefill")
+_DENSE_KEYS = (*_SELECTION_KEYS, "exact_layers")
+_KEYS = ("sparse", *_DENSE_KEYS, "force_current_only")
+_INFLLM_ARCHITECTURE = "MiniCPMForCausalLM"
+_INFLLM_FIXED = dict(kernel_size=32, kernel_stride=16, block_size=BLOCK_SIZE, use_nope=False)
 
 
 @dataclass(frozen=True)
@@ -19,8 +30,10 @@ class ServerConfig:
     """What a server runs: the JSON object that its operator gave, checked."""
 
     mode: str = "auto"
-    selection: SparseConfig | None = None
+    selection: AnyConfig | None = None
     exact_layers: int = 2
+    force_current_only: bool = False
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # the keys in the object
 
     @classmethod
     def load(cls, from_flag: object, from_variable: str | None) -> Self:
@@ -45,8 +58,7 @@ class ServerConfig:
     def _parse(cls, settings: object) -> Self:
         if not isinstance(settings, Mapping):
             raise ValueError(f'expected an object such as {{"sparse": "decode"}}, not {settings!r}')
-        if unknown := [key for key in settings if key not in _KEYS]:
-            raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(_KEYS)}")
+        _require_keys(settings, _KEYS)
         mode = settings.get("sparse", cls.mode)
         if mode not in _MODES:
             problem = "is not supported yet" if mode == "all" else "is not a mode"
@@ -56,27 +68,90 @@ class ServerConfig:
         selection = SparseConfig(
             **{key: settings[key] for key in settings.keys() & _SELECTION_KEYS}
         )
-        return cls(mode, selection if mode == "decode" else None, exact_layers)
+        only_current = settings.get("force_current_only", cls.force_current_only)
+        if not isinstance(only_current, bool):
+            raise ValueError(f"force_current_only must be true or false, not {only_current!r}")
+        asked = selection if mode == "decode" else None
+        return cls(mode, asked, exact_layers, only_current, frozenset(settings))
 
-    def check_checkpoint(self, checkpoint: object) -> None:
-        """Refuse a checkpoint, given by its transformers config, that would not run as trained."""
-        if getattr(checkpoint, "model_type", None) == "nsa":
-            raise ValueError("nsa_rocm does not support NSA checkpoints yet")
+    def for_checkpoint(self, checkpoint: Any) -> Self:
+        """What these settings mean for a checkpoint, given by its transformers config."""
+        if is_nsa(checkpoint):
+            if self.mode == "off":
+                raise ValueError('an NSA checkpoint has no dense form: leave out "sparse": "off"')
+            return self._as_trained(_read_nsa(checkpoint, self.force_current_only))
+        if "force_current_only" in self.given:
+            raise ValueError("force_current_only is only for NSA checkpoints: leave it out")
         if getattr(checkpoint, "sparse_config", None) and self.mode != "off":
-            raise ValueError(
-                "nsa_rocm does not support InfLLM-V2 (this checkpoint's sparse_config) yet. "
-                'Set "sparse": "off" to run it dense.'
-            )
+            return self._as_trained(_read_infllm(checkpoint))
+        return self
 
-    def selection_for(self, layer: int, window: int | None) -> SparseConfig | None:
+    def _as_trained(self, selection: TrainedConfig) -> Self:
+        refused = ['"sparse": "decode"'] if self.mode == "decode" else []
+        if refused := refused + [key for key in _DENSE_KEYS if key in self.given]:
+            raise ValueError(
+                "this checkpoint was trained sparse, and selects by its own config: leave out "
+                f"what is for dense checkpoints ({', '.join(refused)})"
+            )
+        return replace(self, selection=selection, exact_layers=0)
+
+    def selection_for(self, layer: int, window: int | None) -> AnyConfig | None:
         """How that layer selects, or None if it is exact."""
         return self.selection if layer >= self.exact_layers and window is None else None
 
     def describe(self) -> str:
         if (selection := self.selection) is None:
             return "exact attention"
+        rule = selection._rule
+        if isinstance(selection, NSAConfig):
+            forced = "current" if selection.force_current_only else "first, previous and current"
+            return (
+                f"NSA as trained: {rule.count} blocks of {rule.block} with the {forced} forced, "
+                f"window {selection.window}"
+            )
+        contexts = f"at contexts of {rule.selects_from} tokens or more"
+        if isinstance(selection, InfLLMConfig):
+            return f"InfLLM-V2 as trained: {rule.count} blocks of {rule.block} {contexts}"
         return (
-            f"sparse decode (approximate) at contexts of {selection._rule.selects_from} tokens or more: "
+            f"sparse decode (approximate) {contexts}: "
             f"budget {selection.budget}, sink {selection.sink}, local {selection.local}; prompts, "
             f"windowed layers and the first {self.exact_layers} layers are exact"
         )
+
+
+def is_nsa(checkpoint: Any) -> bool:
+    return getattr(checkpoint, "model_type", None) == "nsa"
+
+
+def _read_nsa(checkpoint: Any, force_current_only: bool) -> NSAConfig:
+    sizes = checkpoint.block_size, checkpoint.block_counts, checkpoint.window_size
+    try:
+        return NSAConfig(*sizes, force_current_only)
+    except ValueError as error:
+        raise ValueError(
+            f"nsa_rocm cannot run NSA with (block_size, block_counts, window_size) {sizes}: {error}"
+        ) from None
+
+
+def _read_infllm(checkpoint: Any) -> InfLLMConfig:
+    given, names = checkpoint.sparse_config, [key.name for key in fields(InfLLMConfig)]
+    try:
+        if (architectures := checkpoint.architectures) != [_INFLLM_ARCHITECTURE]:
+            raise ValueError(f"InfLLM-V2 is for {_INFLLM_ARCHITECTURE}, not {architectures}")
+        if not isinstance(given, Mapping):
+            raise ValueError(f"expected an object, not {given!r}")
+        _require_keys(given, [*names, *_INFLLM_FIXED])
+        for name, value in _INFLLM_FIXED.items():
+            if given.get(name, value) != value:
+                raise ValueError(f"{name} must be {value}, not {given[name]!r}")
+        return InfLLMConfig(**{name: given[name] for name in names if name in given})
+    except ValueError as error:
+        raise ValueError(
+            f"nsa_rocm cannot run this checkpoint's sparse_config: {error}. "
+            'Set "sparse": "off" to run it dense.'
+        ) from None
+
+
+def _require_keys(given: Mapping[str, object], keys: Sequence[str]) -> None:
+    if unknown := [key for key in given if key not in keys]:
+        raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(keys)}")

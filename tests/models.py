@@ -24,18 +24,22 @@ TINY = dict(
 )
 
 
-def checkpoint(folder, kind, dtype=torch.float32, **config):
+@torch.no_grad()
+def randomise(model):
     """Weights keep activations near 1, so attention is far from uniform and its errors show."""
+    for name, weight in model.named_parameters():
+        if weight.ndim >= 2:
+            gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
+            weight.normal_(std=gain * weight.shape[-1] ** -0.5)
+        elif "sinks" in name:
+            weight.normal_(mean=3.0)
+
+
+def checkpoint(folder, kind, dtype=torch.float32, **config):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **TINY | config)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if weight.ndim >= 2:
-                gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
-                weight.normal_(std=gain * weight.shape[-1] ** -0.5)
-            elif "sinks" in name:
-                weight.normal_(mean=3.0)
+    randomise(model)
     for weight in model.parameters():  # not buffers: RoPE's frequencies must stay in float32
         weight.data = weight.data.to(dtype)
     model.save_pretrained(folder)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import oracle
 import oracle_trained
+from models_trained import naive_nsa
 from nsa_backend import NSAConfig
 from nsa_backend._config import InfLLMConfig
 
@@ -14,26 +14,6 @@ def sequence(length, heads=6, kv_heads=2, dim=32, v_dim=16):
     torch.manual_seed(0)
     shapes = (heads, dim), (kv_heads, dim), (kv_heads, v_dim)
     return [torch.randn(length, *shape) for shape in shapes]
-
-
-def naive_nsa(q, k, v, gates, config, scale):
-    """The output and the blocks [length, kv_heads, count] of flash-linear-attention's naive ops.
-
-    Its own pooling and window need a GPU, so PyTorch's stand in.
-    """
-    from fla.ops.nsa import naive
-
-    size, q, k, v = config.block_size, q[None], k[None], v[None]
-    k_means, v_means = (torch.stack([x.mean(1) for x in y.split(size, 1)], 1) for y in (k, v))
-    blocks = naive.naive_nsa_topk(q, k_means, config.block_count, size, scale)
-    out = gates[..., 0, None] * naive.naive_nsa_compression(q, k_means, v_means, size, scale)[0]
-    out += gates[..., 1, None] * naive.naive_nsa_selection(q, k, v, blocks, size, scale)
-    if config.window:
-        band = torch.ones(len(gates), len(gates), dtype=torch.bool).tril().triu(1 - config.window)
-        by_head = (x.transpose(1, 2) for x in (q, k, v))
-        window = F.scaled_dot_product_attention(*by_head, band, scale=scale, enable_gqa=True)
-        out += gates[..., 2, None] * window.transpose(1, 2)
-    return out[0], blocks[0]
 
 
 @pytest.mark.parametrize(

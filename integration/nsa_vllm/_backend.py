@@ -41,7 +41,8 @@ class NSARocmBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
-        return [MultipleOf(BLOCK_SIZE if _has_summaries() else 16)]
+        selection = server_config().selection
+        return [MultipleOf(16 if selection is None else selection._rule.block)]
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:

@@ -10,9 +10,9 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
-from nsa_backend import PagedKVCache, _dispatch, _tuning
-from nsa_backend._checks import check_runnable
-from nsa_backend._config import BLOCK_SIZE
+from nsa_backend import NSAConfig, PagedKVCache, _dispatch, _tuning
+from nsa_backend._checks import check_plain_logits, check_runnable
+from nsa_backend._config import BLOCK_SIZE, TrainedConfig
 from nsa_backend._layer import Layer
 from nsa_backend._step import describe_path, runs_kernels
 from nsa_backend._summaries import check_sparse_shape
@@ -99,6 +99,10 @@ class NSARocmImpl(AttentionImpl):
         logits = Logits(
             self.scale, self._softcap, slopes, self.sinks, tl.constexpr(self._alibi_sqrt)
         )
+        if isinstance(sparse, TrainedConfig):
+            check_plain_logits(logits)
+        if getattr(layer, "gates_as_key", False) != isinstance(sparse, NSAConfig):
+            raise ValueError('NSA needs model_type "nsa" and the architecture NSAForCausalLM')
         spans_in_window = layer.mm_prefix_clamp_sliding_window
         self.layer = Layer(self.num_heads, logits, self._window, spans_in_window, sparse, count)
         return self.layer
@@ -145,5 +149,7 @@ class NSARocmImpl(AttentionImpl):
         elif self.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):
             ours.attend_uncached(output, query, key, value, attn_metadata.shared.step)
         else:
-            ours.attend(output, query, self._cache_for(layer, kv_cache), attn_metadata.shared)
+            gates = key if isinstance(ours.sparse, NSAConfig) else None  # see GatedAttention
+            cache = self._cache_for(layer, kv_cache)
+            ours.attend(output, query, cache, attn_metadata.shared, gates)
         return output

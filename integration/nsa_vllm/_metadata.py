@@ -17,6 +17,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from nsa_backend import SparseConfig
 from nsa_backend._layer import SharedStep
 from nsa_backend._step import Step
 
@@ -49,7 +50,7 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
         largest_graph = vllm_config.compilation_config.max_cudagraph_capture_size or 0
         tokens = max(vllm_config.scheduler_config.max_num_batched_tokens, largest_graph)
         self._generating = self._spans = None
-        if server_config().selection is not None:
+        if isinstance(server_config().selection, SparseConfig):
             self._generating = torch.zeros(tokens, dtype=torch.bool, device=device)
         if vllm_config.model_config.is_mm_prefix_lm:
             self._spans = torch.full((tokens, 2), -1, dtype=torch.int32, device=device)

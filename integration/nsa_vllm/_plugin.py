@@ -7,14 +7,27 @@ BACKEND_NAME = "NSA_ROCM"
 
 
 def register() -> Any:
-    """Add the backend's name to vLLM's enum, once, and return its member."""
+    """Add the backend and the NSA model to vLLM, once, and return the backend's enum member."""
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if BACKEND_NAME not in AttentionBackendEnum.__members__:
         register_backend(BACKEND_NAME, "nsa_vllm._checked.NSARocmBackend")
         # A spawned engine unpickles its config, this member included, before it loads plugins.
         AttentionBackendEnum[BACKEND_NAME].__reduce_ex__ = lambda protocol: (register, ())
+        _register_model()
     return AttentionBackendEnum[BACKEND_NAME]
+
+
+def _register_model() -> None:
+    from vllm import ModelRegistry
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    from ._model.config import NSAModelConfig
+
+    # vLLM hands this class to transformers only as it loads such a checkpoint. So ours wins then,
+    # and until then flash-linear-attention's own, if the process has it, is left alone.
+    _CONFIG_REGISTRY[NSAModelConfig.model_type] = NSAModelConfig
+    ModelRegistry.register_model("NSAForCausalLM", "nsa_vllm._model.causal_lm:NSAForCausalLM")
 
 
 def host_platform() -> str | None:

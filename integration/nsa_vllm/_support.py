@@ -3,11 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nsa_backend._settings import ServerConfig
+from nsa_backend._config import TrainedConfig
+from nsa_backend._settings import ServerConfig, is_nsa
+
+from ._settings import served_model
 
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
 
 _USE_ANOTHER = "choose another --attention-backend"
+_GO_EXACT = 'set "sparse": "off", unless the checkpoint is NSA'
 
 # By the start of the reason that vLLM gives.
 _ADVICE = {
@@ -15,11 +19,12 @@ _ADVICE = {
     "leave out --attention-backend",
     "kv_cache_dtype": f"set --kv-cache-dtype to one of {', '.join(CACHE_DTYPES)}",
     "head_size": f"heads of 32 to 512 are; {_USE_ANOTHER}",
-    "block_size": "leave out --block-size, or make it a multiple of 16 (of 64 with sparse decode)",
+    "block_size": "leave out --block-size, or make it a multiple of 16 and of a selected block, "
+    "which is 64 tokens unless an NSA checkpoint says less",
     "DCP": "turn off decode context parallelism",
     "PCP": "turn off prefill context parallelism",
-    "batch invariance": 'it needs exact attention; set "sparse": "off"',
-    "non-causal attention": 'it needs exact attention; set "sparse": "off"',
+    "batch invariance": f"it needs exact attention; {_GO_EXACT}",
+    "non-causal attention": f"it needs exact attention; {_GO_EXACT}",
 }
 
 
@@ -52,13 +57,40 @@ def _split_page_connectors(name: str, extra: Mapping[str, Any]) -> Iterator[str]
 
 def check_server(vllm_config: Any, config: ServerConfig) -> None:
     """Refuse the combinations that vLLM's own questions to a backend do not cover."""
-    config.check_checkpoint(vllm_config.model_config.hf_text_config)
-    transfer = vllm_config.kv_transfer_config
-    if config.selection is None or transfer is None or transfer.kv_connector is None:
+    _check_draft(vllm_config.speculative_config)
+    if isinstance(config.selection, TrainedConfig):
+        _check_trained(served_model(vllm_config), vllm_config.parallel_config.tensor_parallel_size)
+    if config.selection is not None:
+        _check_connector(vllm_config.kv_transfer_config)
+
+
+def _check_draft(speculation: Any) -> None:
+    if speculation is None or speculation.method != "draft_model":
+        return
+    if is_nsa(speculation.draft_model_config.hf_text_config):
+        raise ValueError(
+            "a draft model runs dense, which an NSA checkpoint cannot: choose another draft model"
+        )
+
+
+def _check_trained(model: Any, ranks: int) -> None:
+    if ranks > (kv_heads := model.get_total_num_kv_heads()):
+        raise ValueError(
+            "the query heads of a KV head select blocks together, so they must stay on one GPU: "
+            f"lower --tensor-parallel-size from {ranks} to at most {kv_heads}"
+        )
+    if model.get_sliding_window() is not None:
+        raise ValueError(
+            "NSA and InfLLM-V2 are not defined with a sliding_window: remove it from the config"
+        )
+
+
+def _check_connector(transfer: Any) -> None:
+    if transfer is None or transfer.kv_connector is None:
         return
     extra = transfer.kv_connector_extra_config
     if refused := list(_split_page_connectors(transfer.kv_connector, extra)):
         raise ValueError(
-            f"sparse decode keeps summaries inside each page, and {refused[0]} would not carry "
-            'them safely. Offload to the CPU with --kv-offloading-size, or set "sparse": "off".'
+            f"selection keeps summaries inside each page, and {refused[0]} would not carry "
+            f"them safely. Offload to the CPU with --kv-offloading-size, or {_GO_EXACT}."
         )
