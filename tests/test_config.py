@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from nsa_backend import SparseConfig
+from nsa_backend import NSAConfig, SparseConfig
+from nsa_backend._config import InfLLMConfig
 from nsa_backend._settings import ServerConfig
 
 
@@ -54,10 +55,86 @@ def test_selection_in_prefill_is_refused():
         SparseConfig(prefill=True)
 
 
-def test_checkpoints_that_were_trained_sparse_do_not_run_dense_unasked():
-    minicpm = SimpleNamespace(model_type="minicpm", sparse_config={"topk": 64})
-    with pytest.raises(ValueError, match="InfLLM-V2"):
-        ServerConfig().check_checkpoint(minicpm)
-    ServerConfig("off").check_checkpoint(minicpm)
-    with pytest.raises(ValueError, match="NSA checkpoints"):
-        ServerConfig("off").check_checkpoint(SimpleNamespace(model_type="nsa"))
+def nsa(**changes):
+    sizes = dict(block_size=32, block_counts=8, window_size=128)
+    return SimpleNamespace(model_type="nsa", **sizes | changes)
+
+
+def minicpm(architecture="MiniCPMForCausalLM", **sparse_config):
+    usual = dict(kernel_size=32, kernel_stride=16, block_size=64, use_nope=False, topk=16)
+    return SimpleNamespace(architectures=[architecture], sparse_config=usual | sparse_config)
+
+
+def resolved(checkpoint, **settings):
+    return ServerConfig.load(settings, None).for_checkpoint(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "settings", "selection", "line"),
+    [
+        (nsa(), {}, NSAConfig(32, 8, 128), "8 blocks of 32 with the first, previous and current"),
+        (
+            nsa(window_size=0),
+            {"sparse": "auto", "force_current_only": True},
+            NSAConfig(32, 8, 0, True),
+            "NSA as trained: 8 blocks of 32 with the current forced, window 0",
+        ),
+        (minicpm(), {}, InfLLMConfig(topk=16), "48 blocks of 64 at contexts of 8192"),
+        (
+            minicpm(init_blocks=2, window_size=128, dense_len=-1),
+            {},
+            InfLLMConfig(16, 2, 128, -1),
+            "InfLLM-V2 as trained: 18 blocks of 64 at contexts of 1153",
+        ),
+    ],
+)
+def test_a_checkpoint_runs_as_trained_in_every_layer(checkpoint, settings, selection, line):
+    config = resolved(checkpoint, **settings)
+    assert config.selection_for(layer=0, window=None) == selection
+    assert line in config.describe()
+
+
+@pytest.mark.parametrize("checkpoint", [minicpm(), minicpm("Other", use_nope=True)])
+def test_off_runs_any_sparse_config_dense(checkpoint):
+    assert resolved(checkpoint, sparse="off", budget=1024, exact_layers=0).selection is None
+
+
+def test_a_minicpm_with_no_sparse_config_is_dense():
+    checkpoint = SimpleNamespace(architectures=["MiniCPMForCausalLM"], sparse_config=None)
+    assert resolved(checkpoint).selection is None
+    assert resolved(checkpoint, sparse="decode").selection == SparseConfig()
+
+
+@pytest.mark.parametrize("checkpoint", [nsa(), minicpm()])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("sparse", "decode"), ("exact_layers", 2), ("budget", 4096)]
+    + [(key, 64) for key in ("sink", "local", "exact_below")],
+)
+def test_settings_for_dense_checkpoints_are_refused_with_trained_ones(checkpoint, key, value):
+    with pytest.raises(ValueError, match=f"for dense checkpoints .*{key}"):
+        resolved(checkpoint, **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "settings", "message"),
+    [
+        (nsa(), {"sparse": "off"}, "no dense form"),
+        (nsa(), {"force_current_only": 1}, "force_current_only must be true or false"),
+        (nsa(block_size=128), {}, "block_size must be 16, 32 or 64"),
+        (nsa(block_counts=None), {}, "block_counts.* must be from 4 to 128"),
+        (nsa(window_size=None), {}, "window_size.* must be an integer"),
+        (minicpm(), {"force_current_only": False}, "only for NSA"),
+        (SimpleNamespace(), {"force_current_only": True}, "only for NSA"),
+        (minicpm(kernel_size=64), {}, 'kernel_size must be 32, not 64. Set "sparse": "off"'),
+        (minicpm(kernel_stride=32), {}, "kernel_stride must be 16"),
+        (minicpm(block_size=32), {}, "block_size must be 64"),
+        (minicpm(use_nope=True), {}, "use_nope must be False"),
+        (minicpm(window_size=100), {}, "window_size must be a multiple of 64"),
+        (minicpm(select_blocks=24), {}, "unknown key 'select_blocks'"),
+        (minicpm("MiniCPMSALAForCausalLM"), {}, "is for MiniCPMForCausalLM, not .*SALA"),
+    ],
+)
+def test_what_would_not_run_as_trained_is_refused_by_name(checkpoint, settings, message):
+    with pytest.raises(ValueError, match=message):
+        resolved(checkpoint, **settings)

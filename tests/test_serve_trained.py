@@ -99,7 +99,7 @@ def assert_graphs_run_the_model(server, model, selects_from, dense):
     model.rule = dense
     dense_errors = [typical_error(model, completion) for completion in (*cold[:2], *hit)]
     print(f"{errors=} {dense_errors=}")
-    assert max(errors) < min(dense_errors) / 5
+    assert max(errors) < min(dense_errors) / 20
 
 
 @pytest.mark.gpu

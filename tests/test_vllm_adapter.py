@@ -1,6 +1,7 @@
 """The adapter against vLLM's own classes, with no server."""
 
 import importlib
+import json
 import pickle
 import subprocess
 import sys
@@ -9,8 +10,12 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoConfig
 from vllm.config import AttentionConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.quantization import QuantizationConfig
+from vllm.transformers_utils.config import get_config
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
@@ -25,6 +30,9 @@ from nsa_backend import PagedKVCache, SparseConfig
 from nsa_backend._settings import ServerConfig
 from nsa_vllm import _compat, _metadata, _plugin, _settings
 from nsa_vllm._backend import NSARocmBackend
+from nsa_vllm._model.attention import GatedAttention
+from nsa_vllm._model.causal_lm import NSAForCausalLM
+from nsa_vllm._model.config import _DEFAULTS, NSAModelConfig
 from nsa_vllm._support import check_server
 
 SPEC = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.bfloat16)
@@ -190,9 +198,7 @@ def test_image_ranges_reach_the_step_and_do_not_outlive_it(settings):
 
 def check_connector(mode, name, **extra):
     transfer = SimpleNamespace(kv_connector=name, kv_connector_extra_config=extra)
-    config = SimpleNamespace(
-        kv_transfer_config=transfer, model_config=SimpleNamespace(hf_text_config=None)
-    )
+    config = SimpleNamespace(kv_transfer_config=transfer, speculative_config=None)
     check_server(config, ServerConfig.load({"sparse": mode}, None))
 
 
@@ -220,6 +226,132 @@ def test_every_connector_is_allowed_when_exact_and_only_cpu_offload_when_sparse(
 def test_offload_beyond_the_cpu_is_refused_when_sparse(name, extra):
     with pytest.raises(ValueError, match=f"{name} (with|to) "):
         check_connector("decode", name, **extra)
+
+
+def model_config(checkpoint):
+    return SimpleNamespace(
+        hf_text_config=checkpoint,
+        get_total_num_kv_heads=lambda: checkpoint.num_key_value_heads,
+        get_sliding_window=lambda: getattr(checkpoint, "sliding_window", None),
+    )
+
+
+DENSE = SimpleNamespace()
+MINICPM = SimpleNamespace(
+    architectures=["MiniCPMForCausalLM"], sparse_config={"topk": 64}, num_key_value_heads=2
+)
+
+
+@pytest.fixture
+def build(settings, monkeypatch):
+    """Makes a layer's checks as vLLM builds a model, and then its draft model if it has one."""
+
+    def check(checkpoint, draft=None, ranks=1, connector=None):
+        config = mock.Mock(additional_config={}, speculative_config=None)
+        config.parallel_config.tensor_parallel_size = ranks
+        config.kv_transfer_config.kv_connector = connector
+        monkeypatch.setattr(_settings, "get_current_vllm_config_or_none", lambda: config)
+        models = [model_config(each) for each in (checkpoint, draft) if each is not None]
+        if draft is not None:
+            config.speculative_config = SimpleNamespace(
+                method="draft_model", target_model_config=models[0], draft_model_config=models[1]
+            )
+        for config.model_config in models:
+            check_server(config, _settings.server_config())
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "draft", "growth", "least_page"),
+    [
+        (NSAModelConfig(block_size=16), None, 1 / 16, 16),
+        (NSAModelConfig(block_size=32), DENSE, 1 / 32, 32),
+        (MINICPM, DENSE, 5 / 128, 64),
+        (DENSE, MINICPM, 0, 16),
+    ],
+    ids=["nsa", "nsa-with-draft", "minicpm-with-draft", "minicpm-as-draft"],
+)
+def test_pages_are_those_of_the_target_checkpoint(build, checkpoint, draft, growth, least_page):
+    build(checkpoint, draft, ranks=2)
+    grown = NSARocmBackend.customize_spec(SPEC)
+    assert grown.page_size_bytes == SPEC.page_size_bytes * (1 + growth)
+    assert min(filter(NSARocmBackend.supports_block_size, range(8, 65, 8))) == least_page
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "options", "message"),
+    [
+        (MINICPM, {"ranks": 4}, "--tensor-parallel-size from 4 to at most 2"),
+        (NSAModelConfig(), {"ranks": 8}, "--tensor-parallel-size from 8 to at most 4"),
+        (NSAModelConfig(), {"connector": "NixlConnector"}, "NixlConnector would not carry"),
+        (NSAModelConfig(sliding_window=64), {}, "not defined with a sliding_window"),
+        (DENSE, {"draft": NSAModelConfig()}, "choose another draft model"),
+    ],
+    ids=["minicpm-group", "nsa-group", "connector", "window", "draft"],
+)
+def test_what_a_trained_checkpoint_refuses(build, checkpoint, options, message):
+    with pytest.raises(ValueError, match=message):
+        build(checkpoint, **options)
+
+
+@pytest.mark.parametrize("feature", ["use_non_causal", "use_batch_invariant"])
+def test_a_trained_checkpoint_has_no_exact_only_features(build, feature):
+    build(MINICPM)
+    assert "it needs exact attention" in reasons(**{feature: True})[0]
+
+
+def test_nsa_refuses_another_backend(monkeypatch):
+    def choose_triton(layer):
+        layer.attn_backend = SimpleNamespace(get_name=lambda: "TRITON_ATTN")
+
+    monkeypatch.setattr(Attention, "__init__", choose_triton)
+    with pytest.raises(ValueError, match=r"TRITON_ATTN cannot .* --attention-backend nsa_rocm"):
+        GatedAttention()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("hidden_act", "powlu"),
+        ("attnres_block_size", 4),
+        ("rope_theta", None),
+        ("rope_scaling", {"rope_type": "linear", "factor": 2.0}),
+        ("rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("partial_rotary_factor", 0.5),
+    ],
+)
+def test_nsa_options_that_are_not_implemented_are_named(tmp_path, name, value):
+    _plugin.register()
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "nsa", name: value}))
+    model = SimpleNamespace(hf_config=get_config(tmp_path, trust_remote_code=False))
+    with pytest.raises(ValueError, match=name.replace("rope_scaling", "rope_type")):
+        NSAForCausalLM(vllm_config=SimpleNamespace(model_config=model))
+
+
+def test_our_nsa_config_is_used_beside_flash_linear_attentions(tmp_path):
+    from fla.models.nsa import NSAConfig as Theirs
+    from fla.modules import GatedMLP
+
+    _plugin.register()
+    AutoConfig.register("nsa", Theirs, exist_ok=True)  # as importing that package does
+    (tmp_path / "config.json").write_text('{"model_type": "nsa"}')
+    ours, theirs = get_config(tmp_path, trust_remote_code=False), Theirs()
+    for name in _DEFAULTS.keys() - {"intermediate_size"}:
+        assert getattr(ours, name) == getattr(theirs, name), name
+
+    Theirs(hidden_size=200, hidden_ratio=6, num_heads=12, num_kv_heads=None).save_pretrained(
+        tmp_path
+    )
+    ours = get_config(tmp_path, trust_remote_code=False)
+    assert ours.num_attention_heads == ours.num_key_value_heads == 12
+    assert ours.intermediate_size == GatedMLP(200, 6).intermediate_size
+
+
+@pytest.mark.parametrize("name", ["attn.k_scale", "attn.k_proj.k_scale"])
+def test_an_nsa_checkpoints_cache_scales_reach_the_attention_layer(name):
+    mapper = NSAForCausalLM.hf_to_vllm_mapper | QuantizationConfig.get_cache_scale_mapper()
+    assert mapper.map_name(f"model.layers.0.{name}") == "model.layers.0.attn.attn.k_scale"
 
 
 def test_a_missing_api_is_named(monkeypatch):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 # What flash-linear-attention takes a missing key to mean.
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "vocab_size": 32000,
     "hidden_size": 2048,
     "num_hidden_layers": 24,
