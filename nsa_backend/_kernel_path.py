@@ -66,7 +66,7 @@ def _cut(gpu: Gpu, step: Step, group: int, kv_heads: int, stage: tl.constexpr, t
         rows=tile.rows,
         keys=tile.keys,
         reach=min((step.window or UNBOUNDED) + tile.rows // group, UNBOUNDED),
-        budget=step.sparse._rule.count * BLOCK_SIZE if step.sparse else 0,
+        budget=step.sparse._rule.kept * BLOCK_SIZE if step.sparse else 0,
         selects_from=step.sparse._rule.selects_from if step.sparse else 0,
         target=target(gpu, tile, kv_heads),
     )

@@ -51,7 +51,7 @@ def _team(group: int, short: bool) -> int:
 
 def _capacity(rule: Rule, team: int, max_blocks: int) -> int:
     """The longest list: of a team that shares nothing, or that has only just begun to select."""
-    longest = max(team * rule.count, (rule.selects_from + team - 2) // rule.block + 1)
+    longest = max(team * rule.kept, (rule.selects_from + team - 2) // rule.block + 1)
     return triton.cdiv(min(longest, max_blocks), 16) * 16
 
 

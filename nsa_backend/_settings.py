@@ -106,12 +106,12 @@ class ServerConfig:
         if isinstance(selection, NSAConfig):
             forced = "current" if selection.force_current_only else "first, previous and current"
             return (
-                f"NSA as trained: {rule.count} blocks of {rule.block} with the {forced} forced, "
+                f"NSA as trained: {rule.kept} blocks of {rule.block} with the {forced} forced, "
                 f"window {selection.window}"
             )
         contexts = f"at contexts of {rule.selects_from} tokens or more"
         if isinstance(selection, InfLLMConfig):
-            return f"InfLLM-V2 as trained: {rule.count} blocks of {rule.block} {contexts}"
+            return f"InfLLM-V2 as trained: {rule.kept} blocks of {rule.block} {contexts}"
         return (
             f"sparse decode (approximate) {contexts}: "
             f"budget {selection.budget}, sink {selection.sink}, local {selection.local}; prompts, "

@@ -120,7 +120,7 @@ class Request:
         distance = position - (blocks * BLOCK_SIZE + BLOCK_SIZE - 1)
         logits = self._to_logits(scaled(products, cache._k_scale)[:, :, None], distance)
         scores = block_scores(logits[:, :, 0], position, config._rule)
-        return best_blocks(scores, config._rule.count)
+        return best_blocks(scores, config._rule.kept)
 
     def places(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Where the summaries of those blocks are: the page, and the block within it."""

@@ -40,11 +40,9 @@ class TorchTrainedPlan:
                 compressed, ranked = compress(
                     queries, position, means, cache, logits.scale, self._config
                 )
-                kept = kept_blocks(ranked, rule.count).repeat_interleave(rule.block, 2)[
-                    ..., :length
-                ]
+                kept = kept_blocks(ranked, rule.kept).repeat_interleave(rule.block, 2)[..., :length]
                 result = request.attend_within(queries, position, kept)[0]
-                if gates is not None:
+                if gates is not None and compressed is not None:
                     gate = gates[tokens].float()[..., None].unbind(2)
                     result = gate[0] * compressed + gate[1] * result
                     if self._step.window:

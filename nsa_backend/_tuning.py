@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import triton
 
-from nsa_kernels.configs import decode_rows, scan_rows, shipped_tile
+from nsa_kernels.configs import SHORT_ROWS, decode_rows, scan_rows, shipped_tile, trained_rows
 from nsa_kernels.gpus import Gpu
-from nsa_kernels.tiles import LDS_LAYOUTS, Need, Shape, Tile
+from nsa_kernels.tiles import BRANCH_ROLES, LDS_LAYOUTS, SCORE_ROLES, Need, Shape, Tile
 
 FORMAT_VERSION = 1
 VARIABLE = "NSA_ROCM_TUNING"
-TUNED_ROLES = ("prefill", "decode", "selection", "scan")
+TUNED_ROLES = ("prefill", "decode", "selection", "scan", *BRANCH_ROLES, *SCORE_ROLES)
 
 _POWERS = [1 << bit for bit in range(13)]
 _VALUES: dict[str, Any] = {
@@ -166,9 +166,14 @@ def _parse_entry(entry: Any) -> tuple[tuple[Setup, Need], Tile]:
     setup = Setup(*map(entry.get, Setup._fields))
     role, shape = entry["role"], Shape(*map(entry.get, Shape._fields))
     tile, gpu = Tile(**_fields(entry["tile"], Tile._fields)), Gpu(setup.arch, setup.units, 0)
-    heights = {"prefill": _POWERS[4:], "scan": scan_rows(gpu)}.get(role, decode_rows(shape))
+    if role in (*BRANCH_ROLES, *SCORE_ROLES):
+        rows = trained_rows(role, short=tile.rows <= SHORT_ROWS)
+        heights: Sequence[int] = [rows] if rows else _POWERS[4:]
+    else:
+        rows = 0 if role == "prefill" else tile.rows
+        heights = {"prefill": _POWERS[4:], "scan": scan_rows(gpu)}.get(role, decode_rows(shape))
     if tile.rows not in heights or (role == "scan" and tile.keys < 64):
         raise ValueError(f"a {role} tile cannot be {tile.rows} x {tile.keys}")
     if tile.max_registers if gpu.is_amd else tile.waves or tile.mfma or tile.kpack or tile.lds:
         raise ValueError(f"the tile has an option that {gpu.arch} does not take")
-    return (setup, Need(role, shape, 0 if role == "prefill" else tile.rows)), tile
+    return (setup, Need(role, shape, rows)), tile

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import os
+from unittest import mock
 
 import torch
 
@@ -49,7 +51,10 @@ def empty_cache(layout, pages, page, heads, dim, v_dim, dtype, device, sparse=No
 
 
 class Batch:
-    """`lengths` lists (queries, context) for each request. Pages are shuffled."""
+    """`lengths` lists (queries, context) for each request. Pages are shuffled.
+
+    With `runs`, each 16 tokens have something in common. The means of pure noise are near zero.
+    """
 
     def __init__(
         self,
@@ -63,6 +68,7 @@ class Batch:
         sparse=None,
         cache_dtype=None,
         seed=0,
+        runs=False,
         **scales,
     ):
         self.path, self.lengths, self.sparse, self.scales = path, lengths, sparse, scales
@@ -86,6 +92,8 @@ class Batch:
         self.q = 2 * draw(starts[-1], heads[0], dim)
         self.k = [draw(context, heads[1], dim) for _, context in lengths]
         self.v = [draw(context, heads[1], v_dim) for _, context in lengths]
+        for x in (*self.k, *self.v) if runs else ():
+            x += draw(*x.shape)[::16].repeat_interleave(16, 0)[: len(x)]
         shape = (len(order), page, heads[1], dim, v_dim, cache_dtype or path.dtype, device)
         self.cache = empty_cache(layout, *shape, sparse, **scales)
         self.write()
@@ -97,7 +105,9 @@ class Batch:
 
     def write(self):
         slots = torch.cat([self.slots(request) for request in range(len(self.lengths))])
-        write_kv(self.cache, torch.cat(self.k), torch.cat(self.v), slots)
+        # The interpreter takes a millisecond for each slot, so only short batches test its writes.
+        with mock.patch.dict(os.environ, {"NSA_ROCM_INTERPRET": "0"} if len(slots) > 800 else {}):
+            write_kv(self.cache, torch.cat(self.k), torch.cat(self.v), slots)
 
     def stored(self, request):
         """The request's keys and values, after the cache's rounding."""

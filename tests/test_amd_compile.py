@@ -12,7 +12,7 @@ import torch
 import triton
 
 from batches import empty_cache
-from nsa_backend import SparseConfig
+from nsa_backend import NSAConfig, SparseConfig
 from nsa_backend._cli import main
 from nsa_backend._tools import assembly, offline, rules
 from nsa_backend._tools.cases import Case, Problem
@@ -20,7 +20,7 @@ from nsa_backend._tools.needs import case_for, name_of, shipped_needs
 from nsa_backend._tools.ours import Ours
 from nsa_kernels import configs
 from nsa_kernels.gpus import KNOWN_GPUS, Gpu
-from nsa_kernels.tiles import ROLES, Need, Shape, Tile
+from nsa_kernels.tiles import LOOP_ROLES, ROLES, Need, Shape, Tile
 
 each_target = pytest.mark.parametrize("arch", configs.AMD_TARGETS)
 
@@ -57,10 +57,11 @@ def test_every_shipped_config(arch):
         row = rows[name_of(need, dtype)]
         assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row
         assert row["lds_cycles"] is not None, row
-        if need.role in ("decode", "selection", "scan") and need.shape.width <= 256:
+        if need.role not in LOOP_ROLES or need.shape.width > 256:
+            continue
+        if need.rows == 16 or need.role in ("decode", "selection"):
             assert row["waves_per_simd"] >= (2 if row["lds_buffers"] else 4), row
-        if need.role == "prefill" and need.shape.width <= 256:
-            assert row["waves_per_simd"] >= 2, row
+        assert row["waves_per_simd"] >= 2, row
 
 
 def read_code(gpu, dtype, tile):
@@ -113,6 +114,7 @@ def test_the_prefill_loop_is_shorter_than_triton_attns(arch):
 
 MIXED = Case("", ((1, 5000), (300, 900)), far=True)
 SPARSE = replace(MIXED, sparse=SparseConfig(exact_below=0))
+PROMPT = replace(MIXED, lengths=((300, 900),))
 UNUSUAL = {
     "options": replace(MIXED, window=999, logit_options=True, page_size=16, head_dim=32),
     "odd heads": replace(SPARSE, heads=56, head_dim=192, v_head_dim=80, page_size=192),
@@ -120,6 +122,8 @@ UNUSUAL = {
     "float32": replace(MIXED, dtype=torch.float32),
     "wide float32": replace(SPARSE, dtype=torch.float32, head_dim=512),
     "packed e5m2": MIXED,
+    "small blocks": replace(PROMPT, sparse=NSAConfig(16, 128), head_dim=192, v_head_dim=128),
+    "wide float32 NSA": replace(PROMPT, sparse=NSAConfig(), dtype=torch.float32, head_dim=256),
 }
 
 
@@ -136,7 +140,8 @@ def lds_of_each_kernel(gpu, name):
 def test_unusual_launches_fit_lds(arch):
     results = offline.in_workers(partial(lds_of_each_kernel, KNOWN_GPUS[arch]), list(UNUSUAL))
     for name, kernels in zip(UNUSUAL, results, strict=True):
-        assert [kernel for kernel, _ in kernels].count("attend_kernel") == 2, name
+        trained = isinstance(UNUSUAL[name].sparse, NSAConfig)
+        assert [kernel for kernel, _ in kernels].count("attend_kernel") == 2 + trained, name
         assert max(size for _, size in kernels) <= LDS_BYTES[arch], (name, kernels)
 
 

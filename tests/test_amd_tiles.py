@@ -6,11 +6,15 @@ import triton
 import triton.language as tl
 
 from batches import Batch
+from nsa_backend import NSAConfig
+from nsa_backend._tools.needs import needs_of
 from nsa_backend._tuning import trying
 from nsa_kernels import configs
+from nsa_kernels.gpus import KNOWN_GPUS
 from nsa_kernels.softmax import rounded_by_hand
-from nsa_kernels.tiles import Need, Shape, Tile
+from nsa_kernels.tiles import BRANCH_ROLES, SCORE_ROLES, Need, Shape, Tile
 from test_sparse import SMALL, check_sparse
+from test_trained import check_trained
 
 # Each distinct tile of the table, at the smallest head that uses it.
 TILES = {
@@ -18,7 +22,7 @@ TILES = {
     for (_, (role, head, _, rows)), tile in sorted(
         configs.amd_table().items(), key=lambda item: -item[0][1][1]
     )
-    if tile.rows and role != "invariant"
+    if tile.rows and role in ("prefill", "decode", "selection", "scan")
 }
 
 
@@ -32,6 +36,24 @@ def test_the_tiles_of_the_table(kernels, role, rows, tile):
     batch = Batch(kernels, lengths, (group, 1), dim, sparse=sparse)
     with trying({Need(role, Shape(dim, dim, 2, 2), rows): tile}):
         check_sparse(batch) if sparse else batch.check()
+
+
+@pytest.mark.parametrize("arch", configs.AMD_TARGETS)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_tiles_for_trained_rules(kernels, arch, dim):
+    if not kernels.on_gpu and (arch, dim) != ("gfx942", 128):
+        pytest.skip("the interpreter is too slow for more than one set of tiles")
+    roles = [*BRANCH_ROLES, *SCORE_ROLES]
+    shipped = {
+        need: configs.shipped_tile(KNOWN_GPUS[arch], need)
+        for need in needs_of(KNOWN_GPUS[arch], dim, "bf16", roles)
+    }
+    tiles = {n: Tile(t.rows, t.keys, 2, per_unit=1, peel=t.peel) for n, t in shipped.items()}
+    batch = Batch(
+        kernels, [(1, 400), (6, 390)], (16, 1), dim, sparse=NSAConfig(64, 4, 70), runs=True
+    )
+    with trying(tiles):
+        check_trained(batch)
 
 
 @triton.jit

@@ -5,7 +5,14 @@ import torch
 
 from batches import Batch
 from conftest import INTERPRETER, TORCH
-from nsa_backend import PagedKVCache, SparseConfig, paged_attention, refresh_summaries, write_kv
+from nsa_backend import (
+    NSAConfig,
+    PagedKVCache,
+    SparseConfig,
+    paged_attention,
+    refresh_summaries,
+    write_kv,
+)
 
 
 def ints(*values):
@@ -36,6 +43,7 @@ def ints(*values):
         ({"softcap": 0.0}, "softcap must be positive"),
         ({"sinks": torch.zeros(2)}, r"sinks must be \[4\]"),
         ({"sparse": SparseConfig()}, "selection needs summaries"),
+        ({"gates": torch.zeros(3, 4, 3)}, "gates and sparse=NSAConfig"),
     ],
 )
 def test_paged_attention(change, message):
@@ -91,3 +99,28 @@ K = torch.zeros(2, 64, 1, 32)
 def test_cache(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"gates": None}, "gates and sparse=NSAConfig"),
+        ({"gates": torch.zeros(1, 4, 2)}, r"gates must be \[1, 4, 3\]"),
+        ({"sparse": NSAConfig(32)}, "summaries are for NSAConfig.block_size=64"),
+        ({"sparse": SparseConfig()}, "cannot serve SparseConfig"),
+        ({"window": 5}, "pass window or sparse, not both"),
+        ({"softcap": 5.0}, "not defined with softcap"),
+    ],
+)
+def test_what_nsa_refuses(change, message):
+    with pytest.raises(ValueError, match=message):
+        Batch(TORCH, [(1, 70)], sparse=NSAConfig()).run(**{"gates": torch.ones(1, 4, 3)} | change)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("block_size", 128), ("block_count", 3), ("block_count", 129), ("window", -1)],
+)
+def test_an_nsa_config_names_its_bad_field(key, value):
+    with pytest.raises(ValueError, match=f"{key} must be"):
+        NSAConfig(**{key: value})

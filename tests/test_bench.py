@@ -5,6 +5,8 @@ import json
 import pytest
 import torch
 
+import oracle_trained
+from nsa_backend import NSAConfig
 from nsa_backend._cli import main
 from nsa_backend._tools import bench, oracle, peers
 from nsa_backend._tools.cases import Case, Problem
@@ -24,6 +26,25 @@ def test_the_output_check_tells_right_from_wrong():
     assert not oracle.attention_error(problem, out) <= 1
 
 
+def test_the_output_check_knows_nsa():
+    case = Case("", ((20, 190), (1, 9)), 4, 2, 32, NSAConfig(16, 4, 8), dtype=torch.float32)
+    problem = Problem(case, torch.device("cpu"))
+    Ours(problem)(out := problem.new_output())
+    first, second = (
+        oracle_trained.chosen(oracle_trained.scores(q, k, case.sparse), case.sparse)
+        for q, k in zip(problem.q.split([20, 1]), keys_of(problem), strict=True)
+    )
+    kept = torch.cat([first, torch.nn.functional.pad(second, (0, 11))])
+    blocks = torch.where(kept, torch.arange(12), -1)
+    assert oracle.attention_error(problem, out, blocks) < 1e-5
+    assert oracle.attention_error(problem, out, blocks[..., 1:]) > oracle.TOLERANCE
+
+
+def keys_of(problem):
+    for request, (_, context) in enumerate(problem.case.lengths):
+        yield problem.k.flatten(0, 1)[problem.slots(request, torch.arange(context))]
+
+
 def test_operations_count_causal_pairs():
     assert Case("", ((2, 3), (1, 10)), heads=1, head_dim=1).operations == 4 * (2 + 3 + 10)
 
@@ -31,15 +52,16 @@ def test_operations_count_causal_pairs():
 def test_a_wrong_peer_gets_no_ratio():
     times = {"nsa_rocm": 10.0, "right": 25.0}
     row = {"name": "row", "memory_limit_microseconds": 9.0, "microseconds": times}
-    line = bench.format_row(row, ["right", "wrong"])
-    assert line.split() == ["row", "9.0", "10.0", "25.0", "2.50x", "WRONG", "-"]
+    row["relative_error"] = {"nsa_rocm": 0.0, "right": 0.0, "wrong": None}
+    line = bench.format_row(row, ["right", "wrong", "not for this row"])
+    assert line.split() == ["row", "9.0", "10.0", "25.0", "2.50x", "WRONG", "-", "-", "-"]
 
 
 @pytest.mark.host
 def test_missing_peers_are_named():
     found, missing = peers.find_peers()
     assert found.keys() == {"TRITON_ATTN"}
-    assert missing.keys() == {"AITER", "FLASH_ATTN_3"}
+    assert missing.keys() == {"AITER", "FLASH_ATTN_3", "FLASH_LINEAR_ATTENTION"}
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from conftest import HAS_GPU
 from nsa_backend._cli import main
 
 SELECTING = "selection-h64-bf16-r16"
+TRAINED = "union-h64-bf16-r64"
 
 
 def doctor(only):
@@ -20,7 +21,7 @@ def doctor(only):
     return done
 
 
-@pytest.mark.parametrize("only", [SELECTING, "sinks-fp16", "odd-heads"])
+@pytest.mark.parametrize("only", [SELECTING, TRAINED, "sinks-fp16", "odd-heads"])
 def test_right_kernels_pass(only):
     done = doctor(only)
     assert done.returncode == 0, done.stdout
@@ -36,13 +37,20 @@ def test_right_kernels_pass(only):
         ("write.py", "live = slot >= 0", "live = slot % 999 != 0", "WRONG cache"),
         ("sketch.py", "(rotated >= 0)", "(rotated >= step)", "WRONG summaries"),
         ("scan.py", "0x0C, q) << 4", "0x0C, q) << 5", "WRONG blocks"),
-        ("topk.py", "(bits & 0x7FFFFFFF) >> 1", "(~bits & 0x7FFFFFFF) >> 1", "WRONG blocks"),
+        ("choose.py", "(bits & 0x7FFFFFFF) >> 1", "(~bits & 0x7FFFFFFF) >> 1", "WRONG blocks"),
+        ("pool.py", "sums / SIZE", "sums / (SIZE + 1)", "WRONG summaries"),
+        (
+            "score.py",
+            "(products * factor - log_mass",
+            "(-products * factor - log_mass",
+            "WRONG blocks",
+        ),
         ("attend.py", "tl.arange(0, ROWS)", "tl.arange(0, 3)", "FAILED"),
     ],
 )
 def test_a_kernel_made_wrong_fails(altered_kernels, file, old, new, report):
     altered_kernels(file, old, new)
-    done = doctor(SELECTING)
+    done = doctor(TRAINED if file in ("pool.py", "score.py") else SELECTING)
     assert done.returncode == 1
     assert report in done.stdout and "FAIL: 1 of 1" in done.stdout
 

@@ -6,12 +6,17 @@ import triton
 
 import oracle
 from batches import Batch, poisoned
-from nsa_backend import PagedKVCache, SparseConfig, _dispatch, paged_attention, write_kv
+from nsa_backend import NSAConfig, PagedKVCache, SparseConfig, _dispatch, paged_attention, write_kv
+from nsa_backend._config import InfLLMConfig
 from nsa_backend._layer import Layer, SharedStep
 from nsa_backend._step import Step
 from nsa_kernels.softmax import Logits
 from test_features import fp8_dtype
 from test_sparse import SMALL, check_sparse
+from test_trained import expected_output, gates_for
+
+MODES = [None, SparseConfig(), NSAConfig(), InfLLMConfig()]
+each_mode = pytest.mark.parametrize("sparse", MODES, ids=["exact", "sparse", "nsa", "infllm"])
 
 
 def ints(path, *values):
@@ -152,7 +157,7 @@ def test_fp8_writes_saturate(path, flavour):
     assert cache.v[0, :3, 0, 0].float().tolist() == [limit, -limit, limit]
 
 
-@pytest.mark.parametrize("sparse", [None, SparseConfig()], ids=["exact", "sparse"])
+@each_mode
 def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
     pool = Batch(gpu, [(1, 33000)], heads=(6, 2), dim=96, sparse=sparse)
     layer = Layer(6, Logits(0.1, None, None, None), sparse=sparse)
@@ -164,7 +169,8 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
         starts = torch.arange(requests + 1, device="cuda").int() * queries
         lengths = ints(gpu, *[length] * requests)
         batch = Step(pool.table.repeat(requests, 1), starts, lengths, queries, generating_len=1)
-        layer.attend(torch.empty_like(q), q, pool.cache, SharedStep(batch))
+        gates = q[..., :3] if isinstance(sparse, NSAConfig) else None
+        layer.attend(torch.empty_like(q), q, pool.cache, SharedStep(batch), gates)
 
     step(2, 1, 5)
     compiled = []
@@ -176,7 +182,7 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
             for queries in {1, min(length, 16), min(length, 100)}:
                 step(requests, queries, length)
     assert not compiled
-    Layer(6, Logits(0.1, None, None, None), window=5 if sparse else 6).attend(
+    Layer(6, Logits(0.1, None, None, None), window=5 + MODES.index(sparse)).attend(
         torch.empty_like(pool.q),
         pool.q,
         pool.cache,
@@ -185,21 +191,24 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
     assert compiled, "the hook must see a new variant"
 
 
-@pytest.mark.parametrize("sparse", [None, SparseConfig()], ids=["exact", "sparse"])
+@each_mode
 def test_a_graph_captured_short_replays_long(gpu, sparse):
     batch = Batch(gpu, [(1, 50000), (1, 300), (1, 9000)], sparse=sparse)
     lengths, out = batch.seq_lens.clone(), torch.empty_like(batch.q)
     layer = Layer(4, Logits(64**-0.5, None, None, None), sparse=sparse)
     shared = SharedStep(Step(batch.table, batch.starts, batch.seq_lens, 1, generating_len=1))
+    gates = gates_for(batch)
     batch.seq_lens.fill_(1)
-    layer.attend(out, batch.q, batch.cache, shared)
+    layer.attend(out, batch.q, batch.cache, shared, gates)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        layer.attend(out, batch.q, batch.cache, shared)
+        layer.attend(out, batch.q, batch.cache, shared, gates)
     batch.seq_lens.copy_(lengths)
     graph.replay()
-    if sparse:
+    if isinstance(sparse, SparseConfig):
         check_sparse(batch)
-    oracle.assert_close(out, batch.run().double() if sparse else batch.expected())
+        oracle.assert_close(out, batch.run().double())
+    else:
+        oracle.assert_close(out, expected_output(batch, gates) if sparse else batch.expected())
 
 
 def test_a_verify_step_is_causal(path):

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from batches import Batch
-from nsa_backend import PagedKVCache, SparseConfig, _kernel_path
+from nsa_backend import NSAConfig, PagedKVCache, SparseConfig, _kernel_path, _kernel_trained
 from nsa_kernels.gpus import KNOWN_GPUS, gpu_of
 from nsa_kernels.tiles import Shape
+from test_trained import gates_for
 
 LLAMA = Shape(128, 128, 2, 2), 32, 8
+NSA_PAPER = Shape(128, 128, 2, 2), 128, 8, NSAConfig()
 
 
 def cache_bytes(dim, sparse):
@@ -39,4 +41,24 @@ def test_a_call_takes_no_more_than_was_reserved(gpu, sparse, max_len):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = batch.run(max_query_len=500)
+    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + reserved + (2 << 20)
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+def test_nsa_prefill_never_holds_a_score_for_each_query_and_block(arch):
+    """Those of 8k queries over 256k keys would take 1 GiB."""
+
+    def scratch(max_len):
+        return _kernel_trained.scratch_bytes(KNOWN_GPUS[arch], *NSA_PAPER, 8192, 256, max_len)
+
+    assert scratch(1 << 18) < 192 << 20 and scratch(1 << 22) < 288 << 20
+
+
+def test_nsa_takes_no_more_than_was_reserved(gpu):
+    batch = Batch(gpu, [(8191, 1 << 18), (1, 5000)], (128, 8), 128, sparse=NSAConfig())
+    gates, max_len = gates_for(batch), 64 * batch.table.shape[1]
+    reserved = _kernel_trained.scratch_bytes(gpu_of(batch.q.device), *NSA_PAPER, 8192, 2, max_len)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = batch.run(max_query_len=8191, gates=gates)
     assert torch.cuda.max_memory_allocated() - before <= out.nbytes + reserved + (2 << 20)

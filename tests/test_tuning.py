@@ -189,6 +189,32 @@ def test_heads_are_read_from_the_model_and_divided_among_gpus(tmp_path):
         case_of(tmp_path, "-tp", "3")
 
 
+def save_nsa_config(folder):
+    sizes = dict(num_heads=64, num_kv_heads=4, head_dim=64, block_size=32, block_counts=8)
+    config = {"model_type": "nsa", "window_size": 256, "dtype": "float16", **sizes}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+def test_every_candidate_for_a_trained_model_can_be_stored(tmp_path, table, arch):
+    save_nsa_config(tmp_path)
+    case, gpu = case_of(tmp_path, "-tp", "2"), KNOWN_GPUS[arch]
+    assert (case.heads, case.kv_heads, case.dtype) == (32, 2, torch.float16)
+    needs = tune.workloads(gpu, case, queries=1)
+    rows = {"compressed": 0, "score": 64, "union": 64, "window": 0}
+    assert [need[::2] for need in needs] == [(role, n) for role in rows for n in (16, rows[role])]
+    for need in needs:
+        for tile in candidates.shapes(gpu, need):
+            _tuning.write(table, entries := {(_tuning.setup_of(gpu), need): tile})
+            assert _tuning.read(table) == entries
+
+
+def test_tune_takes_a_trained_model(gpu, table, tmp_path):
+    save_nsa_config(tmp_path)
+    assert main(["tune", str(tmp_path), "--only", "score"]) == 0
+    assert [need[::2] for _, need in _tuning.read(table)] == [("score", 16), ("score", 64)]
+
+
 def test_a_model_that_cannot_be_tuned_is_named(tmp_path):
     with pytest.raises(ValueError, match="cannot read the config of"):
         case_of(tmp_path)

@@ -8,7 +8,7 @@ import oracle_trained
 from batches import Batch
 from conftest import GPU_PATHS, TORCH
 from nsa_backend import NSAConfig, nsa_forward, selection_attention
-from test_trained import NSA, expected_output, gates_for, vary
+from test_trained import NSA, expected_output, gates_for
 
 
 def stacked(batch):
@@ -22,7 +22,7 @@ def forward(batch, gates):
 
 @pytest.mark.parametrize(("queries", "keys"), [(100, 100), (7, 203), (1, 129)])
 def test_nsa_forward(path, queries, keys):
-    batch = vary(Batch(path, [(queries, keys)] * 2, (2, 1), 48, 32, sparse=NSA))
+    batch = Batch(path, [(queries, keys)] * 2, (2, 1), 48, 32, sparse=NSA, runs=True)
     gates = gates_for(batch)
     oracle.assert_close(forward(batch, gates), expected_output(batch, gates))
 

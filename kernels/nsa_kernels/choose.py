@@ -71,7 +71,7 @@ def choose(
     rule = selection.rule
     position = team_of(item, kv_head, context, selection.team)[1]
     end, past = candidates_end(position, rule), position // rule.block + 1
-    wanted = tl.where(end > 0, end - past + (rule.count - rule.sink_blocks), 0)
+    wanted = tl.where(end > 0, end - past + (rule.kept - rule.sink_blocks), 0)
     cutoff, ties = _cutoff(scores, wanted, rule.sink_blocks, end, STEP)
 
     number, blocks = list_number(item, kv_head, context), tl.max(past)

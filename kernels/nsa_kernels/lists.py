@@ -5,7 +5,7 @@ choices, in ascending order. It always ends with the queries' own blocks. So wit
 laid end to end, a query's own key lies at its position less the blocks that were dropped.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,7 +21,7 @@ class Rule(NamedTuple):
     """What the three ways to select have in common. Only their scores differ."""
 
     block: int  # its tokens
-    count: int  # the blocks that a query keeps, the forced ones included
+    kept: int  # the blocks that a query keeps, the forced ones included
     sink_blocks: int  # the first blocks are forced
     local: int  # and so are those that hold this many last tokens
     selects_from: int  # a query with a shorter context keeps every block
@@ -34,8 +34,8 @@ class Selection(NamedTuple):
     cache_blocks: tl.tensor  # by their number in the cache: the first slot over the block size
     members: tl.tensor  # bit i is set if the team's query i keeps the block; or None if all do
     dropped: tl.tensor  # [teams, kv_heads]: the blocks left out; or None if every list is full
-    capacity: int
-    rule: Rule  # of constants
+    capacity: tl.tensor
+    rule: Any  # a `Rule` of constants
     team: tl.constexpr
 
 
@@ -44,10 +44,10 @@ EVERY_BLOCK = Selection(None, None, None, None, None, None, tl.constexpr(1))
 
 def full_lists(rule: Rule, queries: int, kv_heads: int, device: torch.device) -> Selection:
     """For single queries, each of which drops some blocks."""
-    shape = queries, kv_heads, rule.count
+    shape = queries, kv_heads, rule.kept
     blocks, cache_blocks = (torch.empty(shape, dtype=torch.int32, device=device) for _ in range(2))
     constants = Rule(*map(tl.constexpr, rule))
-    return Selection(blocks, cache_blocks, None, None, constants.count, constants, tl.constexpr(1))
+    return Selection(blocks, cache_blocks, None, None, constants.kept, constants, tl.constexpr(1))
 
 
 def team_lists(

@@ -44,7 +44,8 @@ CASES = (
     Case("sparse 1 x 128k", decodes(1, 128 * K), sparse=_SPARSE),
     Case("sparse 8 x 64k", decodes(8, 64 * K), sparse=_SPARSE),
     Case("sparse 16 x 128k", decodes(16, 128 * K), sparse=_SPARSE),
-    *(_nsa(f"NSA prefill {n}k", ((n * K, n * K),)) for n in (1, 4, 16, 64)),
+    # The row that comes first is the one that flash-linear-attention tunes itself on.
+    *(_nsa(f"NSA prefill {n}k", ((n * K, n * K),)) for n in (64, 16, 4, 1)),
     _nsa("NSA prefill 8k over 248k", ((8 * K, 256 * K),)),
     *(_nsa(f"NSA decode 16 x {n}k", decodes(16, n * K)) for n in (1, 4, 16, 64)),
     *(_nsa(f"NSA decode {n} x 256k", decodes(n, 256 * K)) for n in (1, 4)),

@@ -12,7 +12,7 @@ import torch
 import triton
 
 from nsa_kernels.gpus import Gpu, gpu_of
-from nsa_kernels.tiles import ATTENTION_ROLES, ROLES, Need, Shape
+from nsa_kernels.tiles import LOOP_ROLES, ROLES, Need, Shape
 
 from .. import _tuning
 from .._step import runs_kernels
@@ -23,7 +23,7 @@ from .ours import Ours
 from .progress import progress
 
 _SAMPLES = 40  # of each request's queries
-_HELPERS = [role for role in ROLES if role not in (*ATTENTION_ROLES, "scan")]
+_HELPERS = [role for role in ROLES if role not in (*LOOP_ROLES, "unite")]
 
 
 class Check(NamedTuple):
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _checks(gpu: Gpu) -> Iterator[Check]:
-    """The other kernels run along with attention and the scan, and are checked there."""
+    """The other kernels run along with those that have a loop, and are checked there."""
     launches = [
         (need, dtype)
         for need, dtype in shipped_needs(gpu)
@@ -54,6 +54,11 @@ def _checks(gpu: Gpu) -> Iterator[Check]:
     yield Check(odd, Need("prefill", Shape(256, 128, 2, 2)))
 
 
+def _work(case: Case) -> Case:
+    """The stages of a trained rule share their case, and it runs once for all of them."""
+    return replace(case, name="")
+
+
 def _device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
@@ -64,7 +69,10 @@ def _device() -> torch.device:
 
 def _shrunk(case: Case) -> Case:
     """For Triton's interpreter, which is slow and has no bfloat16."""
-    lengths = tuple((min(queries, 40), min(context, 1400)) for queries, context in case.lengths)
+    longest = 8 if case.sparse or case.chosen else 40
+    lengths = tuple(
+        (min(queries, longest), min(context, 1400)) for queries, context in case.lengths
+    )
     heads = case.heads // case.kv_heads
     return replace(case, lengths=lengths, heads=heads, kv_heads=1, dtype=torch.float16, far=False)
 
@@ -97,13 +105,15 @@ def run(options: argparse.Namespace) -> int:
     checks = [check for check in _checks(gpu) if options.only in check.case.name]
     if not checks:
         raise ValueError(f"no name contains {options.only!r}; they read like decode-h128-bf16-r16")
-    ready: Iterable[None] = [None] * len(checks)
+    works = list(dict.fromkeys(_work(case) for case, _ in checks))
+    ready: Iterable[None] = [None] * len(works)
     if device.type == "cuda":
-        ready = offline.precompile([offline.Job(gpu, check.case) for check in checks])
-    results = [
-        (case, need, *_verdict(case if device.type == "cuda" else _shrunk(case), device))
-        for (case, need), _ in progress("checked", zip(checks, ready, strict=True), len(checks))
-    ]
+        ready = offline.precompile([offline.Job(gpu, work) for work in works])
+    verdicts = {
+        work: _verdict(work if device.type == "cuda" else _shrunk(work), device)
+        for work, _ in progress("checked", zip(works, ready, strict=True), len(works))
+    }
+    results = [(case, need, *verdicts[_work(case)]) for case, need in checks]
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU"
     print(f"{name}: {gpu.arch}, {gpu.units} units\n{_versions()}\nWith {_tuning.describe(gpu)}:")

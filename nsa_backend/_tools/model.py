@@ -1,23 +1,46 @@
 """The shape of a model's attention on one GPU, from its transformers config."""
 
 import argparse
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from .._cache import HEAD_DIMS
-from .._config import require_count
+from .._config import AnyConfig, require_count
+from .._settings import ServerConfig, is_nsa
 from .cases import Case
 
 
 def _text_config(name: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoConfig
+    from transformers import AutoConfig, PreTrainedConfig
 
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        saved = PreTrainedConfig.get_config_dict(name)[0]
+        if is_nsa(config := SimpleNamespace(**saved)):  # which transformers does not know
+            config.num_attention_heads = config.num_heads
+            config.num_key_value_heads, config.dtype = config.num_kv_heads, _saved_dtype(saved)
+            return config
+        return AutoConfig.from_pretrained(
+            name, trust_remote_code=trust_remote_code
+        ).get_text_config()
     except Exception as error:  # transformers and its hub client share no base class
         raise ValueError(f"cannot read the config of {name}: {error}") from None
-    return config.get_text_config()
+
+
+def _saved_dtype(saved: dict[str, Any]) -> torch.dtype:
+    return getattr(torch, saved.get("dtype") or saved.get("torch_dtype") or "bfloat16")
+
+
+def _trained_rule(config: Any) -> AnyConfig | None:
+    try:
+        return ServerConfig().for_checkpoint(config).selection
+    except ValueError as error:
+        if is_nsa(config):
+            raise
+        print(f"Tuning for dense attention only: {error}", file=sys.stderr)
+        return None
 
 
 def attention_case(options: argparse.Namespace) -> Case:
@@ -37,6 +60,7 @@ def attention_case(options: argparse.Namespace) -> Case:
     dtype = config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     return Case(
         *(options.model, (), heads // ranks, max(1, kv_heads // ranks), dim),
+        sparse=_trained_rule(config),
         v_head_dim=v_dim,
         dtype=dtype if dtype == torch.float16 else torch.bfloat16,
         fp8=options.kv_cache_dtype == "fp8",

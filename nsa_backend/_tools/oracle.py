@@ -168,7 +168,7 @@ def _trained_choice_error(
             problem.q[token], position, means, ours.cache, problem.logits.scale, config
         )[1]
         kept = as_mask(blocks[token], ranked.shape[2]).transpose(0, 1)
-        right, free = _torch_choice.kept_blocks(ranked, rule.count), ranked.isfinite()
+        right, free = _torch_choice.kept_blocks(ranked, rule.kept), ranked.isfinite()
         if not torch.equal(kept.sum(2), right.sum(2)) or (kept != right)[~free].any():
             return torch.inf
         best_dropped = ranked.masked_fill(kept | ~free, 0).amax(2)

@@ -80,7 +80,7 @@ class Ours:
         tokens, summaries = sum(context for _, context in case.lengths), 0
         if config is not None:
             summaries = tokens // case.block * summary_bytes(config, cache._dims, cache.dtype)
-            seen = config._rule.count * case.block
+            seen = config._rule.kept * case.block
             if isinstance(config, NSAConfig):  # the window holds two of the selected blocks
                 seen += max(config.window - 2 * case.block, 0)
             runs = case.lengths

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -13,10 +14,11 @@ import triton
 
 from nsa_kernels import configs
 from nsa_kernels.gpus import Gpu, gpu_of
-from nsa_kernels.tiles import Need, Tile
+from nsa_kernels.tiles import Need, Shape, Tile
 
 from .. import _tuning
-from .._config import SparseConfig
+from .._config import NSAConfig, SparseConfig, TrainedConfig
+from .._kernel_trained import roles_of
 from . import candidates, measure, offline, oracle
 from .cases import Case, K, Problem, decodes
 from .model import attention_case
@@ -42,8 +44,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def workloads(gpu: Gpu, base: Case, queries: int) -> dict[Need, list[Case]]:
     """Each launch that the model makes, and the work that it is timed on."""
-    group, dims = base.heads // base.kv_heads, (base.head_dim, base.v_head_dim or base.head_dim)
+    dims = base.head_dim, base.v_head_dim or base.head_dim
     shape = configs.shape_of(dims, 2, 1 if base.fp8 else 2)
+    found = {}
+    if isinstance(base.sparse, TrainedConfig):
+        runs = {
+            True: (decodes(16, 32 * K + 3), decodes(1, 128 * K + 3)),
+            False: (((2 * K, 32 * K),),),
+        }
+        for role, short_run in product(roles_of(base.sparse), runs):
+            need = Need(role, shape, configs.trained_rows(role, short_run))
+            found[need] = [replace(base, lengths=lengths) for lengths in runs[short_run]]
+    if not isinstance(base.sparse, NSAConfig):  # which alone cannot run dense
+        found |= _dense_workloads(gpu, replace(base, sparse=None), shape, queries)
+    return found
+
+
+def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> dict[Need, list[Case]]:
+    group = base.heads // base.kv_heads
     rows = configs.holding(queries * group, configs.decode_rows(shape))
     long, short = decodes(8, 32 * K + 3, queries), decodes(64, 2 * K + 3, queries)
     prefills = ((4 * K, 4 * K),), ((K + 3, 16 * K),)
@@ -142,6 +160,8 @@ def run(options: argparse.Namespace) -> int:
             work = [Ours(Problem(case, device)) for case in cases]
             chosen[_tuning.setup_of(gpu), need] = best_tile(gpu, need, work)
             del work
+    if not chosen:
+        raise ValueError(f"{options.model} makes no {options.only} launch")
     path.parent.mkdir(parents=True, exist_ok=True)
     _tuning.write(path, _stored(path) | chosen)
     print(f"Wrote {path}")
