@@ -85,12 +85,12 @@ def test_a_mixed_batch(path, config):
     """A decode, a chunk that begins to select, a verify step, a short prompt and a first token."""
     small = [(1, 781), (22, 340), (3, 450), (18, 18), (1, 1)]
     lengths = path.size(small, [(1, 20001), (1267, 1267), (3, 4097), (515, 9000), (1, 1)])
-    check_trained(Batch(path, lengths, path.size((8, 1), (32, 2)), sparse=config), runs=True)
+    check_trained(Batch(path, lengths, path.size((8, 1), (32, 2)), sparse=config, runs=True))
 
 
 def test_the_published_sizes_of_minicpm(gpu):
     lengths = [(1, 40000), (700, 8500), (1, 7000), (300, 30000)]
-    check_trained(Batch(gpu, lengths, (32, 2), 128, sparse=InfLLMConfig()), runs=True)
+    check_trained(Batch(gpu, lengths, (32, 2), 128, sparse=InfLLMConfig(), runs=True))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_the_published_sizes_of_minicpm(gpu):
 def test_shapes_and_rules(path, config, heads, dims):
     context = oracle_trained.count(config) * oracle_trained.block_of(config) + path.size(130, 5000)
     lengths = [(path.size(5, 301), context), (1, context + 29)]
-    check_trained(Batch(path, lengths, heads, *dims, sparse=config), runs=True)
+    check_trained(Batch(path, lengths, heads, *dims, sparse=config, runs=True))
 
 
 @each_rule
@@ -116,12 +116,12 @@ def test_a_long_context_is_split(path, config, monkeypatch):
     if not path.on_gpu:
         monkeypatch.setitem(score._STEPS, 1, 128)
     context = path.size(257, 4100) * oracle_trained.block_of(config)
-    check_trained(Batch(path, [(1, context)], (16, 1), 32, page=256, sparse=config), runs=True)
+    check_trained(Batch(path, [(1, context)], (16, 1), 32, page=256, sparse=config, runs=True))
 
 
 def test_few_programs_take_turns_when_scratch_is_short(kernels, monkeypatch):
     monkeypatch.setattr(_kernel_trained, "SCORE_BYTES", 1)
-    check_trained(Batch(kernels, [(13, 200), (9, 150)], (16, 1), 32, sparse=NSA), runs=True)
+    check_trained(Batch(kernels, [(13, 200), (9, 150)], (16, 1), 32, sparse=NSA, runs=True))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -140,7 +140,7 @@ def test_random_batches(path, seed):
         batch = fp8_batch(path, draw.choice(["e4m3", "e5m2"]), lengths, sparse=config, **options)
         check_trained(batch)
     else:
-        check_trained(Batch(path, lengths, sparse=config, **options), runs=True)
+        check_trained(Batch(path, lengths, sparse=config, **options, runs=True))
 
 
 @each_rule

@@ -29,6 +29,7 @@ def needs_of(gpu: Gpu, dim: int, dtype: str, roles: Sequence[str]) -> list[Need]
     heights = dict.fromkeys(["decode", "selection"], decode_rows(shape)) | {"scan": scan_rows(gpu)}
     for role in (*BRANCH_ROLES, *SCORE_ROLES):
         heights[role] = trained_rows(role, short=True), trained_rows(role, short=False)
+    roles = [role for role in roles if dim <= WIDEST_TRAINED_HEAD or role not in _TRAINED_ROLES]
     return [Need(role, shape, rows) for role in roles for rows in heights.get(role, [0])]
 
 
@@ -36,11 +37,9 @@ def shipped_needs(gpu: Gpu) -> list[tuple[Need, str]]:
     """Each config of the AMD table, with each cache dtype that can change its code."""
     found = []
     for dim, dtype in product(AMD_WIDTHS, DTYPES):
-        roles = [*DENSE_ROLES, "scan", "summarise"]
-        if dim <= WIDEST_TRAINED_HEAD:
-            roles += ["union", "pool"]
-            if dtype != "fp8" or dim == 128:  # the means of an fp8 cache are in fp16
-                roles += ["compressed", "score"]
+        roles = [*DENSE_ROLES, "scan", "summarise", "union", "pool"]
+        if dtype != "fp8" or dim == 128:  # the means of an fp8 cache are in fp16
+            roles += ["compressed", "score"]
         if dim == 128:  # the others have one config for all heads, or share those above
             roles += ["write", "merge", "window"] + [*_INFLLM_ROLES] * (dtype != "fp8")
             roles += ["topk", "plan", "choose", "unite"] * (dtype == "bf16")
