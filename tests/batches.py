@@ -16,7 +16,7 @@ LAYOUTS = [*POOL_ORDERS, "NHD", "HND", "packed", "packed-transposed-v"]
 
 
 def poisoned(shape, dtype, device):
-    return torch.full(shape, torch.nan, device=device).to(dtype)
+    return torch.full(shape, torch.nan, dtype=dtype, device=device)
 
 
 def layout_shapes(layout, pages, page, heads, dim, v_dim, dtype):
