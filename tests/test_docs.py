@@ -22,7 +22,8 @@ def test_links_lead_somewhere():
             assert anchor in ["", *(text.lower().replace(" ", "-") for text in headings)], page
 
 
-def test_the_api_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
-    exec(example, names := {})
-    assert names["out"].isfinite().all()
+def test_the_api_examples_run():
+    paged, plain = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    for example in paged, plain:
+        exec(example, names := {})
+        assert names["out"].isfinite().all()
