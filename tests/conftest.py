@@ -11,6 +11,7 @@ os.environ["NSA_ROCM_TUNING"] = ""  # the shipped configs, whatever this machine
 SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # what `vllm serve` does by default
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
+    torch.set_num_threads(1)  # each core has a test of its own
     os.environ["TRITON_INTERPRET"] = "1"  # must precede the import of Triton
     import interpreter
 

@@ -67,8 +67,9 @@ def _amd_short(need: Need) -> Iterator[Tile]:
 
 
 def _amd_score(need: Need) -> Iterator[Tile]:
-    """Blocks are the rows of its products, and each wave takes 16 or 32."""
-    for (keys, warps), stages in product([(32, 2), (64, 4), (128, 4)], (1, 2)):
+    """Blocks are the rows of its products. Wide heads fill LDS, and need more waves for each."""
+    sizes = [(32, 2), (64, 4), (128, 4)] if need.shape.width <= 128 else [(32, 4), (64, 4), (64, 8)]
+    for (keys, warps), stages in product(sizes, (1, 2)):
         waves = 2 if stages > 1 or is_tall(need) else 4
         yield Tile(need.rows, keys, warps, stages, per_unit=4, waves=waves, mfma=16)
 
