@@ -39,11 +39,17 @@ class Server:
     ) -> None:
         port = _free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", log
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *_STATS]
-        with log.open("w") as output:
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        self._launch(
+            ["serve", model, *_STATS, *arguments, *address],
+            {**os.environ, **PRIVATE, "VLLM_SERVER_DEV_MODE": "1", **(env or {})},
+        )
+
+    def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
+        with self.log.open("w") as output:
             self.process = subprocess.Popen(
-                [*command, *arguments, "--host", "127.0.0.1", "--port", str(port)],
-                env={**os.environ, **PRIVATE, "VLLM_SERVER_DEV_MODE": "1", **(env or {})},
+                [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments],
+                env=env,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -65,7 +71,7 @@ class Server:
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(OSError, ServerError):
                 return self.open("/health").close()
-            time.sleep(0.5)
+            time.sleep(0.2)
         lines = self.log.read_text(errors="replace").splitlines()
         causes = [line for line in lines if "Error: " in line and "WARNING" not in line]
         raise ServerError(

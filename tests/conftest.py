@@ -17,6 +17,8 @@ if not HAS_GPU:
 
     interpreter.speed_up()
 
+import forked  # noqa: E402  # it imports Triton
+
 
 @dataclass(frozen=True)
 class Path:
@@ -70,11 +72,13 @@ def gpu(request):
 
 @pytest.fixture
 def serve(tmp_path):
-    """Starts `vllm serve` and waits for it. Every server stops when the test ends."""
-    from nsa_backend._server import Server  # after TRITON_INTERPRET is set
+    """Starts `vllm serve` and waits for it. Every server stops when the test ends.
 
-    # A spawned engine takes 10 s to import vLLM again. GPUs need one, and some tests ask for it.
-    usual = {"OMP_NUM_THREADS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn" if HAS_GPU else "fork"}
+    On a CPU it is forked, unless `env` has a variable that needs a fresh process, as `SPAWN` does.
+    """
+    from nsa_backend._server import Server
+
+    usual = {"OMP_NUM_THREADS": "1", **SPAWN} if HAS_GPU else forked.ENV
 
     with ExitStack() as stack:
 
@@ -83,7 +87,9 @@ def serve(tmp_path):
             if settings is not None:
                 arguments += ["--additional-config", json.dumps({"nsa_rocm": settings})]
             log = tmp_path / f"server-{len(list(tmp_path.glob('*.log')))}.log"
-            server = Server(str(model), arguments, log, usual | (env or {}))
+            env = env or {}
+            fresh = HAS_GPU or not env.keys() <= forked.READ_AFTER_IMPORT
+            server = (Server if fresh else forked.Server)(str(model), arguments, log, usual | env)
             stack.callback(server.stop)
             return server.__enter__() if wait else server
 

@@ -78,7 +78,10 @@ def test_mixed_windows_with_sparse_decode(serve, tmp_path):
     ids=["speculation", "tensor-parallel", "pipeline-parallel"],
 )
 def test_exact_and_sparse_output_is_that_of_a_plain_run(serve, tmp_path, arguments, env):
-    """The plain runs are the oracle's. The short prompt stays under the budget, so it is exact."""
+    """The plain runs are the oracle's. The short prompt stays under the budget, so it is exact.
+
+    Tensor-parallel workers are spawned, as by default, so each must find the backend for itself.
+    """
     model = checkpoint(tmp_path, "qwen3")
     server = serve(tmp_path, *ARGUMENTS, *arguments, settings=SPARSE, env=env)
     short, long = complete(server, prompts(200, 440), 16)
@@ -107,9 +110,8 @@ def test_exact_speculation_under_preemption(serve, tmp_path):
 
 
 def test_exact_tensor_parallel(serve, tmp_path):
-    """Workers are spawned, as by default, so each must find the backend for itself."""
     model = checkpoint(tmp_path, "qwen3")
-    server = serve(tmp_path, *ARGUMENTS, "--tensor-parallel-size=2", env=SPAWN)
+    server = serve(tmp_path, *ARGUMENTS, "--tensor-parallel-size=2")
     assert_greedy(model, complete(server, prompts(200, 5), 6))
 
 

@@ -1,16 +1,13 @@
-"""Encoder and cross attention in vLLM on the CPU. Run as a script, this is the engine."""
+"""Encoder and cross attention in vLLM on the CPU."""
 
 import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from nsa_backend._server import PRIVATE
+import forked
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]
 
@@ -36,10 +33,9 @@ def transcribe(file):
 
 
 def test_whisper_matches_transformers(tmp_path):
-    env = os.environ | PRIVATE | {"OMP_NUM_THREADS": "1"}
-    command = [sys.executable, __file__, tmp_path / "steps.json"]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    log = tmp_path / "engine.log"
+    engine = forked.Process("test_whisper:transcribe", [tmp_path / "steps.json"], log)
+    assert engine.wait() == 0, log.read_text()[-3000:]
     tokens, logprobs = zip(*json.loads((tmp_path / "steps.json").read_text()), strict=True)
 
     model = transformers.WhisperForConditionalGeneration.from_pretrained(MODEL).float()
@@ -49,7 +45,3 @@ def test_whisper_matches_transformers(tmp_path):
     best = logits[0, len(PROMPT) - 1 :].detach().log_softmax(-1).max(-1)
     assert list(tokens) == best.indices.tolist()
     torch.testing.assert_close(torch.tensor(logprobs), best.values, atol=1e-3, rtol=0)
-
-
-if __name__ == "__main__":
-    transcribe(sys.argv[1])
