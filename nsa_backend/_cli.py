@@ -4,9 +4,15 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from ._tools import bench, doctor, inspection, tune
+from ._tools import bench, doctor, inspection, throughput, tune
 
-_TOOLS = {"doctor": doctor, "tune": tune, "bench": bench, "inspect": inspection}
+_TOOLS = {
+    "doctor": doctor,
+    "tune": tune,
+    "bench": bench,
+    "throughput": throughput,
+    "inspect": inspection,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -65,7 +65,7 @@ class Layer:
 
     def _own(self, step: Step) -> Step:
         if self.sparse is not None and step.causal is not True:
-            raise ValueError('non-causal attention cannot select blocks')
+            raise ValueError("non-causal attention cannot select blocks")
         return replace(
             step, window=self.window, spans_in_window=self.spans_in_window, sparse=self.sparse
         )

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from examples import arguments_for
+
 os.environ["NSA_ROCM_TUNING"] = ""  # the shipped configs, whatever this machine has tuned
 SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # what `vllm serve` does by default
 HAS_GPU = torch.cuda.is_available()
@@ -75,6 +77,7 @@ def serve(tmp_path):
     """Starts `vllm serve` and waits for it. Every server stops when the test ends.
 
     On a CPU it is forked, unless `env` has a variable that needs a fresh process, as `SPAWN` does.
+    With `example`, the arguments go through that script of serving_examples/.
     """
     from nsa_backend._server import Server
 
@@ -82,8 +85,14 @@ def serve(tmp_path):
 
     with ExitStack() as stack:
 
-        def start(model, *arguments, settings=None, backend="nsa_rocm", env=None, wait=True):
-            arguments = [*arguments, f"--attention-backend={backend}"]
+        def start(
+            model, *arguments, settings=None, backend="nsa_rocm", env=None, wait=True, example=None
+        ):
+            if example:
+                command, model, *arguments = arguments_for("vllm", example, model, *arguments)
+                assert command == "serve"
+            else:
+                arguments = [*arguments, f"--attention-backend={backend}"]
             if settings is not None:
                 arguments += ["--additional-config", json.dumps({"nsa_rocm": settings})]
             log = tmp_path / f"server-{len(list(tmp_path.glob('*.log')))}.log"

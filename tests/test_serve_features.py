@@ -110,8 +110,10 @@ def test_exact_speculation_under_preemption(serve, tmp_path):
 
 
 def test_exact_tensor_parallel(serve, tmp_path):
+    """The example's fp8 is turned off, since transformers does not round its cache."""
     model = checkpoint(tmp_path, "qwen3")
-    server = serve(tmp_path, *ARGUMENTS, "--tensor-parallel-size=2")
+    server = serve(tmp_path, *ARGUMENTS, "--kv-cache-dtype=auto", example="fp8_tensor_parallel.sh")
+    assert len(server.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]) == 2
     assert_greedy(model, complete(server, prompts(200, 5), 6))
 
 

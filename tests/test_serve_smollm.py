@@ -1,12 +1,16 @@
 """A real `vllm serve` process with real weights, on the CPU, against transformers."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
 
 from conftest import SPAWN
+from examples import FOLDER
 from models import assert_greedy, complete, reference_logprobs
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]
@@ -32,7 +36,8 @@ def encode():
     ids=["exact", "budget-covers-the-context"],
 )
 def test_greedy_output_equals_transformers(serve, model, encode, settings):
-    server = serve(MODEL, *ARGUMENTS, settings=settings)
+    example = "sparse_decode.sh" if settings else "exact_mi300x.sh"
+    server = serve(MODEL, *ARGUMENTS, settings=settings, example=example)
     assert_greedy(model, complete(server, [encode("The capital of France is")], 8))
 
     chunked = encode(LEDGER + " Crate 7 holds")
@@ -65,8 +70,14 @@ def test_a_small_budget_selects(serve, model, encode):
     assert difference[0] < 1e-3 < difference[1:].max()
 
 
-def test_the_readme_command_answers_a_chat(serve):
+def test_the_readme_command_answers_a_chat(serve, tmp_path):
     server = serve(MODEL, env=SPAWN)
     question = {"role": "user", "content": "What is the capital of France?"}
     body = {"messages": [question], "max_tokens": 12, "temperature": 0.2, "top_p": 0.5, "seed": 0}
     assert "Paris" in server.post("/v1/chat/completions", body)["choices"][0]["message"]["content"]
+
+    (document := tmp_path / "note.txt").write_text("My cat is called Biscuit.")
+    client = [sys.executable, FOLDER / "client.py", "What is the cat called?", "--max-tokens=12"]
+    client += ["--document", document, "--url", server.url]
+    env = os.environ | {"no_proxy": "127.0.0.1"}
+    assert "Biscuit" in subprocess.check_output(client, env=env, text=True)

@@ -62,7 +62,7 @@ def test_nsa_is_flash_linear_attentions_model(serve, tmp_path, monkeypatch):
     model = fla_checkpoint(tmp_path, monkeypatch, rule, **shape, **options)
     (tmp_path / "fla.py").write_text("raise SystemExit('flash-linear-attention was imported')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    server = serve(tmp_path, *ON_CPU)
+    server = serve(tmp_path, *ON_CPU, example="nsa_checkpoint.sh")
     assert "nsa_rocm runs NSA as trained: 6 blocks of 16" in server.log.read_text()
     assert_every_route_is_the_models(server, model, 6 * 16 + 1, replace(rule, block_count=50))
 

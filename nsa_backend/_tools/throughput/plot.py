@@ -1,0 +1,83 @@
+"""Speed against context: a row of panels for each kind of load, and a column for each metric."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from .points import format_count
+from .report import METRICS, Metric, Report, Row
+
+_STYLES = {
+    "exact": ("nsa_rocm, exact", "#0072b2"),
+    "decode": ("nsa_rocm, sparse decode", "#e69f00"),
+    "all": ("nsa_rocm, sparse prefill and decode", "#009e73"),
+}
+
+
+def _style(backend: str) -> tuple[str, str]:
+    return _STYLES.get(backend, (backend, "#666666"))
+
+
+def _ratio_text(report: Report, row: Row, metric: Metric) -> str:
+    ratio = report.ratio(row, metric)
+    return "" if ratio is None or row["backend"] == report.baseline else f"{ratio:.2f}x"
+
+
+def _bars(axes: Any, report: Report, rows: Sequence[Row], metric: Metric) -> None:
+    colours = [_style(row["backend"])[1] for row in rows]
+    bars = axes.bar(range(len(rows)), [row[metric.key] for row in rows], 0.6, color=colours)
+    axes.bar_label(bars, [_ratio_text(report, row, metric) for row in rows], padding=2)
+    axes.set(xticks=[], xlabel=f"Context of {format_count(rows[0]['input_tokens'])} tokens")
+
+
+def _lines(axes: Any, report: Report, rows: Sequence[Row], metric: Metric) -> None:
+    """Each line ends with its ratio. Later lines are thinner, so that none hides another."""
+    contexts, ends = sorted({row["input_tokens"] for row in rows}), []
+    for index, backend in enumerate(report.backends):
+        if line := [row for row in rows if row["backend"] == backend]:
+            x, y = [row["input_tokens"] for row in line], [row[metric.key] for row in line]
+            axes.plot(x, y, "o-", color=_style(backend)[1], lw=3 - 0.6 * index, ms=8 - 1.5 * index)
+            ends.append(line[-1])
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(contexts, [format_count(context) for context in contexts])
+    axes.minorticks_off()
+    axes.set(xlabel="Context, tokens", xmargin=0.05)
+
+    height, gap = 0.0, 0.08 * max(row[metric.key] for row in rows)
+    for row in sorted(ends, key=lambda row: row[metric.key]):
+        if text := _ratio_text(report, row, metric):
+            height = max(row[metric.key], height + gap)
+            colour = _style(row["backend"])[1]
+            axes.text(row["input_tokens"], height, f"  {text}", color=colour, va="center")
+
+
+def draw(report: Report, path: Path) -> Figure:
+    loads = defaultdict(list)
+    for row in sorted(report.rows, key=lambda row: row["input_tokens"]):
+        loads[row["concurrency"], row["output_tokens"]].append(row)
+
+    figure = Figure((11, 0.9 + 2.9 * len(loads)), layout="constrained")
+    bands = figure.subfigures(len(loads), squeeze=False)[:, 0]
+    for band, ((concurrency, output), rows) in zip(bands, sorted(loads.items()), strict=True):
+        band.suptitle(f"{concurrency} at once, {output} out", x=0.01, ha="left", weight="bold")
+        metrics = [metric for metric in METRICS if all(row[metric.key] for row in rows)]
+        panel = _lines if rows[0]["input_tokens"] < rows[-1]["input_tokens"] else _bars
+        for axes, metric in zip(band.subplots(1, len(metrics)), metrics, strict=True):
+            panel(axes, report, rows, metric)
+            better = "lower" if metric.unit == "ms" else "higher"
+            axes.set_title(f"{metric.title}, {metric.unit} ({better} is better)", size=10)
+            axes.set(ylim=(0, 1.2 * max(row[metric.key] for row in rows)), axisbelow=True)
+            axes.grid(axis="y", alpha=0.3)
+            axes.spines[["top", "right"]].set_visible(False)
+
+    styles = [_style(backend) for backend in report.backends]
+    handles = [Patch(label=label, color=colour) for label, colour in styles]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    subject = f"{Path(report.model).name} on {report.device}"
+    figure.suptitle(f"{subject}. Labels give speed as a multiple of {report.baseline}'s.")
+    figure.savefig(path, dpi=130)
+    return figure

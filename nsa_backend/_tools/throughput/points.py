@@ -1,0 +1,63 @@
+"""What to measure: the size and number of the requests."""
+
+import itertools
+import re
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ..cases import K
+
+SYNTAX = "IN:OUT:CONCURRENCY[:REQUESTS]"
+_ROUNDS = 3
+_WARM_UP_INPUT, _WARM_UP_OUTPUT = 32 * K, 8
+
+
+@dataclass(frozen=True)
+class Point:
+    input_tokens: int
+    output_tokens: int
+    concurrency: int
+    requests: int
+
+    @property
+    def length(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def warm_up(self) -> Self:
+        """One short round at the same concurrency."""
+        return replace(
+            self,
+            input_tokens=min(self.input_tokens, _WARM_UP_INPUT),
+            output_tokens=min(self.output_tokens, _WARM_UP_OUTPUT),
+            requests=self.concurrency,
+        )
+
+    def __str__(self) -> str:
+        return f"{format_count(self.input_tokens)}:{self.output_tokens}:{self.concurrency}"
+
+
+def format_count(count: int) -> str:
+    return str(count) if count % K else f"{count // K}k"
+
+
+def _parse_count(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]*[kK]?", text):
+        raise ValueError(f"{text!r} is not a count such as 64 or 8k")
+    return int(text) if text.isdigit() else int(text[:-1]) * K
+
+
+def parse_points(text: str) -> list[Point]:
+    """Each field may be a list, with commas. The points are all their combinations."""
+    try:
+        fields = [[_parse_count(item) for item in field.split(",")] for field in text.split(":")]
+        if len(fields) not in (3, 4):
+            raise ValueError(f"expected {SYNTAX}")
+        points = [
+            Point(prompt, output, concurrency, requests[0] if requests else _ROUNDS * concurrency)
+            for prompt, output, concurrency, *requests in itertools.product(*fields)
+        ]
+        if any(point.requests < point.concurrency for point in points):
+            raise ValueError("there are too few requests to reach that concurrency")
+    except ValueError as error:
+        raise ValueError(f"bad point {text!r}: {error}") from None
+    return points

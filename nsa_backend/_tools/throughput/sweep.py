@@ -1,0 +1,111 @@
+"""The servers and points of a run, checked before any server starts."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._settings import SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig
+from ..model import _text_config
+from .points import Point, parse_points
+
+MODES = {"exact": "off", "decode": "decode", "all": "all"}
+DEFAULT_BACKENDS = ("TRITON_ATTN" if torch.version.hip else "FLASH_ATTN", *MODES)
+DEFAULT_POINTS = "1k,4k,16k,64k:128:1,8"
+_REFUSED = {
+    "--attention-backend": "use --backends",
+    "--max-model-len": "it is set to fit the points",
+    "--enable-prefix-caching": "a cached prompt would time no attention",
+    "--disable-log-stats": "preemptions are counted from them",
+    "--worker-extension-cls": "one is needed to count sparse queries",
+    "--hf-token": "arguments are written to the report, so set HF_TOKEN",
+    **dict.fromkeys(["--host", "--port", "--api-key"], "the servers are private to this command"),
+}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    model: str
+    vocabulary: int
+    backends: Mapping[str, Mapping[str, Any] | None]  # our settings, or None for the peer
+    points: Sequence[Point]
+    arguments: Sequence[str]  # for every server
+
+    def server_arguments(self, backend: str) -> list[str]:
+        name = backend if self.backends[backend] is None else "nsa_rocm"
+        return [*self.arguments, f"--attention-backend={name}"]
+
+    def server_env(self, backend: str) -> dict[str, str]:
+        return {SETTINGS_VARIABLE: json.dumps(self.backends[backend] or {})}
+
+
+def plan_sweep(
+    model: str, backends: Sequence[str], specs: Sequence[str] | None, arguments: Sequence[str]
+) -> Sweep:
+    flags = _checked_flags(arguments)
+    points = [point for spec in specs or [DEFAULT_POINTS] for point in parse_points(spec)]
+    _require_distinct("point", [str(point) for point in points])
+    _require_distinct("backend", backends)
+    config = _text_config(model, "--trust-remote-code" in flags)
+    settings = {name: _settings(name, name == backends[0], config) for name in backends}
+
+    if limit := None if "--hf-overrides" in flags else _length_limit(config):
+        if specs is None:
+            points = [point for point in points if point.length <= limit] or points
+        if (longest := max(points, key=lambda point: point.length)).length > limit:
+            raise ValueError(
+                f"point {longest} needs {longest.length} tokens, and {model} takes {limit}"
+            )
+    arguments = [
+        f"--max-num-seqs={max(point.concurrency for point in points)}",
+        *arguments,
+        f"--max-model-len={max(point.length for point in points)}",
+        "--no-enable-prefix-caching",
+    ]
+    return Sweep(model, config.vocab_size, settings, points, arguments)
+
+
+def _checked_flags(arguments: Sequence[str]) -> set[str]:
+    if arguments and not arguments[0].startswith("-"):
+        raise ValueError(f"expected an option of `vllm serve`, not {arguments[0]!r}")
+    flags = {re.split("[=.]", argument)[0].replace("_", "-") for argument in arguments}
+    for flag, reason in _REFUSED.items():
+        if flag in flags:
+            raise ValueError(f"leave out {flag}: {reason}")
+    if "--additional-config" in flags and any(SETTINGS_KEY in text for text in arguments):
+        raise ValueError(f"give settings in {SETTINGS_VARIABLE}, not in --additional-config")
+    return flags
+
+
+def _require_distinct(kind: str, names: Sequence[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"{kind} {name} is given twice")
+
+
+def _settings(backend: str, is_first: bool, config: Any) -> dict[str, Any] | None:
+    if backend not in MODES:
+        if is_first and backend.isupper() and backend != "NSA_ROCM":
+            return None
+        raise ValueError(
+            f"{backend!r} is not one of {', '.join(MODES)}. The first backend may also be one of "
+            f"vLLM's own, such as {DEFAULT_BACKENDS[0]}"
+        )
+    variable = os.environ.get(SETTINGS_VARIABLE, "").strip() or "{}"
+    if "sparse" in ServerConfig.load(None, variable).given:
+        raise ValueError(f'leave "sparse" out of {SETTINGS_VARIABLE}: --backends sets it')
+    settings = {"sparse": MODES[backend], **json.loads(variable)}
+    ServerConfig.load(settings, None).for_checkpoint(config)
+    return settings
+
+
+def _length_limit(config: Any) -> int | None:
+    """None where RoPE scaling may stretch it. vLLM then checks it as the first server starts."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type", "default") not in ("default", "llama3"):
+        return None
+    return getattr(config, "max_position_embeddings", None)
