@@ -34,11 +34,14 @@ def _free_port() -> int:
 class Server:
     """Starts when it is made and listens on 127.0.0.1. `with` waits for it, and then stops it."""
 
+    _module = "vllm.entrypoints.cli.main"
+
     def __init__(
         self, model: str, arguments: Sequence[str], log: Path, env: Mapping[str, str] | None = None
     ) -> None:
         port = _free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", log
+        self._stopped = False
         address = ["--host", "127.0.0.1", "--port", str(port)]
         self._launch(
             ["serve", model, *_STATS, *arguments, *address],
@@ -48,8 +51,9 @@ class Server:
     def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         with self.log.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments],
+                [sys.executable, "-m", self._module, *arguments],
                 env=env,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -80,12 +84,15 @@ class Server:
 
     def stop(self) -> None:
         """End the server's own process group."""
+        if self._stopped:  # by now its id may be another's
+            return
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(20)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self.process.communicate()
+        self._stopped = True
 
     def open(self, path: str, body: object = None) -> HTTPResponse:
         """POST `body` as JSON, or GET if there is none."""
@@ -111,3 +118,15 @@ class Server:
     def sparse_queries(self) -> int:
         workers = self.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]
         return max(worker["sparse_queries"] for worker in workers)
+
+
+class StandbyServer(Server):
+    """Imports vLLM when it is made, but leaves the GPU alone until `with`."""
+
+    _module = "nsa_vllm._standby"
+
+    def __enter__(self) -> Self:
+        assert self.process.stdin is not None
+        with suppress(BrokenPipeError):  # it has died, and waiting for it will say why
+            os.write(self.process.stdin.fileno(), b"\n")
+        return super().__enter__()

@@ -59,6 +59,8 @@ class Server(_server.Server):
         self.process = Process("forked:vllm", arguments, self.log, env)
 
     def stop(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        if not self._stopped:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self._stopped = True

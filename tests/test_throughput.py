@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,7 @@ import forked
 from examples import FOLDER, arguments_for
 from models import checkpoint
 from nsa_backend._cli import main
-from nsa_backend._server import ServerError
+from nsa_backend._server import ServerError, StandbyServer
 from nsa_backend._tools import throughput
 from nsa_backend._tools.throughput.load import LoadGenerator, summarise
 from nsa_backend._tools.throughput.plot import draw
@@ -47,19 +46,27 @@ def result_of(point, seconds=1.0):
 @pytest.fixture
 def fake(monkeypatch):
     """Stands in for servers and their load. `faults` maps an event to a function to call at it."""
-    fake = SimpleNamespace(events=[], faults={})
+    fake = SimpleNamespace(events=[], faults={}, running=set())
 
     def happen(event):
         fake.events.append(event)
         fake.faults.get(event, lambda: None)()
 
-    @contextmanager
-    def server(model, arguments, log, env):
-        happen(f"start {log.stem}")
-        try:
-            yield SimpleNamespace(name=log.stem, metric=lambda name: 0, sparse_queries=lambda: 0)
-        finally:
-            happen(f"stop {log.stem}")
+    class Server:
+        def __init__(self, model, arguments, log, env):
+            self.name, self.log = log.stem, log
+            fake.running.add(self.name)
+
+        def __enter__(self):
+            happen(f"start {self.name}")
+
+        def stop(self, *error):
+            fake.running.discard(self.name)
+
+        def count(self, *name):
+            return 0
+
+        __exit__, metric, sparse_queries = stop, count, count
 
     def run(server, point):
         happen(f"{server.name} {point}")
@@ -67,7 +74,7 @@ def fake(monkeypatch):
 
     machine = {"device": "GPU", "versions": {}}
     load = SimpleNamespace(machine=machine, run=run, close=lambda: None)
-    monkeypatch.setattr(throughput, "Server", server)
+    monkeypatch.setattr(throughput, "StandbyServer", Server)
     monkeypatch.setattr(throughput, "LoadGenerator", lambda *_: load)
     return fake
 
@@ -85,7 +92,9 @@ def fail():
 def test_the_example_measures_real_servers(tmp_path, saved, monkeypatch):
     """The model has no tokenizer. The count of sparse queries leaves out the warm-up."""
     checkpoint(tmp_path / "tiny", "qwen3")
-    monkeypatch.setattr(throughput, "Server", forked.Server)
+    kinds = iter([forked.Server, StandbyServer])  # one that imports vLLM for itself is enough
+    monkeypatch.setattr(throughput, "StandbyServer", lambda *given: next(kinds)(*given))
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     monkeypatch.setenv(
         "NSA_ROCM", '{"budget": 256, "local": 2, "exact_below": 0, "exact_layers": 0}'
     )
@@ -219,13 +228,13 @@ def test_a_first_server_that_does_not_start_ends_the_run(fake):
     fake.faults = {"start PEER": fail}
     with pytest.raises(SystemExit, match="2"):
         sweep("1k:16:1")
-    assert fake.events == ["start PEER"]
+    assert fake.events == ["start PEER"] and not fake.running
 
 
-def test_a_terminated_run_stops_its_server_and_keeps_its_results(fake, saved):
+def test_a_terminated_run_stops_its_servers_and_keeps_its_results(fake, saved):
     fake.faults = {"exact 2k:16:1": lambda: signal.raise_signal(signal.SIGTERM)}
     assert sweep("1k,2k:16:1") == 130
-    assert fake.events[-1] == "stop exact"
+    assert not fake.running
     assert [row["backend"] for row in Report.read(saved).rows] == ["PEER", "PEER", "exact"]
 
 

@@ -5,13 +5,13 @@ import os
 import signal
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.error import URLError
 
-from ..._server import Server, ServerError
+from ..._server import Server, ServerError, StandbyServer
 from .load import LoadGenerator, measure
 from .points import SYNTAX
 from .report import Report
@@ -57,20 +57,30 @@ class _Run:
 
     def measure(self) -> None:
         self._logs.mkdir(exist_ok=True)
-        with closing(LoadGenerator(self._sweep.vocabulary, self._logs / "load.log")) as load:
-            for backend in self._sweep.backends:
+        with ExitStack() as stack:
+            load = LoadGenerator(self._sweep.vocabulary, self._logs / "load.log")
+            stack.callback(load.close)
+            servers = {backend: self._stand_by(backend, stack) for backend in self._sweep.backends}
+            for backend, server in servers.items():
                 try:
-                    self._measure_backend(load, backend)
+                    self._measure_backend(load, backend, server)
                 except ServerError as error:
                     if backend == self.report.baseline:  # its options are every server's
                         raise ValueError(f"{backend}: {error}") from None
                     self._fail(f"{backend}: {error}")
 
-    def _measure_backend(self, load: LoadGenerator, backend: str) -> None:
-        sweep, report, log = self._sweep, self.report, self._logs / f"{backend}.log"
-        self._announce(backend, f"starting its server, which logs to {log}")
+    def _stand_by(self, backend: str, stack: ExitStack) -> Server:
+        """All servers do their imports together, while the first one starts."""
+        sweep, log = self._sweep, self._logs / f"{backend}.log"
         arguments, env = sweep.server_arguments(backend), sweep.server_env(backend)
-        with Server(sweep.model, arguments, log, env) as server:
+        server = StandbyServer(sweep.model, arguments, log, env)
+        stack.callback(server.stop)
+        return server
+
+    def _measure_backend(self, load: LoadGenerator, backend: str, server: Server) -> None:
+        sweep, report, log = self._sweep, self.report, server.log
+        self._announce(backend, f"starting its server, which logs to {log}")
+        with server:
             report.device, report.versions = load.machine["device"], load.machine["versions"]
             for number, point in enumerate(sweep.points, 1):
                 self._announce(backend, f"{point}, point {number} of {len(sweep.points)}")
