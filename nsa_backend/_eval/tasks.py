@@ -1,0 +1,157 @@
+"""Retrieval tasks in the manner of RULER: codes planted in prose, and questions about them."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .prose import Tokenizer, encode, opening, paragraphs
+
+_WORDS = """
+    airport bakery barn bridge canal castle cathedral cellar cinema circus clinic cottage desert
+    dragon eagle factory falcon farm ferry forest fountain garage garden glacier harbor hospital
+    hotel island jungle kitchen lagoon lighthouse market meadow monastery mountain museum ocean
+    orchard palace penguin piano prison pyramid rabbit railway restaurant river rocket school
+    stadium submarine temple theater tiger tractor tunnel valley village vineyard violin volcano
+    waterfall windmill
+"""
+_NOUNS = _WORDS.split()
+_LABELS = ("secret code", "password", "serial number", "phone extension", "lucky number", "PIN")
+_COLORS = ("red", "green", "blue", "yellow", "black", "white")
+MAX_QUESTIONS = len(_NOUNS) // 2  # a question takes at most two nouns
+DEPTHS = (0.02, 0.9)
+
+
+@dataclass(frozen=True)
+class Question:
+    tokens: list[int]  # they follow the document's, and end in a cue that the answer completes
+    answer: str
+    task: str
+    depth: float  # where the answer stands, from 0 at the document's start to 1 at its end
+    new_tokens: int  # enough to give the answer
+
+    def is_answered_by(self, completion: str) -> bool:
+        """Whether the first number in the completion is the answer."""
+        return re.findall(r"\d+", completion)[:1] == [self.answer]
+
+
+@dataclass(frozen=True)
+class Document:
+    tokens: list[int]
+    questions: list[Question]
+
+
+class _Fact(NamedTuple):
+    subject: str
+    code: str
+    lines: tuple[str, ...]  # in the order in which they must come; the first holds the code
+
+
+class _Facts:
+    """Makes facts, a few at a time, and never uses a noun or a code twice."""
+
+    def __init__(self, draw: random.Random) -> None:
+        self._draw = draw
+        self._nouns = iter(draw.sample(_NOUNS, len(_NOUNS)))
+        self._codes = map(str, draw.sample(range(10_000, 100_000), len(_NOUNS)))
+
+    def _stated(self, subject: str) -> _Fact:
+        code = next(self._codes)
+        return _Fact(subject, code, (f"The {subject} is {code}.\n",))
+
+    def one_key(self) -> list[_Fact]:
+        """Keys that are like no other."""
+        labels = self._draw.sample(_LABELS, 4)
+        return [self._stated(f"{label} of the {next(self._nouns)}") for label in labels]
+
+    def several_keys(self) -> list[_Fact]:
+        """Keys that differ in one word, so that each distracts from the others."""
+        label, noun = self._draw.choice(_LABELS), next(self._nouns)
+        colors = self._draw.sample(_COLORS, 3)
+        return [self._stated(f"{label} of the {color} {noun}") for color in colors]
+
+    def variable_tracking(self) -> list[_Fact]:
+        """A value that is asked for by the name of its copy."""
+        first, second, code = next(self._nouns), next(self._nouns), next(self._codes)
+        lines = f"Let {first} = {code}.\n", f"Let {second} = {first}.\n"
+        return [_Fact(f"numeric value of {second}", code, lines)]
+
+
+TASKS = ("one_key", "several_keys", "variable_tracking")
+
+
+def _choose_facts(draw: random.Random, tasks: Sequence[str], count: int) -> list[tuple[str, _Fact]]:
+    """At least `count`: the last few are made whole, so that no key lacks its distractors."""
+    maker, turns = _Facts(draw), itertools.cycle(tasks)
+    facts: list[tuple[str, _Fact]] = []
+    while len(facts) < count:
+        task = next(turns)
+        facts += [(task, fact) for fact in getattr(maker, task)()]
+    return facts
+
+
+def _spread(
+    draw: random.Random, facts: Sequence[_Fact], depths: tuple[float, float]
+) -> list[tuple[float, str]]:
+    """The facts' lines by depth, one in each equal share of the range."""
+    owners = [fact for fact in facts for _ in fact.lines]
+    draw.shuffle(owners)
+    unplaced = {fact: iter(fact.lines) for fact in facts}
+    share = (depths[1] - depths[0]) / len(owners)
+    return [
+        (depths[0] + share * (place + draw.random()), next(unplaced[fact]))
+        for place, fact in enumerate(owners)
+    ]
+
+
+def _filler(tokenizer: Tokenizer, draw: random.Random) -> Iterator[list[int]]:
+    """The paragraphs from a random one on, round and round."""
+    start = draw.randrange(len(paragraphs()))
+    for paragraph in itertools.islice(itertools.cycle(paragraphs()), start, None):
+        yield encode(tokenizer, paragraph)
+
+
+def make_document(
+    tokenizer: Tokenizer,
+    length: int,
+    seed: int | str,
+    questions: int = 24,
+    tasks: Sequence[str] = TASKS,
+    depths: tuple[float, float] = DEPTHS,
+) -> Document:
+    """A document of exactly `length` tokens, with its facts spread over a range of depths."""
+    if not 1 <= questions <= MAX_QUESTIONS:
+        raise ValueError(f"a document takes from 1 to {MAX_QUESTIONS} questions, not {questions}")
+    if not 0 <= depths[0] <= depths[1] <= 1:
+        raise ValueError(
+            f"depths must rise from 0 to 1 at most, not from {depths[0]} to {depths[1]}"
+        )
+    draw = random.Random(f"{seed} {length}")
+    facts = _choose_facts(draw, tasks, questions)
+    placed = _spread(draw, [fact for _, fact in facts], depths)
+    lines = {line: encode(tokenizer, line) for _, line in placed}
+    tokens = opening(tokenizer)
+    room = length - len(tokens) - sum(map(len, lines.values()))  # for filler
+    if room < length / 4:
+        raise ValueError(f"{length} tokens are too few for {questions} questions")
+
+    filler, starts = _filler(tokenizer, draw), {}
+    paragraph = next(filler)
+    for depth, line in placed:
+        while len(paragraph) <= min(room, depth * length - len(tokens)):
+            tokens += paragraph
+            room, paragraph = room - len(paragraph), next(filler)
+        starts[line] = len(tokens)
+        tokens += lines[line]
+    while len(tokens) < length:
+        tokens += paragraph
+        paragraph = next(filler)
+
+    def ask(task: str, fact: _Fact) -> Question:
+        text = f"\n\nQuestion: What is the {fact.subject}?\nAnswer: The {fact.subject} is"
+        depth, new_tokens = starts[fact.lines[0]] / length, len(encode(tokenizer, f" {fact.code}."))
+        return Question(encode(tokenizer, text), fact.code, task, round(depth, 3), new_tokens)
+
+    return Document(tokens[:length], [ask(*fact) for fact in facts[:questions]])
