@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from ._eval import command as evaluation
 from ._tools import bench, doctor, inspection, throughput, tune
 
 _TOOLS = {
@@ -11,6 +12,7 @@ _TOOLS = {
     "tune": tune,
     "bench": bench,
     "throughput": throughput,
+    "eval": evaluation,
     "inspect": inspection,
 }
 

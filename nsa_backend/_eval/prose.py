@@ -10,13 +10,17 @@ class Tokenizer(Protocol):
 
     bos_token_id: int | None
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+    def encode(
+        self, text: str, add_special_tokens: bool = True, verbose: bool = True
+    ) -> list[int]: ...
 
     def decode(self, token_ids: list[int]) -> str: ...
 
+    def __len__(self) -> int: ...
+
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 def opening(tokenizer: Tokenizer) -> list[int]:

@@ -41,6 +41,7 @@ class Question:
 class Document:
     tokens: list[int]
     questions: list[Question]
+    sequel: list[int]  # how its text goes on
 
 
 class _Fact(NamedTuple):
@@ -120,6 +121,7 @@ def make_document(
     questions: int = 24,
     tasks: Sequence[str] = TASKS,
     depths: tuple[float, float] = DEPTHS,
+    sequel: int = 0,
 ) -> Document:
     """A document of exactly `length` tokens, with its facts spread over a range of depths."""
     if not 1 <= questions <= MAX_QUESTIONS:
@@ -145,7 +147,7 @@ def make_document(
             room, paragraph = room - len(paragraph), next(filler)
         starts[line] = len(tokens)
         tokens += lines[line]
-    while len(tokens) < length:
+    while len(tokens) < length + sequel:
         tokens += paragraph
         paragraph = next(filler)
 
@@ -154,4 +156,5 @@ def make_document(
         depth, new_tokens = starts[fact.lines[0]] / length, len(encode(tokenizer, f" {fact.code}."))
         return Question(encode(tokenizer, text), fact.code, task, round(depth, 3), new_tokens)
 
-    return Document(tokens[:length], [ask(*fact) for fact in facts[:questions]])
+    asked = [ask(*fact) for fact in facts[:questions]]
+    return Document(tokens[:length], asked, tokens[length : length + sequel])

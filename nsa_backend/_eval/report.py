@@ -1,0 +1,65 @@
+"""The file of results, which is whole and current after every document."""
+
+import argparse
+import hashlib
+import json
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+from . import engine
+from .plan import Plan
+from .rows import Row
+from .verdict import judge, recommend
+
+FORMAT_VERSION = 1
+_OPTIONS = ("model", "engine_arguments", "seed", "documents", "tasks", "depths", "steps")
+
+
+def check_folder(folder: Path) -> None:
+    if (folder / Report.NAME).exists():
+        raise ValueError(f"{folder} already has results: move them, or give another --output")
+    existing = next(path for path in [folder, *folder.absolute().parents] if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ValueError(f"cannot write to {folder}")
+
+
+class Report:
+    NAME = "results.json"
+
+    def __init__(self, options: argparse.Namespace, plan: Plan) -> None:
+        self.file: Path = options.output / self.NAME
+        self._rows: dict[tuple[str, int | None, int], Row] = {}
+        versions = {name: version(name) for name in ("nsa-rocm", engine.PACKAGE, "torch")}
+        text = plan.text and {
+            "file": str(options.text),
+            "encoding": plan.text.encoding,
+            "sha256": hashlib.sha256(plan.text.content.encode()).hexdigest(),
+        }
+        self._head = {
+            "format_version": FORMAT_VERSION,
+            "versions": versions | {"python": platform.python_version()},
+            **{name: getattr(options, name) for name in _OPTIONS},
+            "text": text,
+        }
+
+    @property
+    def rows(self) -> list[Row]:
+        return list(self._rows.values())
+
+    def update(self, row: Row) -> None:
+        self._rows[row["sparse"], row["budget"], row["length"]] = row
+        self._write(recommended=None)
+
+    def finish(self) -> None:
+        self._write(recommend(self.rows))
+
+    def _write(self, recommended: dict[str, int | None] | None) -> None:
+        rows = [
+            {"verdict": judge(row)._asdict() if row["budget"] else None, **row} for row in self.rows
+        ]
+        tail = {"complete": recommended is not None, "recommended": recommended, "rows": rows}
+        draft = self.file.with_suffix(".part")
+        draft.write_text(json.dumps(self._head | tail, indent=1, allow_nan=False) + "\n")
+        draft.replace(self.file)

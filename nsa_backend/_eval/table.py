@@ -1,0 +1,60 @@
+"""The results as text."""
+
+from collections.abc import Sequence
+
+from .intervals import Estimate
+from .rows import Row
+from .setting import Setting
+from .tasks import TASKS
+from .verdict import RULE, judge, recommend
+
+
+def _estimate(estimate: Estimate | None, form: str, scale: int = 1) -> str:
+    if estimate is None:
+        return "-"
+    numbers = estimate["value"], estimate["low"], estimate["high"]
+    return "{} [{}, {}]".format(*("inf" if x is None else format(scale * x, form) for x in numbers))
+
+
+def _aligned(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _name(row: Row) -> list[str]:
+    return [str(Setting(row["sparse"], row["budget"])), str(row["length"])]
+
+
+def _scores(row: Row) -> list[str]:
+    cells = [*_name(row), _estimate(row["accuracy"], ".1f", 100)]
+    if row["budget"] is None:
+        return [*cells, "-", "-", "-", "-"]
+    cells += [_estimate(row["change"], "+.1f", 100), _estimate(row["kl"], ".4f")]
+    return [*cells, f"{row['sparse_queries']} of {row['eligible_queries']}", str(judge(row))]
+
+
+def _counts(row: Row) -> list[str]:
+    answers = [answer for document in row["answers"] for answer in document]
+    groups = [answers, *([a for a in answers if a["task"] == task] for task in TASKS)]
+    groups += [[a for a in answers if int(3 * a["depth"]) == third] for third in range(3)]
+    counts = [f"{sum(answer['correct'] for answer in group)}/{len(group)}" for group in groups]
+    kept = f"{row['correct'] / row['exact_correct']:.1%}" if row["exact_correct"] else "-"
+    return [*_name(row), kept, *counts]
+
+
+def format_results(rows: Sequence[Row]) -> str:
+    rows = sorted(rows, key=lambda row: row["length"])
+    counts = ["of exact", "correct", *TASKS, "first third", "middle", "last third"]
+    scores = ["accuracy %", "change", "KL", "sparse queries", "verdict"]
+    advice = [
+        f'For "{mode}", '
+        + (f"use a budget of {budget}." if budget else "no budget is shown to hold.")
+        for mode, budget in recommend(rows).items()
+    ]
+    return "\n\n".join(
+        [
+            _aligned([["setting", "length", *counts], *map(_counts, rows)]),
+            _aligned([["setting", "length", *scores], *map(_scores, rows)]),
+            "\n".join(["Intervals are 95%, and a change is paired with exact.", RULE, *advice]),
+        ]
+    )
