@@ -17,12 +17,13 @@ from nsa_backend._eval import engine, intervals, plan
 from nsa_backend._eval.divergence import Prediction, divergence
 from nsa_backend._eval.prose import encode, paragraphs
 from nsa_backend._eval.rows import make_row
-from nsa_backend._eval.setting import Setting
+from nsa_backend._eval.setting import Setting, sparse_settings
 from nsa_backend._eval.tasks import MAX_QUESTIONS, TASKS, Question, make_document
 from nsa_backend._eval.text import make_passages, read_text
 from nsa_backend._eval.trial import Trial
 from nsa_backend._eval.verdict import judge, recommend
 from nsa_backend._server import ServerError
+from nsa_backend._settings import ServerConfig
 
 
 @cache
@@ -188,6 +189,16 @@ def test_eligible_queries_are_those_over_the_budget_of_their_path():
     assert Setting("all", 305, {"prefill_budget": 128}).eligible(prompt, decode) == 172 + 5
 
 
+def test_prefill_has_the_swept_budget_unless_it_is_given(monkeypatch):
+    monkeypatch.setattr(ServerConfig, "load", lambda *given: None)
+    common = {"budget": 512, "exact_below": 0}
+    (swept,) = sparse_settings(["all"], [512], "{}")
+    assert swept.server_settings == {"sparse": "all", **common, "prefill_budget": 512}
+    decode, fixed = sparse_settings(["decode", "all"], [512], '{"prefill_budget": 1024}')
+    assert decode.server_settings == {"sparse": "decode", **common}
+    assert fixed.server_settings == {"sparse": "all", **common, "prefill_budget": 1024}
+
+
 def row(budget=1024, length=8192, lost=(0,) * 8, known=20, shifts=(0.02,) * 8, selected=100):
     """Exact answers `known` of 24 on each document. A shift of 0.1 is a KL of 0.02."""
 
@@ -344,4 +355,4 @@ def test_what_cannot_be_evaluated_is_named(evaluate, tmp_path, monkeypatch, caps
     monkeypatch.setenv("NSA_ROCM", '{"sparse": "decode"}')
     assert "unset NSA_ROCM" in refusal()
     monkeypatch.setattr(plan, "find_spec", lambda name: None)
-    assert "needs matplotlib: install nsa-rocm[eval]" in refusal()
+    assert "needs matplotlib: install nsa-rocm[tools]" in refusal()

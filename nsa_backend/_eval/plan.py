@@ -15,7 +15,7 @@ from .setting import Setting, sparse_settings
 from .tasks import Document, make_document
 from .text import Text, make_passages, read_text
 
-_NEEDS = {"matplotlib": "eval", "charset_normalizer": "eval", engine.PACKAGE: engine.PACKAGE}
+_NEEDS = {"matplotlib": "tools", "charset_normalizer": "tools", engine.PACKAGE: engine.PACKAGE}
 
 
 @dataclass(frozen=True)
