@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nsa_kernels.lists import Rule
+from nsa_kernels.prompt_scan import ANCHORS
+from nsa_kernels.worklist import PROMPT_TEAM
 
 BLOCK_SIZE = 64
 """Tokens in a block, the unit of selection. NSA may have smaller ones."""
@@ -23,7 +25,8 @@ class SparseConfig:
         sink: The blocks that hold this many first tokens are always kept.
         local: So are those that hold this many last tokens, the query's own among them.
         exact_below: A query with a shorter context than this attends to all of it.
-        prefill: Whether prompt tokens select too. Not supported yet.
+        prefill: Whether prompt tokens select too. Each 128 of them share their choice.
+        prefill_budget: Takes the place of `budget` for those.
     """
 
     budget: int = 4096
@@ -31,26 +34,40 @@ class SparseConfig:
     local: int = 256
     exact_below: int = 8192
     prefill: bool = False
+    prefill_budget: int = 8192
 
     def __post_init__(self) -> None:
-        for name, least in ("budget", BLOCK_SIZE), ("sink", 0), ("local", 1), ("exact_below", 0):
+        for name, least in ("sink", 0), ("local", 1), ("exact_below", 0):
             require_count(name, getattr(self, name), least)
-        if self.budget % BLOCK_SIZE:
-            raise ValueError(f"budget must be a multiple of {BLOCK_SIZE}, not {self.budget}")
-        forced = (self._rule.sink_blocks + -(-(self.local - 1) // BLOCK_SIZE) + 1) * BLOCK_SIZE
-        if self.budget < forced:
+        for name, least in ("budget", 1), ("prefill_budget", ANCHORS.value):
+            require_count(name, budget := getattr(self, name), least * BLOCK_SIZE)
+            if budget % BLOCK_SIZE:
+                raise ValueError(f"{name} must be a multiple of {BLOCK_SIZE}, not {budget}")
+        self._check_room("budget", team=1)
+        if self.prefill:
+            self._check_room("prefill_budget", PROMPT_TEAM.value)
+
+    def _check_room(self, name: str, team: int) -> None:
+        local_blocks = -(-(self.local + team - 2) // BLOCK_SIZE) + 1
+        if (budget := getattr(self, name)) < (
+            forced := (self._rule.sink_blocks + local_blocks) * BLOCK_SIZE
+        ):
             raise ValueError(
-                f"budget {self.budget} cannot hold sink {self.sink} and local {self.local}, whose "
+                f"{name} {budget} cannot hold sink {self.sink} and local {self.local}, whose "
                 f"blocks take up to {forced} tokens: raise the budget, or lower them"
             )
-        if self.prefill:
-            raise NotImplementedError("selection in prefill (prefill=True) is not supported yet")
+
+    def _rule_for(self, budget: int) -> Rule:
+        sink_blocks, selects_from = -(-self.sink // BLOCK_SIZE), max(self.exact_below, budget + 1)
+        return Rule(BLOCK_SIZE, budget // BLOCK_SIZE, sink_blocks, self.local, selects_from)
 
     @cached_property
     def _rule(self) -> Rule:
-        count, sink_blocks = self.budget // BLOCK_SIZE, -(-self.sink // BLOCK_SIZE)
-        selects_from = max(self.exact_below, self.budget + 1)
-        return Rule(BLOCK_SIZE, count, sink_blocks, self.local, selects_from)
+        return self._rule_for(self.budget)
+
+    @cached_property
+    def _prompt_rule(self) -> Rule | None:
+        return self._rule_for(self.prefill_budget) if self.prefill else None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The Triton path for dense checkpoints: plan a step once, then launch it for each layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import triton
@@ -9,17 +9,28 @@ import triton.language as tl
 from nsa_kernels import configs, worklist
 from nsa_kernels.addressing import Context, rows
 from nsa_kernels.gpus import Gpu, gpu_of
-from nsa_kernels.lists import EVERY_BLOCK, Selection, full_lists
+from nsa_kernels.lists import EVERY_BLOCK, Selection, full_lists, team_lists
 from nsa_kernels.output import Output
+from nsa_kernels.prompt_scan import parts_of, prompt_scan
 from nsa_kernels.scan import scan
 from nsa_kernels.sketch import BLOCK
 from nsa_kernels.softmax import Logits
 from nsa_kernels.tiles import Need, Shape, Tile
 from nsa_kernels.topk import Estimates, topk
-from nsa_kernels.worklist import DECODE, PREFILL, SCAN, UNBOUNDED, Batch, Cut
+from nsa_kernels.worklist import (
+    DECODE,
+    PREFILL,
+    PROMPT_SCAN,
+    PROMPT_TEAM,
+    SCAN,
+    SHORT_PROMPT,
+    UNBOUNDED,
+    Batch,
+    Cut,
+)
 
 from ._cache import PagedKVCache
-from ._config import BLOCK_SIZE, AnyConfig, SparseConfig
+from ._config import BLOCK_SIZE, SparseConfig
 from ._stages import Launcher, Stage, partial_rows, shape_of, target, visibility
 from ._step import Step
 from ._tuning import tile_for
@@ -28,10 +39,14 @@ ESTIMATE_BYTES = 64 << 20
 """The cap on the scratch for block scores, unless a single query needs more."""
 
 
-def _round_size(heads: int, max_blocks: int, queries: int) -> tuple[int, int]:
-    """How many queries one round of scoring takes, and the width of a row of their scores."""
+def _round_size(rows: int, max_blocks: int, lists: int) -> tuple[int, int]:
+    """How many lists one round of scoring takes, with that many rows each, and a row's width."""
     width = triton.cdiv(max_blocks, 16) * 16
-    return min(queries, max(1, ESTIMATE_BYTES // (4 * heads * width))), width
+    return min(lists, max(1, ESTIMATE_BYTES // (4 * rows * width))), width
+
+
+def _most_teams(tokens: int, requests: int) -> int:
+    return tokens // PROMPT_TEAM.value + min(requests, tokens // SHORT_PROMPT.value + 1)
 
 
 def scratch_bytes(
@@ -42,34 +57,30 @@ def scratch_bytes(
     sparse: SparseConfig | None,
     queries: int,
     max_len: int,
+    tokens: int = 0,
 ) -> int:
-    """A bound on the scratch of one call with that many generating queries, work lists aside."""
-    needs = [Need("prefill", shape), Need("invariant", shape)]
+    """A bound on the scratch of a call with that many generating queries, work lists aside."""
+    needs = [Need(role, shape) for role in ("prefill", "invariant", "prompt")]
     needs += [Need(_short_role(sparse), shape, rows) for rows in configs.decode_rows(shape)]
-    size = max(partial_rows(gpu, tile_for(gpu, need), kv_heads) for need in needs)
-    size *= shape.value_dim + 1
+    partials = max(partial_rows(gpu, tile_for(gpu, need), kv_heads) for need in needs)
+    partials *= shape.value_dim + 1
+
+    def with_lists(rows: int, lists: int, budget: int) -> int:
+        per_round, width = _round_size(rows, triton.cdiv(max_len, BLOCK_SIZE), lists)
+        entries = 2 * budget // BLOCK_SIZE + 1
+        return max(partials, per_round * rows * width) + lists * kv_heads * entries
+
+    sizes = [partials]
     if sparse is not None:
-        per_round, width = _round_size(heads, triton.cdiv(max_len, BLOCK_SIZE), queries)
-        size = max(size, per_round * heads * width)
-        size += 2 * queries * kv_heads * sparse.budget // BLOCK_SIZE
-    return 4 * size
+        sizes.append(with_lists(heads, queries, sparse.budget))
+    if sparse is not None and sparse.prefill:
+        rows = kv_heads * parts_of(heads // kv_heads, tile_for(gpu, Need("prompt_scan", shape)))
+        sizes.append(with_lists(rows, _most_teams(tokens, queries), sparse.prefill_budget))
+    return 4 * max(sizes)
 
 
-def _short_role(sparse: AnyConfig | None) -> str:
+def _short_role(sparse: SparseConfig | None) -> str:
     return "decode" if sparse is None else "selection"
-
-
-def _cut(gpu: Gpu, step: Step, group: int, kv_heads: int, stage: tl.constexpr, tile: Tile) -> Cut:
-    return Cut(
-        stage=stage.value,
-        group=group,
-        rows=tile.rows,
-        keys=tile.keys,
-        reach=min((step.window or UNBOUNDED) + tile.rows // group, UNBOUNDED),
-        budget=step.sparse._rule.kept * BLOCK_SIZE if step.sparse else 0,
-        selects_from=step.sparse._rule.selects_from if step.sparse else 0,
-        target=target(gpu, tile, kv_heads),
-    )
 
 
 class KernelPlan:
@@ -79,60 +90,78 @@ class KernelPlan:
     """
 
     def __init__(self, step: Step, q: torch.Tensor, cache: PagedKVCache) -> None:
+        assert step.sparse is None or isinstance(step.sparse, SparseConfig)
         tokens, heads, _ = q.shape
         requests, group, sparse = step.seq_lens.shape[0], heads // cache.kv_heads, step.sparse
-        gpu, shape = self._launcher = Launcher(gpu_of(q.device), shape_of(cache, q.itemsize))
-        self._step, self._visibility, self._group = step, visibility(step), tl.constexpr(group)
+        self._launcher = Launcher(gpu_of(q.device), shape_of(cache, q.itemsize))
+        self._step, self._visibility, self._sparse = step, visibility(step), sparse
+        self._kv_heads, self._group = cache.kv_heads, group
         self._selecting = min(tokens, requests * step.generating_len) if sparse else 0
+        self._teams = _most_teams(tokens, requests)
+        long_enough = step.max_query_len > SHORT_PROMPT.value
+        self._prompt_rule = sparse._prompt_rule if sparse and long_enough else None
 
         # Runs of queries that fit one decode tile are short. A stage that would surely be empty
         # is left out, and the other then takes every request.
-        short_rows = configs.holding(step.generating_len * group, configs.decode_rows(shape))
+        heights = configs.decode_rows(self._launcher.shape)
+        short_rows = configs.holding(step.generating_len * group, heights)
         short_len = max(1, short_rows // group)
         if step.batch_invariant:
             short_len = 0
-        elif step.max_query_len <= short_len:
+        elif step.max_query_len <= short_len and self._prompt_rule is None:
             short_len = UNBOUNDED
         elif requests == 1 and sparse is None:
             short_len = 0
 
-        wanted = list(self._stages(short_rows, short_len, tokens))
-        cuts = [
-            (_cut(gpu, step, group, cache.kv_heads, kind, tile), jobs)
-            for kind, tile, jobs in wanted
-        ]
+        wanted = list(self._wanted(short_rows, short_len, tokens))
+        cuts = [(self._cut(kind, tile), jobs) for kind, tile, jobs in wanted]
         batch = Batch(step.query_start, step.seq_lens, step.generating if sparse else None)
         sizes = short_len, step.generating_len
         lists = worklist.plan(batch, tokens, cuts, *sizes, self._launcher.tile("plan"))
-        stages = {
+        self._stages = {
             kind: Stage(tile, work) for (kind, tile, _), work in zip(wanted, lists, strict=True)
         }
-        self._prefill, self._decode, self._scan = map(stages.get, (PREFILL, DECODE, SCAN))
 
-    def _stages(
+    def _wanted(
         self, short_rows: int, short_len: int, tokens: int
     ) -> Iterator[tuple[tl.constexpr, Tile, int]]:
         """Each stage that may have work, with its tile and a bound on its jobs."""
-        step, group, requests = self._step, self._group.value, len(self._step.seq_lens)
+        step, group, requests = self._step, self._group, len(self._step.seq_lens)
+        tile_of = self._launcher.tile
 
         def packed_jobs(rows: int) -> int:
             return tokens * group // rows + requests + 1
 
-        if short_len < UNBOUNDED:
-            tile = self._launcher.tile("invariant" if step.batch_invariant else "prefill")
+        if self._prompt_rule is not None:
+            yield PROMPT_SCAN, tile_of("prompt_scan"), self._teams
+            yield PREFILL, tile_of("prompt"), packed_jobs(tile_of("prompt").rows) + self._teams
+        elif short_len < UNBOUNDED:
+            tile = tile_of("invariant" if step.batch_invariant else "prefill")
             yield PREFILL, tile, packed_jobs(tile.rows)
         if short_len > 0:
             per_query = triton.cdiv(group, short_rows)
             exact = requests * per_query if short_len < UNBOUNDED else packed_jobs(short_rows)
             jobs = min(exact + self._selecting * per_query, tokens * per_query)
-            yield DECODE, self._launcher.tile(_short_role(step.sparse), short_rows), jobs
-        if step.sparse is not None:
+            yield DECODE, tile_of(_short_role(self._sparse), short_rows), jobs
+        if self._sparse is not None:
             lanes = configs.holding(group, configs.scan_rows(self._launcher.gpu))
-            yield (
-                SCAN,
-                self._launcher.tile("scan", lanes),
-                self._selecting * triton.cdiv(group, lanes),
-            )
+            yield SCAN, tile_of("scan", lanes), self._selecting * triton.cdiv(group, lanes)
+
+    def _cut(self, stage: tl.constexpr, tile: Tile) -> Cut:
+        group, sparse, rows, kv_heads = self._group, self._sparse, tile.rows, self._kv_heads
+        if stage == PROMPT_SCAN:  # a job is a team, and has several programs for each KV head
+            rows, kv_heads = PROMPT_TEAM.value * group, kv_heads * parts_of(group, tile)
+        return Cut(
+            stage=stage.value,
+            group=group,
+            rows=rows,
+            keys=tile.keys,
+            reach=min((self._step.window or UNBOUNDED) + rows // group, UNBOUNDED),
+            target=target(self._launcher.gpu, tile, kv_heads),
+            budget=sparse.budget if sparse else 0,
+            selects_from=sparse._rule.selects_from if sparse else 0,
+            prompts_from=self._prompt_rule.selects_from if self._prompt_rule else 0,
+        )
 
     def run(
         self,
@@ -144,11 +173,9 @@ class KernelPlan:
         gates: torch.Tensor | None = None,
     ) -> None:
         arguments = Output(rows(out)), q, self._context(cache), self._visibility, logits
-        if self._decode is not None:
-            selection = self.select(q, cache, logits, sparse_count) if self._scan else EVERY_BLOCK
-            self._launcher.attend(self._decode, *arguments, selection)
-        if self._prefill is not None:
-            self._launcher.attend(self._prefill, *arguments)
+        for kind, select in (DECODE, self.select), (PREFILL, self.select_for_prompts):
+            if (stage := self._stages.get(kind)) is not None:
+                self._launcher.attend(stage, *arguments, select(q, cache, logits, sparse_count))
 
     def select(
         self,
@@ -157,31 +184,52 @@ class KernelPlan:
         logits: Logits,
         sparse_count: torch.Tensor | None = None,
     ) -> Selection:
-        """Score and choose blocks for the queries that select, in the order of the batch."""
-        sparse, table, heads = self._step.sparse, self._step.block_table, q.shape[1]
-        assert sparse is not None and table is not None and self._scan is not None
-        tile, work = self._scan
-        selection = full_lists(sparse._rule, self._selecting, cache.kv_heads, q.device)
+        """The lists of the generating queries that select, in the order of the batch."""
+        if self._sparse is None:
+            return EVERY_BLOCK
+        lists = full_lists(self._sparse._rule, self._selecting, self._kv_heads, q.device)
+        self._fill(lists, scan, self._stages[SCAN], self._group, q, cache, logits, sparse_count)
+        return lists
 
-        max_blocks = table.shape[1] * cache.page_size // BLOCK_SIZE
-        per_round, width = _round_size(heads, max_blocks, self._selecting)
-        estimates = Estimates(q.new_empty((per_round, heads, width), dtype=torch.float32), width)
-        context = self._context(cache)
-        for first in range(0, self._selecting, per_round):
-            queries = range(first, min(first + per_round, self._selecting))
-            scan(estimates, q, cache._sketches, context, logits, selection, work, queries, tile)
-            topk(
-                selection,
-                estimates,
-                context,
-                work,
-                queries,
-                sparse_count,
-                self._launcher.tile("topk"),
-            )
-        return selection
+    def select_for_prompts(
+        self,
+        q: torch.Tensor,
+        cache: PagedKVCache,
+        logits: Logits,
+        sparse_count: torch.Tensor | None = None,
+    ) -> Selection:
+        """The lists of the teams of prompt tokens that select, likewise."""
+        if (rule := self._prompt_rule) is None:
+            return EVERY_BLOCK
+        shape, stage = (self._teams, self._kv_heads, rule.kept), self._stages[PROMPT_SCAN]
+        lists = team_lists(rule, shape, PROMPT_TEAM.value, False, q.device)
+        parts = parts_of(self._group, stage.tile)
+        self._fill(lists, prompt_scan, stage, parts, q, cache, logits, sparse_count)
+        return lists
+
+    def _fill(
+        self,
+        lists: Selection,
+        scan: Callable[..., None],
+        stage: Stage,
+        rows: int,
+        q: torch.Tensor,
+        cache: PagedKVCache,
+        logits: Logits,
+        sparse_count: torch.Tensor | None,
+    ) -> None:
+        """Scan into that many rows for each list and KV head, and choose, a round at a time."""
+        context, count, (tile, work) = self._context(cache), len(lists.blocks), stage
+        max_blocks = context.block_table.shape[1] * cache.page_size // BLOCK_SIZE
+        per_round, width = _round_size(self._kv_heads * rows, max_blocks, count)
+        scratch = q.new_empty((per_round, self._kv_heads, rows, width), dtype=torch.float32)
+        estimates = Estimates(scratch, width, tl.constexpr(rows))
+        for first in range(0, count, per_round):
+            some = range(first, min(first + per_round, count))
+            scan(estimates, q, cache._sketches, context, logits, lists, work, some, tile)
+            topk(lists, estimates, context, work, some, sparse_count, self._launcher.tile("topk"))
 
     def _context(self, cache: PagedKVCache) -> Context:
         table = self._step.block_table
         stride = 0 if table is None else table.stride(0)
-        return Context(*cache._paged, table, stride, self._group, BLOCK)
+        return Context(*cache._paged, table, stride, tl.constexpr(self._group), BLOCK)

@@ -109,5 +109,5 @@ class Layer:
         if isinstance(self.sparse, TrainedConfig):
             size = _kernel_trained.scratch_bytes(*layer, self.sparse, len(q), queries, max_len)
         else:
-            size = _kernel_path.scratch_bytes(*layer, self.sparse, queries, max_len)
+            size = _kernel_path.scratch_bytes(*layer, self.sparse, queries, max_len, len(q))
         q.new_empty(size, dtype=torch.int8)

@@ -17,7 +17,8 @@ from ._config import (
 
 SETTINGS_KEY = "nsa_rocm"
 SETTINGS_VARIABLE = "NSA_ROCM"
-_MODES = ("auto", "decode", "off")
+_MODES = ("auto", "decode", "all", "off")
+_SPARSE_MODES = ("decode", "all")
 _SELECTION_KEYS = tuple(key.name for key in fields(SparseConfig) if key.name != "prefill")
 _DENSE_KEYS = (*_SELECTION_KEYS, "exact_layers")
 _KEYS = ("sparse", *_DENSE_KEYS, "force_current_only")
@@ -61,17 +62,15 @@ class ServerConfig:
         _require_keys(settings, _KEYS)
         mode = settings.get("sparse", cls.mode)
         if mode not in _MODES:
-            problem = "is not supported yet" if mode == "all" else "is not a mode"
-            raise ValueError(f'"sparse": {mode!r} {problem}; the modes are {", ".join(_MODES)}')
+            raise ValueError(f'"sparse": {mode!r} is not a mode; the modes are {", ".join(_MODES)}')
         exact_layers = settings.get("exact_layers", cls.exact_layers)
         require_count("exact_layers", exact_layers, 0)
-        selection = SparseConfig(
-            **{key: settings[key] for key in settings.keys() & _SELECTION_KEYS}
-        )
+        sizes = {key: settings[key] for key in settings.keys() & _SELECTION_KEYS}
+        selection = SparseConfig(**sizes, prefill=mode == "all")
         only_current = settings.get("force_current_only", cls.force_current_only)
         if not isinstance(only_current, bool):
             raise ValueError(f"force_current_only must be true or false, not {only_current!r}")
-        asked = selection if mode == "decode" else None
+        asked = selection if mode in _SPARSE_MODES else None
         return cls(mode, asked, exact_layers, only_current, frozenset(settings))
 
     def for_checkpoint(self, checkpoint: Any) -> Self:
@@ -87,7 +86,7 @@ class ServerConfig:
         return self
 
     def _as_trained(self, selection: TrainedConfig) -> Self:
-        refused = ['"sparse": "decode"'] if self.mode == "decode" else []
+        refused = [f'"sparse": "{self.mode}"'] if self.mode in _SPARSE_MODES else []
         if refused := refused + [key for key in _DENSE_KEYS if key in self.given]:
             raise ValueError(
                 "this checkpoint was trained sparse, and selects by its own config: leave out "
@@ -112,10 +111,15 @@ class ServerConfig:
         contexts = f"at contexts of {rule.selects_from} tokens or more"
         if isinstance(selection, InfLLMConfig):
             return f"InfLLM-V2 as trained: {rule.kept} blocks of {rule.block} {contexts}"
+        prompts, exact = "", "prompts, windowed layers"
+        if (prompt_rule := selection._prompt_rule) is not None:
+            first, budget = prompt_rule.selects_from, selection.prefill_budget
+            prompts = f"sparse prefill from {first} tokens, budget {budget}; "
+            exact = "windowed layers"
         return (
             f"sparse decode (approximate) {contexts}: "
-            f"budget {selection.budget}, sink {selection.sink}, local {selection.local}; prompts, "
-            f"windowed layers and the first {self.exact_layers} layers are exact"
+            f"budget {selection.budget}, sink {selection.sink}, local {selection.local}; {prompts}"
+            f"{exact} and the first {self.exact_layers} layers are exact"
         )
 
 

@@ -4,7 +4,7 @@ import torch
 
 from . import _torch_sketch
 from ._cache import PagedKVCache
-from ._config import NSAConfig, SparseConfig
+from ._config import BLOCK_SIZE, NSAConfig, SparseConfig
 from ._summaries import QUARTERS
 
 
@@ -21,6 +21,28 @@ def read_slots(runs: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
 
 def scaled(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
     return x.float() if scale is None else x.float() * scale
+
+
+def read_pages(cache: PagedKVCache, pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The keys and the values [kv_heads, tokens, dim] of whole pages."""
+    k, v = (
+        runs.index_select(0, pages).flatten(4).flatten(0, 2)
+        for runs in (cache._keys, cache._values)
+    )
+    return scaled(k, cache._k_scale).transpose(0, 1), scaled(v, cache._v_scale).transpose(0, 1)
+
+
+def read_blocks(
+    cache: PagedKVCache, page: torch.Tensor, block: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same for each head's own blocks of 64, which `page` and `block` [kv_heads, n] locate."""
+
+    def read(runs: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        blocks = runs.unflatten(1, (cache.page_size // BLOCK_SIZE, -1))
+        found = blocks[page, block, :, :, torch.arange(cache.kv_heads)[:, None]]
+        return scaled(found.flatten(4).flatten(1, 3), scale)
+
+    return read(cache._keys, cache._k_scale), read(cache._values, cache._v_scale)
 
 
 def write(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:

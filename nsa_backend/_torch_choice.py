@@ -1,6 +1,7 @@
 """From scores to chosen blocks, in PyTorch."""
 
 import torch
+from torch.nn.functional import pad
 
 from nsa_kernels.lists import Rule
 
@@ -10,12 +11,10 @@ def candidates(position: int, rule: Rule) -> range:
     return range(rule.sink_blocks, (position + 1 - rule.local) // rule.block)
 
 
-def block_scores(logits: torch.Tensor, position: int, rule: Rule) -> torch.Tensor:
-    """From the candidates' logits [kv_heads, group, blocks], all blocks' scores. Forced is inf."""
-    competing = candidates(position, rule)
-    scores = logits.new_full((logits.shape[0], position // rule.block + 1), torch.inf)
-    scores[:, competing.start : competing.stop] = logits.softmax(-1).sum(1).nan_to_num()
-    return scores
+def with_forced(scores: torch.Tensor, position: int, rule: Rule) -> torch.Tensor:
+    """From the candidates' scores [kv_heads, n], those of all up to `position`. Forced is inf."""
+    after = position // rule.block + 1 - rule.sink_blocks - scores.shape[1]
+    return pad(scores.nan_to_num(), (rule.sink_blocks, after), value=torch.inf)
 
 
 def best_blocks(scores: torch.Tensor, count: int) -> torch.Tensor:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
+from nsa_kernels.prompt_scan import ANCHORS, PROBES
 from nsa_kernels.softmax import Logits
+from nsa_kernels.worklist import PROMPT_TEAM, SHORT_PROMPT
 
 from . import _torch_sketch
 from ._cache import PagedKVCache
-from ._config import BLOCK_SIZE
+from ._config import BLOCK_SIZE, SparseConfig
 from ._step import Step
-from ._torch_cache import read_slots, scaled
-from ._torch_choice import best_blocks, block_scores, candidates
+from ._torch_cache import read_blocks, read_pages, scaled
+from ._torch_choice import best_blocks, candidates, with_forced
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -33,13 +36,14 @@ class TorchPlan:
     ) -> None:
         out.zero_()
         for request in requests_of(self._step, cache, logits):
-            exact_end = request.tokens.stop - request.selecting
+            exact_end = request.teams[0].start if request.teams else request.tokens.stop
             for tokens in request.pieces(exact_end, q.shape[1]):
                 out[tokens] = request.attend_exactly(q[tokens], tokens).to(out.dtype)
-            for token in range(exact_end, request.tokens.stop):
-                out[token] = request.attend_sparsely(q[token], token + request.to_position)
+            for team in request.teams:
+                tokens = torch.arange(team.start, team.stop)
+                out[tokens] = request.attend_sparsely(q[tokens], tokens).to(out.dtype)
             if sparse_count is not None:
-                sparse_count += request.selecting
+                sparse_count += request.tokens.stop - exact_end
 
 
 def requests_of(step: Step, cache: PagedKVCache, logits: Logits) -> list["Request"]:
@@ -58,11 +62,15 @@ class Request:
         self._causal = step.causal if isinstance(step.causal, bool) else step.causal[index]
         table = step.block_table
         self._pages = torch.tensor(self.tokens) if table is None else table[index]
-        self.selecting = 0  # of its last queries
-        generating = step.generating is None or step.generating[index]
-        if step.sparse and generating and len(self.tokens) <= step.generating_len:
-            long_enough = max(self.length - step.sparse._rule.selects_from + 1, 0)
-            self.selecting = min(long_enough, len(self.tokens))
+        generating = step.generating is None or bool(step.generating[index])
+        self._generating = generating and len(self.tokens) <= step.generating_len
+        self._rule, self.teams = None, []  # the runs of its last tokens that each make a choice
+        if isinstance(step.sparse, SparseConfig):
+            self._rule = step.sparse._rule if self._generating else step.sparse._prompt_rule
+        if self._rule and (self._generating or len(self.tokens) > SHORT_PROMPT.value):
+            size, first = 1 if self._generating else PROMPT_TEAM.value, self._rule.selects_from - 1
+            teams = (self.tokens[at : at + size] for at in range(0, len(self.tokens), size))
+            self.teams = [team for team in teams if team.start + self.to_position >= first]
 
     def pieces(self, end: int, heads: int) -> Iterator[torch.Tensor]:
         """Its tokens up to `end`, few enough at a time that their logits fit in memory."""
@@ -87,7 +95,7 @@ class Request:
         first, last = self._visible_keys(tokens)
         keys = torch.arange(int(first.min()), int(last.max()) + 1)
         seen = (keys >= first[:, None]) & (keys <= last[:, None])
-        k, v = (part.transpose(0, 1) for part in self._read(keys))
+        k, v = self._read_run(int(keys[0]), int(keys[-1]) + 1)
         return self._attend(q, k, v, (tokens + self.to_position)[:, None] - keys, seen)
 
     def attend_within(
@@ -95,32 +103,53 @@ class Request:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Causal attention over the keys `kept` [kv_heads, n, keys], and its log-sum-exp."""
         keys = torch.arange(kept.shape[2])
-        k, v = (part.transpose(0, 1) for part in self._read(keys))
+        k, v = self._read_run(0, len(keys))
         logits = self.logits(q, k, position[:, None] - keys)
         logits.masked_fill_(~(kept & (keys <= position[:, None]))[:, None], -torch.inf)
         weights, log_mass = softmax(logits)
         return weighted(weights, v), log_mass.flatten(0, 1).T
 
-    def attend_sparsely(self, q: torch.Tensor, position: int) -> torch.Tensor:
-        """Attention for one query [heads, dim] over the blocks that it selects."""
-        keys = self.select(q, position)[:, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
-        keys = keys.flatten(1)[:, : keys[0].numel() - BLOCK_SIZE + position % BLOCK_SIZE + 1]
-        own_head = torch.arange(self._cache.kv_heads)
-        k, v = (part[own_head, :, own_head] for part in self._read(keys))
-        return self._attend(q[None], k, v, (position - keys)[:, None, None], None)[0]
+    def attend_sparsely(self, q: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """Attention for a team's queries [n, heads, dim] over the blocks that they select."""
+        position = tokens + self.to_position
+        blocks = self.select(q, position)
+        keys = (blocks[:, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
+        end = keys.shape[1] - BLOCK_SIZE + int(position[-1]) % BLOCK_SIZE + 1
+        k, v = (x[:, :end] for x in read_blocks(self._cache, *self.places(blocks)))
+        distance = position[:, None] - keys[:, None, None, :end]
+        return self._attend(q, k, v, distance, distance[0, 0] >= 0)
 
-    def select(self, q: torch.Tensor, position: int) -> torch.Tensor:
-        """The blocks [kv_heads, count] of one query [heads, dim]."""
-        cache, config = self._cache, self._step.sparse
-        assert config is not None and cache.summaries is not None
-        competing = candidates(position, config._rule)
+    def select(self, q: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        """The blocks [kv_heads, count] of a team's queries [n, heads, dim]."""
+        rule = self._rule
+        assert rule is not None
+        first, last = int(position[0]), int(position[-1])
+        competing = candidates(first, rule)
         blocks = torch.arange(competing.start, competing.stop)
-        grouped = q.float().unflatten(0, (cache.kv_heads, -1))
-        products = _torch_sketch.largest_products(grouped, cache.summaries[self.places(blocks)])
-        distance = position - (blocks * BLOCK_SIZE + BLOCK_SIZE - 1)
-        logits = self._to_logits(scaled(products, cache._k_scale)[:, :, None], distance)
-        scores = block_scores(logits[:, :, 0], position, config._rule)
-        return best_blocks(scores, config._rule.kept)
+        if self._generating:
+            weights = self._estimates(q, position, blocks).softmax(-1)
+        else:
+            probe = (torch.arange(1, PROBES.value + 1) * len(q) - 1) // PROBES.value
+            near = torch.arange(1 - ANCHORS.value, 0) + first // BLOCK_SIZE
+            blocks = torch.cat([near.new_zeros(1), near, blocks])
+            logits = self._estimates(q[probe], position[probe], blocks)
+            anchors, logits = logits.tensor_split([ANCHORS.value], dim=-1)
+            weights = (logits - anchors.logsumexp(-1, keepdim=True)).sigmoid()
+        return best_blocks(with_forced(weights.sum((1, 2)), last, rule), rule.kept)
+
+    def _estimates(
+        self, q: torch.Tensor, position: torch.Tensor, blocks: torch.Tensor
+    ) -> torch.Tensor:
+        """The largest logit of each block."""
+        cache = self._cache
+        assert cache.summaries is not None
+        grouped = q.float().unflatten(1, (cache.kv_heads, -1)).permute(1, 2, 0, 3)
+        sketches = cache.summaries[self.places(blocks)]
+        products = _torch_sketch.largest_products(grouped.flatten(1, 2), sketches)
+        distance = position[:, None] - (blocks * BLOCK_SIZE + BLOCK_SIZE - 1)
+        return self._to_logits(
+            scaled(products, cache._k_scale).unflatten(1, (-1, len(q))), distance
+        )
 
     def places(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Where the summaries of those blocks are: the page, and the block within it."""
@@ -128,11 +157,12 @@ class Request:
         per_page = self._cache.summaries.shape[1]
         return self._pages[blocks // per_page], blocks % per_page
 
-    def _read(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        cache, size = self._cache, self._cache.page_size
-        slots = self._pages[positions // size].long() * size + positions % size
-        keys, values = read_slots(cache._keys, slots), read_slots(cache._values, slots)
-        return scaled(keys, cache._k_scale), scaled(values, cache._v_scale)
+    def _read_run(self, begin: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys and the values [kv_heads, keys, dim] of those positions."""
+        size = self._cache.page_size
+        k, v = read_pages(self._cache, self._pages[begin // size : (end - 1) // size + 1])
+        wanted = slice(begin % size, begin % size + end - begin)
+        return k[:, wanted], v[:, wanted]
 
     def _per_head(self, values: torch.Tensor) -> torch.Tensor:
         return values.float().view(self._cache.kv_heads, -1, 1, 1)
@@ -158,11 +188,16 @@ class Request:
         k: torch.Tensor,
         v: torch.Tensor,
         distance: torch.Tensor,
-        seen: torch.Tensor | None,
+        seen: torch.Tensor,
     ) -> torch.Tensor:
-        logits = self.logits(q, k, distance)
-        if seen is not None:
-            logits = logits.masked_fill_(~seen, -torch.inf)
+        """`seen` is [queries, keys]."""
+        options, group = self._logits, q.shape[1] // len(k)
+        if options.softcap is None and options.alibi_slopes is None and options.sinks is None:
+            rows = q.float().transpose(0, 1).reshape(1, len(k), -1, q.shape[2])
+            mask = None if seen.all() else seen.repeat(group, 1)
+            out = scaled_dot_product_attention(rows, k[None], v[None], mask, scale=options.scale)
+            return out.reshape(q.shape[1], len(q), -1).transpose(0, 1)
+        logits = self.logits(q, k, distance).masked_fill_(~seen, -torch.inf)
         if self._logits.sinks is not None:
             sinks = self._per_head(self._logits.sinks).expand(*logits.shape[:3], 1)
             logits = torch.cat([logits, sinks], dim=-1)

@@ -25,6 +25,7 @@ from nsa_kernels.configs import AMD_TARGETS, shipped_tile
 from nsa_kernels.gpus import KNOWN_GPUS, Gpu, gpu_of
 from nsa_kernels.output import Output
 from nsa_kernels.tiles import Need, Shape, Tile
+from nsa_kernels.worklist import DECODE
 
 NEED = Need("selection", Shape(128, 128, 2, 2), 16)
 _TOKEN_BYTES = 2 * 128 * 2
@@ -124,7 +125,7 @@ def product_call(variant: Product, ours: Ours) -> tuple[Call, torch.Tensor]:
     arguments = q, context, plan._visibility, logits, selection
 
     def call(out: torch.Tensor) -> None:
-        plan._launcher.attend(plan._decode, Output(rows(out)), *arguments)
+        plan._launcher.attend(plan._stages[DECODE], Output(rows(out)), *arguments)
 
     return call, selection.blocks
 

@@ -1,5 +1,7 @@
 """Attention and selection in float64, from their definitions. Shares no code with the package."""
 
+import math
+
 import torch
 
 BLOCK = 64
@@ -82,6 +84,29 @@ def block_scores(q, k, config, softcap=None, alibi_slopes=None):
     scores = logits.new_full((kv_heads, len(start)), torch.inf)
     scores[:, free] = logits.softmax(-1).sum(1)
     return scores
+
+
+def team_scores(q, k, config, softcap=None, alibi_slopes=None):
+    """Scores [kv_heads, blocks] for a team q [n, heads, dim] at the end of k. Forced is inf."""
+    (n, heads, dim), (length, kv_heads, _) = q.shape, k.shape
+    first = length - n
+    keys = k[: first // BLOCK * BLOCK].double().unflatten(0, (-1, BLOCK))
+    start = torch.arange(0, length, BLOCK, device=q.device)
+    scores = keys.new_zeros(kv_heads, len(start))
+    for probe in range(1, 17):
+        query = math.ceil(probe * n / 16) - 1
+        logits = sketched_products(q[query].double().view(kv_heads, -1, dim), keys).amax(-1)
+        logits *= dim**-0.5
+        if softcap is not None:
+            logits = softcap * torch.tanh(logits / softcap)
+        if alibi_slopes is not None:
+            distance = first + query + 1 - BLOCK - start[: len(keys)]
+            logits -= alibi_slopes.view(kv_heads, heads // kv_heads, 1) * distance
+        mass = logits.exp()
+        anchors = mass[..., [0, -4, -3, -2, -1]].sum(-1, keepdim=True)
+        scores[:, : len(keys)] += (mass / (mass + anchors)).sum(1)
+    free = (start >= config.sink) & (start + BLOCK <= first + 1 - config.local)
+    return scores.masked_fill(~free, torch.inf)
 
 
 def assert_close(out, expected):

@@ -30,10 +30,11 @@ def test_flag_and_variable_mean_the_same():
         (
             {"top_k": 1},
             None,
-            "'top_k'; the keys are sparse, budget, sink, local, exact_below, exact_l",
+            "'top_k'; the keys are sparse, budget, sink, local, exact_below, prefill",
         ),
-        ({"sparse": True}, None, "True is not a mode; the modes are auto, decode, off"),
-        ({"sparse": "all"}, None, "'all' is not supported yet"),
+        ({"sparse": True}, None, "True is not a mode; the modes are auto, decode, all, off"),
+        ({"prefill_budget": 1000}, None, "prefill_budget must be a multiple of 64"),
+        ({"sparse": "all", "prefill_budget": 448}, None, "prefill_budget 448 cannot hold .* 512"),
         ({"budget": "4096"}, None, "budget must be an integer"),
         ({"budget": 1000}, None, "budget must be a multiple of 64"),
         ({"budget": 320}, None, "cannot hold sink 64 and local 256, whose blocks take up to 384"),
@@ -50,9 +51,10 @@ def test_bad_settings_name_their_cause(flag, variable, message):
         ServerConfig.load(flag, variable)
 
 
-def test_selection_in_prefill_is_refused():
-    with pytest.raises(NotImplementedError, match="prefill"):
-        SparseConfig(prefill=True)
+def test_all_selects_in_prefill_too_and_says_so():
+    config = ServerConfig.load({"sparse": "all", "prefill_budget": 2048, "exact_below": 0}, None)
+    assert config.selection == SparseConfig(exact_below=0, prefill=True, prefill_budget=2048)
+    assert "sparse prefill from 2049 tokens, budget 2048; windowed" in config.describe()
 
 
 def nsa(**changes):

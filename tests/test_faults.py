@@ -241,6 +241,6 @@ def test_work_follows_live_lengths_not_the_maximum(kernels):
         plan = _dispatch.make_plan(
             Step(table, batch.starts, batch.seq_lens, 40, sparse=SMALL), batch.q, batch.cache
         )
-        lists = [stage.work for stage in (plan._prefill, plan._decode, plan._scan)]
+        lists = [stage.work for stage in plan._stages.values()]
         seen.append([(len(work.items), work.items[: work.counts[0]].tolist()) for work in lists])
     assert seen[0] == seen[1] and all(items for _, items in seen[0])

@@ -44,7 +44,7 @@ def selected_blocks(batch, softcap=None, alibi_slopes=None):
     return torch.stack(
         [
             Request(step, request, batch.cache, logits).select(
-                query_at(batch, request, position), position
+                query_at(batch, request, position)[None], torch.tensor([position])
             )
             for request, position in selecting(batch)
         ]

@@ -60,6 +60,11 @@ def check_server(vllm_config: Any, config: ServerConfig) -> None:
     _check_draft(vllm_config.speculative_config)
     if isinstance(config.selection, TrainedConfig):
         _check_trained(served_model(vllm_config), vllm_config.parallel_config.tensor_parallel_size)
+    if config.mode == "all" and served_model(vllm_config).is_mm_prefix_lm:
+        raise ValueError(
+            "this model's image tokens also attend to later ones, which sparse prefill cannot "
+            'do: set "sparse": "decode"'
+        )
     if config.selection is not None:
         _check_connector(vllm_config.kv_transfer_config)
 

@@ -64,13 +64,18 @@ def choose(
     sparse_count: tl.tensor,
     STEP: tl.constexpr,
 ) -> None:
-    """List a team's forced blocks and its best others. `scores` [team] points to their scores.
+    """List a team's forced blocks and its best others. `scores` points to each choice's scores.
 
-    On a tie the lower block wins. Each query keeps its full count, whatever the scores hold.
+    A team whose list has no `members` makes one choice. On a tie the lower block wins. Each choice
+    keeps its full count, whatever the scores hold.
     """
     rule = selection.rule
-    position = team_of(item, kv_head, context, selection.team)[1]
-    end, past = candidates_end(position, rule), position // rule.block + 1
+    position = team_of(item, kv_head, context, scores.shape[0])[1]
+    last, queries = position, tl.arange(0, scores.shape[0]) * context.group < item.rows
+    if selection.members is None:
+        queries = tl.cdiv(item.rows, context.group)
+        last += queries - 1
+    end, past = candidates_end(position, rule), last // rule.block + 1
     wanted = tl.where(end > 0, end - past + (rule.kept - rule.sink_blocks), 0)
     cutoff, ties = _cutoff(scores, wanted, rule.sink_blocks, end, STEP)
 
@@ -90,5 +95,5 @@ def choose(
         tl.store(selection.dropped + number, blocks - (list_end - number * selection.capacity))
     if sparse_count is not None:
         if kv_head == 0:
-            selects = (end > 0) & (tl.arange(0, selection.team) * context.group < item.rows)
-            tl.atomic_add(sparse_count, tl.sum(selects.to(tl.int64)), sem="relaxed")
+            selecting = tl.sum(tl.where(end > 0, queries, 0).to(tl.int64))
+            tl.atomic_add(sparse_count, selecting, sem="relaxed")

@@ -80,7 +80,9 @@ def table_key(need: Need) -> Key:
     width = min(max(shape.width, AMD_WIDTHS[0]), AMD_WIDTHS[-1])
     if role == "window":
         role = "decode" if rows else "prefill"
-    role = {"normaliser": "compressed", "score_pairs": "score"}.get(role, role)
+    elif role == "prompt_scan":
+        role, rows = "scan", 16
+    role = {"prompt": "prefill", "normaliser": "compressed", "score_pairs": "score"}.get(role, role)
     if role in ("union", "compressed", "score", "pool"):  # float32 aside, no head is wider
         width = min(width, 256)
     if role in (*DENSE_ROLES, "union"):
@@ -122,7 +124,7 @@ def _nvidia_tile(gpu: Gpu, need: Need) -> Tile:
         tall, stages = rows > SHORT_ROWS, 5 if shape.width <= 128 else 3
         tile = Tile(rows, 64, warps=4, stages=stages, per_unit=1 + tall, peel=tall)
         return _fit(gpu, need, tile, programs=1)
-    if role in BRANCH_ROLES:
+    if role in (*BRANCH_ROLES, "prompt"):
         role = "prefill"
     if role in ("decode", "selection"):
         if shape.cache_bytes == 1 and rows == 16 and shape.width <= 128:
@@ -143,6 +145,8 @@ def _nvidia_tile(gpu: Gpu, need: Need) -> Tile:
     if role == "invariant":  # one loop and no chunks, so that a row's arithmetic is fixed
         prefill = _nvidia_tile(gpu, Need("prefill", shape))
         return Tile(min(prefill.rows, 64), prefill.keys, warps=4, stages=prefill.stages)
+    if role == "prompt_scan":
+        return Tile(32, 256 * 128 // max(shape.key_dim, 128), warps=4, stages=5, per_unit=4)
     if role == "scan":
         return Tile(rows, 512 * 128 // max(shape.key_dim, 128), warps=4, stages=5, per_unit=4)
     return Tile(warps=8 if role in ("summarise", "topk", "choose") else 4, stages=3)

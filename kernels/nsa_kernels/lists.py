@@ -1,8 +1,8 @@
 """Lists of selected blocks: the rule that makes them, their format, and how one is written.
 
-A *team* is a run of neighbouring queries that share one list for each KV head: the union of their
-choices, in ascending order. It always ends with the queries' own blocks. So with the listed blocks
-laid end to end, a query's own key lies at its position less the blocks that were dropped.
+A *team* is a run of neighbouring queries that share one list for each KV head, in ascending order:
+their one choice, or the union of their own. It ends with the queries' own blocks. So with the
+listed blocks laid end to end, a query's key lies at its position less the blocks that were dropped.
 """
 
 from typing import Any, NamedTuple
@@ -82,9 +82,9 @@ def extend_list(
     kept: tl.tensor,
     own: tl.tensor,
 ) -> tl.tensor:
-    """Append the blocks [n] that are `kept` [team, n] or the team's `own`. Gives the new `end`."""
+    """Append the blocks [n] that are `kept` [choices, n] or `own`. Gives the new `end`."""
     PAGE_BLOCKS: tl.constexpr = context.k.page_size // (1 if context.span else context.block)
-    members = tl.sum(kept.to(tl.int32) << tl.arange(0, selection.team)[:, None], 0)
+    members = tl.sum(kept.to(tl.int32) << tl.arange(0, kept.shape[0])[:, None], 0)
     listed = (members != 0) | own
     page = tl.load(pages_of(context, item.request) + block // PAGE_BLOCKS, listed)
     at = end + tl.cumsum(listed.to(tl.int32)) - 1

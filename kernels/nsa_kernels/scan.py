@@ -1,5 +1,7 @@
 """Estimate each block's largest logit from its sketch."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +12,19 @@ from .sketch import BLOCK, CODE_ROWS, HALF_MAX, Sketches, hadamard, sketch_point
 from .softmax import LOG2_E, Logits, alibi, soft_capped
 from .tiles import Tile, launch
 from .topk import Estimates
-from .worklist import WorkList, chunk_range, item_rows, load_item
+from .worklist import Item, WorkList, chunk_range, item_rows, load_item
+
+
+class Probes(NamedTuple):
+    """Rows of q, in the forms that meet a sketch."""
+
+    codes: tl.tensor  # [rows, dim] int8, rotated
+    unit: tl.tensor  # [rows] what a unit of those is worth
+    code_sum: tl.tensor  # [rows]
+    half: tl.tensor  # [rows, dim] float16
+    head: tl.tensor  # [rows]
+    position: tl.tensor  # [rows]
+    factor: tl.tensor  # from q . k to a base-2 logit
 
 
 @triton.jit
@@ -33,6 +47,63 @@ def _largest_products(codes: tl.tensor, q: tl.tensor, q_sum: tl.tensor) -> tl.te
     return tl.maximum(best, tl.dot(codes & -0x40, q) + 128 * q_sum[None, :])
 
 
+@triton.jit
+def load_probes(
+    q: Rows, context: Context, logits: Logits, item: Item, row: tl.tensor, kv_head: tl.tensor
+) -> Probes:
+    token, head, position = item_rows(item, row, kv_head, context.group)
+    pointers = row_pointers(q, token, head, context.k.padded_dim)
+    queries = load_tile(pointers, None, context.k).to(tl.float32)
+    codes, unit = _quantise(queries, context.k)
+    half = tl.minimum(tl.maximum(queries, -HALF_MAX), HALF_MAX).to(tl.float16)
+    factor = scaled(logits.scale * LOG2_E, context.k)
+    return Probes(codes, unit, tl.sum(codes.to(tl.int32), 1), half, head, position, factor)
+
+
+@triton.jit
+def estimate(
+    probes: Probes,
+    store: Sketches,
+    context: Context,
+    logits: Logits,
+    table: tl.tensor,
+    kv_head: tl.tensor,
+    blocks: tuple,
+    BLOCKS: tl.constexpr,
+) -> tuple:
+    """The next `BLOCKS` blocks, and the largest logit [BLOCKS, rows] of each.
+
+    `blocks` holds the first, the end, and the block that stands in for those past the end.
+    """
+    PAGE_BLOCKS: tl.constexpr = context.k.page_size // BLOCK
+    first, end, spare = blocks
+    channel = tl.arange(0, context.k.padded_dim)[None, :]
+    code_row = tl.arange(0, BLOCKS * CODE_ROWS)
+    block = first + code_row // CODE_ROWS
+    block = tl.where(block < end, block, spare)
+    page = tl.load(table + block // PAGE_BLOCKS)
+    codes_at = sketch_pointers(store, page, block % PAGE_BLOCKS, kv_head, context.k.dim)[0]
+    codes_at += code_row % CODE_ROWS * context.k.dim
+    codes = load_tile(codes_at[:, None] + channel, None, context.k)
+    best = _largest_products(codes, probes.codes.T, probes.code_sum)
+    best = tl.max(tl.reshape(best, [BLOCKS, CODE_ROWS, best.shape[1]]), 1)
+    spread = (best - 96 * probes.code_sum[None, :]).to(tl.float32) * (probes.unit / 64)[None, :]
+
+    block = first + tl.arange(0, BLOCKS)
+    block = tl.where(block < end, block, spare)
+    page = tl.load(table + block // PAGE_BLOCKS)
+    _, mean_at, step_at = sketch_pointers(store, page, block % PAGE_BLOCKS, kv_head, context.k.dim)
+    mean = load_tile(mean_at[:, None] + channel, None, context.k)
+    logit = (tl.dot(mean, probes.half.T) + tl.load(step_at)[:, None] * spread) * probes.factor
+
+    if logits.softcap is not None:
+        logit = soft_capped(logit, logits.softcap)
+    if logits.alibi_slopes is not None:
+        distance = probes.position[None, :] - (block * BLOCK + BLOCK - 1)[:, None]
+        logit -= alibi(logits, probes.head[None, :], distance)
+    return block, logit
+
+
 @triton.jit(do_not_specialize=["first_query", "end_query"])
 def scan_kernel(
     estimates: Estimates,
@@ -53,7 +124,6 @@ def scan_kernel(
     It reads only complete blocks of its own request. A block's estimate does not depend on how
     the batch was cut.
     """
-    PAGE_BLOCKS: tl.constexpr = context.k.page_size // BLOCK
     index, kv_head = tl.program_id(0) // context.k.heads, tl.program_id(0) % context.k.heads
     item = load_item(work.items, index)
     in_round = (item.selection >= first_query) & (item.selection < end_query)
@@ -61,48 +131,15 @@ def scan_kernel(
         return
 
     lane = tl.arange(0, ROWS)
-    token, head, _positions = item_rows(item, lane, kv_head, context.group)
-    position = item_rows(item, 0, kv_head, context.group)[2]
-    queries = load_tile(row_pointers(q, token, head, context.k.padded_dim), None, context.k).to(
-        tl.float32
-    )
-    q_codes, unit = _quantise(queries, context.k)
-    q_sum = tl.sum(q_codes.to(tl.int32), 1)
-    q_half = tl.minimum(tl.maximum(queries, -HALF_MAX), HALF_MAX).to(tl.float16)
-    factor = scaled(logits.scale * LOG2_E, context.k)
-
-    table = pages_of(context, item.request)
-    row = (item.selection - first_query) * context.k.heads * context.group + head
-    out = estimates.base + row * estimates.blocks
-    channel = tl.arange(0, context.k.padded_dim)[None, :]
-    code_row = tl.arange(0, BLOCKS * CODE_ROWS)
-    end = candidates_end(position, selection.rule)
+    probes = load_probes(q, context, logits, item, lane, kv_head)
+    row = (item.selection - first_query) * context.k.heads * context.group + probes.head
+    out, table = estimates.base + row * estimates.blocks, pages_of(context, item.request)
+    end = candidates_end(item_rows(item, 0, kv_head, context.group)[2], selection.rule)
     first_tile, end_tile = chunk_range(item, 0, tl.cdiv(end, BLOCKS))
     for tile in range(first_tile, end_tile):
-        # Past the end, the last block is scored again.
-        block = tl.minimum(tile * BLOCKS + code_row // CODE_ROWS, end - 1)
-        page = tl.load(table + block // PAGE_BLOCKS)
-        codes_at = sketch_pointers(store, page, block % PAGE_BLOCKS, kv_head, context.k.dim)[0]
-        codes_at += code_row % CODE_ROWS * context.k.dim
-        codes = load_tile(codes_at[:, None] + channel, None, context.k)
-        best = _largest_products(codes, q_codes.T, q_sum)
-        best = tl.max(tl.reshape(best, [BLOCKS, CODE_ROWS, ROWS]), 1)
-        spread = (best - 96 * q_sum[None, :]).to(tl.float32) * (unit / 64)[None, :]
-
-        block = tl.minimum(tile * BLOCKS + tl.arange(0, BLOCKS), end - 1)
-        page = tl.load(table + block // PAGE_BLOCKS)
-        _, mean_at, step_at = sketch_pointers(
-            store, page, block % PAGE_BLOCKS, kv_head, context.k.dim
-        )
-        mean = load_tile(mean_at[:, None] + channel, None, context.k)
-        estimate = (tl.dot(mean, q_half.T) + tl.load(step_at)[:, None] * spread) * factor
-
-        if logits.softcap is not None:
-            estimate = soft_capped(estimate, logits.softcap)
-        if logits.alibi_slopes is not None:
-            distance = position - (block * BLOCK + BLOCK - 1)
-            estimate -= alibi(logits, head[None, :], distance[:, None])
-        tl.store(out[None, :] + block[:, None], estimate, lane[None, :] < item.rows)
+        blocks = tile * BLOCKS, end, end - 1
+        block, logit = estimate(probes, store, context, logits, table, kv_head, blocks, BLOCKS)
+        tl.store(out[None, :] + block[:, None], logit, lane[None, :] < item.rows)
 
 
 def scan(

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import triton
 
 # What a launch is for. These run the attention kernel: for dense checkpoints, and for trained ones.
-DENSE_ROLES = ("prefill", "invariant", "decode", "selection")
+DENSE_ROLES = ("prefill", "invariant", "decode", "selection", "prompt")
 BRANCH_ROLES = ("compressed", "normaliser", "union", "window")
 ATTENTION_ROLES = (*DENSE_ROLES, *BRANCH_ROLES)
 SCORE_ROLES = ("score", "score_pairs")  # run the score kernel, and each of the others its own
-LOOP_ROLES = (*ATTENTION_ROLES, *SCORE_ROLES, "scan")  # all that multiply matrices
+SCAN_ROLES = ("scan", "prompt_scan")
+LOOP_ROLES = (*ATTENTION_ROLES, *SCORE_ROLES, *SCAN_ROLES)  # all that multiply matrices
 ROLES = (*LOOP_ROLES, "summarise", "pool", "topk", "choose", "unite", "write", "plan", "merge")
 
 # How K/V tiles lie in an AMD GPU's LDS, and the switches of Triton's that bring it about.

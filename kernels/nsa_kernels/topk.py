@@ -1,4 +1,4 @@
-"""Choose each query's blocks from the logits that the scan estimated."""
+"""Choose the blocks of each query or team from what a scan estimated."""
 
 from typing import NamedTuple
 
@@ -17,13 +17,14 @@ _STEP = 2048
 
 
 class Estimates(NamedTuple):
-    """Scratch: the largest estimated logit of each block, [queries, heads, blocks] float32.
+    """Scratch, [lists, kv_heads, rows, blocks] float32. More lists are scored in several rounds.
 
-    A batch with more queries than it holds is scored in several rounds.
+    A query's rows are each head's largest logits. A team's are parts of the sum that is its score.
     """
 
     base: tl.tensor
     blocks: int
+    rows: tl.constexpr
 
 
 @triton.jit
@@ -61,6 +62,19 @@ def _score(
     tl.debug_barrier()
 
 
+@triton.jit
+def _add_up(
+    scores: tl.tensor, rows: tl.tensor, live: tl.tensor, end: tl.tensor, STEP: tl.constexpr
+) -> None:
+    for first in range(0, end, STEP):
+        block = first + tl.arange(0, STEP)
+        parts = tl.load(rows[:, None] + block[None, :], live[:, None] & (block < end), other=0.0)
+        score = tl.sum(parts, 0)
+        tl.debug_barrier()  # `scores` is one of the rows
+        tl.store(scores + block, score, block < end)
+    tl.debug_barrier()
+
+
 @triton.jit(do_not_specialize=["first_query"])
 def topk_kernel(
     selection: Selection,
@@ -72,7 +86,7 @@ def topk_kernel(
     LANES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """One program lists the blocks of one query and KV head."""
+    """One program lists the blocks of one query or team, for one KV head."""
     query, kv_head, kv_heads = first_query + tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     item = load_item(work.finishers, query)
     if query >= tl.load(work.counts + 1):
@@ -81,11 +95,15 @@ def topk_kernel(
     BEGIN: tl.constexpr = selection.rule.sink_blocks
     end = candidates_end(position, selection.rule)
 
-    first_row = (tl.program_id(0) * kv_heads + kv_head) * context.group
+    first_row = (tl.program_id(0) * kv_heads + kv_head) * estimates.rows
     scores = estimates.base + first_row * estimates.blocks
     member = tl.arange(0, LANES)
-    rows = scores + tl.minimum(member, context.group - 1) * estimates.blocks
-    _score(scores, rows, member < context.group, BEGIN, end, STEP // LANES * min(LANES, 4))
+    rows = scores + tl.minimum(member, estimates.rows - 1) * estimates.blocks
+    WIDTH: tl.constexpr = STEP // LANES * min(LANES, 4)
+    if selection.team == 1:
+        _score(scores, rows, member < estimates.rows, BEGIN, end, WIDTH)
+    elif estimates.rows > 1:
+        _add_up(scores, rows, member < estimates.rows, end, WIDTH)
     choose(selection, scores + tl.arange(0, 1), context, item, kv_head, sparse_count, STEP)
 
 
@@ -98,6 +116,6 @@ def topk(
     sparse_count: torch.Tensor | None,
     tile: Tile,
 ) -> None:
-    lanes = triton.next_power_of_2(context.group.value)
+    lanes = triton.next_power_of_2(estimates.rows.value)
     arguments = selection, estimates, context, work, queries.start, sparse_count
     launch(topk_kernel, (len(queries), context.k.heads.value), tile, *arguments, lanes, _STEP)

@@ -20,8 +20,11 @@ _UNBOUNDED = tl.constexpr(UNBOUNDED)
 # The stages that take a work list.
 PREFILL = tl.constexpr(0)  # attention for long runs of queries
 DECODE = tl.constexpr(1)  # attention for short runs, and for every query that selects
-SCAN = tl.constexpr(2)  # block scoring, for queries that select
+SCAN = tl.constexpr(2)  # block scoring, for generating queries that select
+PROMPT_SCAN = tl.constexpr(3)  # and for the teams of prompt tokens that do
 
+PROMPT_TEAM = tl.constexpr(128)  # the prompt tokens that share a choice of blocks
+SHORT_PROMPT = tl.constexpr(8)  # a chunk of at most this many makes none
 _STEP = tl.constexpr(256)
 
 
@@ -44,7 +47,7 @@ _FIELDS = tl.constexpr(len(Item._fields))
 class WorkList(NamedTuple):
     items: tl.tensor  # [capacity, fields] int32
     # What the next kernel finishes: the first item of each job that has chunks to merge, or in a
-    # scan, of each query that selects.
+    # scan, of each query or team that selects.
     finishers: tl.tensor
     counts: tl.tensor  # [2] int32: how many of each are in use
 
@@ -66,6 +69,7 @@ class Cut(NamedTuple):
     target: int  # items to aim for; chunks of jobs that are split never number more
     budget: int = 0  # the keys that a generating query attends to, if it selects
     selects_from: int = 0  # the shortest context at which one does, or 0 if none does
+    prompts_from: int = 0  # the same for the first query of a team of prompt tokens
     team: int = 0  # or else, if every query has a list, how many share one
 
 
@@ -90,23 +94,33 @@ def _share(batch: Batch, request: tl.tensor, sizes: tl.tuple, CUT: tl.constexpr)
     query_len = tl.load(batch.query_start + request + 1, real, other=tokens) - start
     seq_len = tl.load(batch.seq_lens + request, real, other=0)
 
-    selecting = query_len * 0
+    selecting, teams = query_len * 0, query_len * 0  # of its last queries, and of its last teams
     if CUT.selects_from > 0:
         generating = query_len <= generating_len
         if batch.generating is not None:
             generating &= tl.load(batch.generating + request, real, other=0) != 0
         long_enough = tl.maximum(seq_len - CUT.selects_from + 1, 0)
         selecting = tl.where(generating, tl.minimum(long_enough, query_len), 0)
+        if CUT.prompts_from > 0:
+            early = (
+                tl.minimum(tl.maximum(CUT.prompts_from - 1 - seq_len, -query_len), 0) + query_len
+            )
+            teams = tl.cdiv(query_len, PROMPT_TEAM) - tl.cdiv(early, PROMPT_TEAM)
+            teams = tl.where(generating | (query_len <= SHORT_PROMPT), 0, teams)
     selects = selecting > 0
-    short = selects | (tl.where(real, query_len, _UNBOUNDED) <= short_len)
+    short = selects | ((tl.where(real, query_len, _UNBOUNDED) <= short_len) & (teams == 0))
 
-    if CUT.stage == SCAN:
-        taken, keys = selects, seq_len
+    if CUT.stage >= SCAN:
+        taken, keys = selects if CUT.stage == SCAN else teams > 0, seq_len
     else:
         taken = short if CUT.stage == DECODE else ~short
         keys = tl.where(selects, CUT.budget, tl.minimum(seq_len, CUT.reach))
+        keys = tl.where(teams > 0, CUT.prompts_from, keys)
+
     if CUT.team > 0:
         span, lists = CUT.team, tl.where(taken & (seq_len > 0), tl.cdiv(query_len, CUT.team), 0)
+    elif CUT.stage == PREFILL or CUT.stage == PROMPT_SCAN:
+        span, lists = tl.where(teams > 0, PROMPT_TEAM, tl.maximum(query_len, 1)), teams
     else:
         span, lists = tl.where(selects, 1, tl.maximum(query_len, 1)), selecting
     jobs = query_len // span * tl.cdiv(span * CUT.group, CUT.rows)
@@ -201,14 +215,14 @@ def _list_request(work: WorkList, batch: Batch, sizes: tl.tuple, CUT: tl.constex
         )
         _store_items(work.items, first_item + index, item, live)
         live &= chunk == 0
-        if CUT.stage == SCAN:
+        if CUT.stage >= SCAN:
             _store_items(work.finishers, selection, item, live & (offset == 0) & (selection >= 0))
         else:
             _store_items(work.finishers, first_merge + job, item, live & (chunks > 1))
 
     if request == requests:
         tl.store(work.counts, first_item + own.jobs)
-        tl.store(work.counts + 1, first_selection if CUT.stage == SCAN else first_merge)
+        tl.store(work.counts + 1, first_selection if CUT.stage >= SCAN else first_merge)
 
 
 @triton.constexpr_function
@@ -237,7 +251,7 @@ def plan_kernel(
 
 
 def _allocate(cut: Cut, max_jobs: int, device: torch.device) -> WorkList:
-    finishers = max_jobs if cut.stage == SCAN else min(max_jobs, cut.target // 2)
+    finishers = max_jobs if cut.stage >= SCAN else min(max_jobs, cut.target // 2)
     shapes = (max_jobs + cut.target, _FIELDS.value), (finishers, _FIELDS.value), (2,)
     return WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
 

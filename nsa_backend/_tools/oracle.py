@@ -136,7 +136,8 @@ def _choice_error(ours: Ours, blocks: torch.Tensor) -> float:
         sketches = summaries[problem.slots(request, starts) // BLOCK_SIZE]
         grouped = q.float().unflatten(0, (case.kv_heads, -1))
         logits = _torch_sketch.largest_products(grouped, sketches) * problem.logits.scale
-        scores = _torch_choice.block_scores(logits, position, case.sparse._rule).clamp(max=1e9)
+        weights = logits.softmax(-1).sum(1)
+        scores = _torch_choice.with_forced(weights, position, case.sparse._rule).clamp(max=1e9)
         found, best = scores.gather(1, chosen), scores.topk(chosen.shape[1]).values
         errors.append((1 - found.sort(descending=True).values / best).max())
     return torch.stack(errors).max().item()
