@@ -1,9 +1,15 @@
 """From scores to chosen blocks, in PyTorch."""
 
+from collections.abc import Callable
+
 import torch
 from torch.nn.functional import pad
 
 from nsa_kernels.lists import Rule
+from nsa_kernels.prompt_scan import ANCHORS, PROBES
+
+Estimate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""From some of a team's queries and some blocks, to logits [kv_heads, group, queries, blocks]."""
 
 
 def candidates(position: int, rule: Rule) -> range:
@@ -11,10 +17,22 @@ def candidates(position: int, rule: Rule) -> range:
     return range(rule.sink_blocks, (position + 1 - rule.local) // rule.block)
 
 
-def with_forced(scores: torch.Tensor, position: int, rule: Rule) -> torch.Tensor:
-    """From the candidates' scores [kv_heads, n], those of all up to `position`. Forced is inf."""
-    after = position // rule.block + 1 - rule.sink_blocks - scores.shape[1]
-    return pad(scores.nan_to_num(), (rule.sink_blocks, after), value=torch.inf)
+def sketch_scores(
+    estimate: Estimate, position: torch.Tensor, rule: Rule, prompt: bool
+) -> torch.Tensor:
+    """All blocks' scores [kv_heads, blocks] for a generating query, or a team of prompt tokens."""
+    first, competing = int(position[0]), candidates(int(position[0]), rule)
+    blocks = torch.arange(competing.start, competing.stop, device=position.device)
+    if prompt:
+        probes = (torch.arange(1, PROBES.value + 1) * len(position) - 1) // PROBES.value
+        near = first // rule.block
+        anchors = blocks.new_tensor([0, *range(near + 1 - ANCHORS.value, near)])
+        anchored = estimate(probes, anchors).logsumexp(-1, keepdim=True)
+        weights = (estimate(probes, blocks) - anchored).sigmoid()
+    else:
+        weights = estimate(torch.arange(1), blocks).softmax(-1)
+    after = int(position[-1]) // rule.block + 1 - competing.stop
+    return pad(weights.sum((1, 2)).nan_to_num(), (competing.start, after), value=torch.inf)
 
 
 def best_blocks(scores: torch.Tensor, count: int) -> torch.Tensor:

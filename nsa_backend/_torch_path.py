@@ -5,16 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from nsa_kernels.prompt_scan import ANCHORS, PROBES
 from nsa_kernels.softmax import Logits
 from nsa_kernels.worklist import PROMPT_TEAM, SHORT_PROMPT
 
-from . import _torch_sketch
 from ._cache import PagedKVCache
 from ._config import BLOCK_SIZE, SparseConfig
 from ._step import Step
 from ._torch_cache import read_blocks, read_pages, scaled
-from ._torch_choice import best_blocks, candidates, with_forced
+from ._torch_choice import best_blocks, sketch_scores
+from ._torch_sketch import largest_products
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -121,35 +120,16 @@ class Request:
 
     def select(self, q: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         """The blocks [kv_heads, count] of a team's queries [n, heads, dim]."""
-        rule = self._rule
+        cache, rule = self._cache, self._rule
         assert rule is not None
-        first, last = int(position[0]), int(position[-1])
-        competing = candidates(first, rule)
-        blocks = torch.arange(competing.start, competing.stop)
-        if self._generating:
-            weights = self._estimates(q, position, blocks).softmax(-1)
-        else:
-            probe = (torch.arange(1, PROBES.value + 1) * len(q) - 1) // PROBES.value
-            near = torch.arange(1 - ANCHORS.value, 0) + first // BLOCK_SIZE
-            blocks = torch.cat([near.new_zeros(1), near, blocks])
-            logits = self._estimates(q[probe], position[probe], blocks)
-            anchors, logits = logits.tensor_split([ANCHORS.value], dim=-1)
-            weights = (logits - anchors.logsumexp(-1, keepdim=True)).sigmoid()
-        return best_blocks(with_forced(weights.sum((1, 2)), last, rule), rule.kept)
 
-    def _estimates(
-        self, q: torch.Tensor, position: torch.Tensor, blocks: torch.Tensor
-    ) -> torch.Tensor:
-        """The largest logit of each block."""
-        cache = self._cache
-        assert cache.summaries is not None
-        grouped = q.float().unflatten(1, (cache.kv_heads, -1)).permute(1, 2, 0, 3)
-        sketches = cache.summaries[self.places(blocks)]
-        products = _torch_sketch.largest_products(grouped.flatten(1, 2), sketches)
-        distance = position[:, None] - (blocks * BLOCK_SIZE + BLOCK_SIZE - 1)
-        return self._to_logits(
-            scaled(products, cache._k_scale).unflatten(1, (-1, len(q))), distance
-        )
+        def estimate(queries: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+            assert cache.summaries is not None
+            products = largest_products(q[queries], cache.summaries[self.places(blocks)])
+            distance = position[queries, None] - (blocks * BLOCK_SIZE + BLOCK_SIZE - 1)
+            return self._to_logits(scaled(products, cache._k_scale), distance)
+
+        return best_blocks(sketch_scores(estimate, position, rule, not self._generating), rule.kept)
 
     def places(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Where the summaries of those blocks are: the page, and the block within it."""

@@ -44,10 +44,11 @@ def sketch(keys: torch.Tensor) -> torch.Tensor:
 def largest_products(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
     """Estimate each block's largest q . k.
 
-    Takes q [kv_heads, group, dim] and sketches [blocks, kv_heads, bytes], and gives
-    [kv_heads, group, blocks].
+    Takes q [n, heads, dim] and sketches [blocks, kv_heads, bytes], and gives
+    [kv_heads, group, n, blocks].
     """
-    dim = q.shape[-1]
+    queries, _, dim = q.shape
+    q = q.float().transpose(0, 1).reshape(sketches.shape[1], -1, dim)
     codes, mean, step = sketches[..., : sketch_bytes(dim)].split([_ROWS * dim, 2 * dim, 4], -1)
     codes = (codes.view(torch.uint8) ^ 0x80).unflatten(-1, (1, _ROWS, dim))
     level = (codes >> _shifts(q.device) & 3).flatten(2, 3).float() - 1.5
@@ -56,4 +57,5 @@ def largest_products(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
     unit = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     spread = torch.einsum("hgd,bhtd->hgbt", (rotated / unit + 0.5).floor(), level).amax(-1) * unit
     centre = torch.einsum("hgd,bhd->hgb", _to_half(q).float(), mean.view(torch.float16).float())
-    return centre + spread * step.view(torch.float32).permute(1, 2, 0)
+    products = centre + spread * step.view(torch.float32).permute(1, 2, 0)
+    return products.unflatten(1, (-1, queries))

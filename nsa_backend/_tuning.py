@@ -14,11 +14,11 @@ import triton
 
 from nsa_kernels.configs import SHORT_ROWS, decode_rows, scan_rows, shipped_tile, trained_rows
 from nsa_kernels.gpus import Gpu
-from nsa_kernels.tiles import BRANCH_ROLES, LDS_LAYOUTS, SCORE_ROLES, Need, Shape, Tile
+from nsa_kernels.tiles import BRANCH_ROLES, LDS_LAYOUTS, SCAN_ROLES, SCORE_ROLES, Need, Shape, Tile
 
 FORMAT_VERSION = 1
 VARIABLE = "NSA_ROCM_TUNING"
-TUNED_ROLES = ("prefill", "decode", "selection", "scan", *BRANCH_ROLES, *SCORE_ROLES)
+TUNED_ROLES = ("prefill", "decode", "selection", "prompt", *SCAN_ROLES, *BRANCH_ROLES, *SCORE_ROLES)
 
 _POWERS = [1 << bit for bit in range(13)]
 _VALUES: dict[str, Any] = {
@@ -169,10 +169,11 @@ def _parse_entry(entry: Any) -> tuple[tuple[Setup, Need], Tile]:
     if role in (*BRANCH_ROLES, *SCORE_ROLES):
         rows = trained_rows(role, short=tile.rows <= SHORT_ROWS)
         heights: Sequence[int] = [rows] if rows else _POWERS[4:]
+    elif role in ("prefill", "prompt", "prompt_scan"):
+        rows, heights = 0, _POWERS[4:]
     else:
-        rows = 0 if role == "prefill" else tile.rows
-        heights = {"prefill": _POWERS[4:], "scan": scan_rows(gpu)}.get(role, decode_rows(shape))
-    if tile.rows not in heights or (role == "scan" and tile.keys < 64):
+        rows, heights = tile.rows, scan_rows(gpu) if role == "scan" else decode_rows(shape)
+    if tile.rows not in heights or (role in SCAN_ROLES and tile.keys < 64):
         raise ValueError(f"a {role} tile cannot be {tile.rows} x {tile.keys}")
     if tile.max_registers if gpu.is_amd else tile.waves or tile.mfma or tile.kpack or tile.lds:
         raise ValueError(f"the tile has an option that {gpu.arch} does not take")

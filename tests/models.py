@@ -89,7 +89,10 @@ def assert_greedy(model, completions, tolerance=1e-3):
 
 
 def make_sparse(model, config, prompt_len, layers=None):
-    """From now on the model's generated tokens attend to the blocks that the oracle scores best."""
+    """From now on the model's generated tokens attend to the blocks that the oracle scores best.
+
+    With `config.prefill` so do the prompt's, in every layer, if chunks are multiples of 128.
+    """
 
     def attention(module, query, key, value, mask, **options):
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
@@ -100,6 +103,14 @@ def make_sparse(model, config, prompt_len, layers=None):
             scores = oracle.block_scores(q[position], k[: position + 1], config)
             best = scores.topk(config.budget // 64).indices
             keep[position] = (best[:, :, None] == torch.arange(len(k)) // 64).any(1)
+        for first in range(config.prefill_budget, prompt_len - 8, 128) if config.prefill else []:
+            end = min(first + 128, prompt_len)
+            best = (
+                oracle.team_scores(q[first:end], k[:end], config)
+                .topk(config.prefill_budget // 64)
+                .indices
+            )
+            keep[first:end] = (best[:, :, None] == torch.arange(len(k)) // 64).any(1)
         window = options.get("sliding_window")
         return oracle.attention(q, k, v, window=window, keep=keep).to(q.dtype)[None], None
 

@@ -114,13 +114,14 @@ def test_the_prefill_loop_is_shorter_than_triton_attns(arch):
 
 MIXED = Case("", ((1, 5000), (300, 900)), far=True)
 SPARSE = replace(MIXED, sparse=SparseConfig(exact_below=0))
+PROMPTS_TOO = replace(MIXED, sparse=SparseConfig(prefill=True))
 PROMPT = replace(MIXED, lengths=((300, 900),))
 UNUSUAL = {
     "options": replace(MIXED, window=999, logit_options=True, page_size=16, head_dim=32),
-    "odd heads": replace(SPARSE, heads=56, head_dim=192, v_head_dim=80, page_size=192),
+    "odd heads": replace(PROMPTS_TOO, heads=56, head_dim=192, v_head_dim=80, page_size=192),
     "sparse fp8 options": replace(SPARSE, fp8=True, logit_options=True, dtype=torch.float16),
     "float32": replace(MIXED, dtype=torch.float32),
-    "wide float32": replace(SPARSE, dtype=torch.float32, head_dim=512),
+    "wide float32": replace(PROMPTS_TOO, dtype=torch.float32, head_dim=512),
     "packed e5m2": MIXED,
     "small blocks": replace(PROMPT, sparse=NSAConfig(16, 128), head_dim=192, v_head_dim=128),
     "wide float32 NSA": replace(PROMPT, sparse=NSAConfig(), dtype=torch.float32, head_dim=256),

@@ -57,6 +57,14 @@ def test_a_wrong_peer_gets_no_ratio():
     assert line.split() == ["row", "9.0", "10.0", "25.0", "2.50x", "WRONG", "-", "-", "-"]
 
 
+def test_a_prompt_takes_the_sum_of_its_chunks_unless_one_is_wrong():
+    rest = {"name": "row", "memory_limit_microseconds": 1, "exact_operations": 5}
+    first = {"microseconds": {"a": 1, "b": 2}, "relative_error": {"a": 0.002, "b": 0.0}, **rest}
+    second = {"microseconds": {"a": 3}, "relative_error": {"a": 0.001, "b": None}, **rest}
+    row = bench.total([first, second])
+    assert (row["microseconds"], row["relative_error"]) == ({"a": 4}, {"a": 0.002, "b": None})
+
+
 @pytest.mark.host
 def test_missing_peers_are_named():
     found, missing = peers.find_peers()

@@ -11,6 +11,8 @@ from nsa_backend._cli import main
 
 SELECTING = "selection-h64-bf16-r16"
 TRAINED = "union-h64-bf16-r64"
+PROMPT = "prompt_scan-h128-bf16"
+CHECKED_BY = {"pool.py": TRAINED, "score.py": TRAINED, "prompt_scan.py": PROMPT}
 
 
 def doctor(only):
@@ -21,7 +23,7 @@ def doctor(only):
     return done
 
 
-@pytest.mark.parametrize("only", [SELECTING, TRAINED, "sinks-fp16", "odd-heads"])
+@pytest.mark.parametrize("only", [SELECTING, TRAINED, PROMPT, "sinks-fp16", "odd-heads"])
 def test_right_kernels_pass(only):
     done = doctor(only)
     assert done.returncode == 0, done.stdout
@@ -45,12 +47,13 @@ def test_right_kernels_pass(only):
             "(-products * factor - log_mass",
             "WRONG blocks",
         ),
+        ("prompt_scan.py", "anchored[None, :] - logit", "logit - anchored", "WRONG blocks"),
         ("attend.py", "tl.arange(0, ROWS)", "tl.arange(0, 3)", "FAILED"),
     ],
 )
 def test_a_kernel_made_wrong_fails(altered_kernels, file, old, new, report):
     altered_kernels(file, old, new)
-    done = doctor(TRAINED if file in ("pool.py", "score.py") else SELECTING)
+    done = doctor(CHECKED_BY.get(file, SELECTING))
     assert done.returncode == 1
     assert report in done.stdout and "FAIL: 1 of 1" in done.stdout
 

@@ -15,8 +15,10 @@ from test_features import fp8_dtype
 from test_sparse import SMALL, check_sparse
 from test_trained import expected_output, gates_for
 
-MODES = [None, SparseConfig(), NSAConfig(), InfLLMConfig()]
-each_mode = pytest.mark.parametrize("sparse", MODES, ids=["exact", "sparse", "nsa", "infllm"])
+MODES = [None, SparseConfig(), SparseConfig(prefill=True), NSAConfig(), InfLLMConfig()]
+each_mode = pytest.mark.parametrize(
+    "sparse", MODES, ids=["exact", "sparse", "all", "nsa", "infllm"]
+)
 
 
 def ints(path, *values):

@@ -32,12 +32,14 @@ def test_scratch_is_bounded(arch):
     assert scratch(SparseConfig(), 1 << 17) == scratch(SparseConfig(), 1 << 20) < 72 << 20
 
 
-@pytest.mark.parametrize("sparse", [None, SparseConfig()], ids=["exact", "sparse"])
+@pytest.mark.parametrize(
+    "sparse", [None, SparseConfig(), SparseConfig(prefill=True)], ids=["exact", "sparse", "all"]
+)
 @pytest.mark.parametrize("max_len", [1 << 15, 1 << 20])
 def test_a_call_takes_no_more_than_was_reserved(gpu, sparse, max_len):
     batch = Batch(gpu, [(1, 20000)] * 15 + [(500, 20000)], (32, 8), 128, sparse=sparse)
     batch.table = torch.nn.functional.pad(batch.table, (0, max_len // 64 - batch.table.shape[1]))
-    reserved = _kernel_path.scratch_bytes(gpu_of(batch.q.device), *LLAMA, sparse, 128, max_len)
+    reserved = _kernel_path.scratch_bytes(gpu_of(batch.q.device), *LLAMA, sparse, 128, max_len, 515)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = batch.run(max_query_len=500)

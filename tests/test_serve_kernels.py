@@ -37,6 +37,21 @@ def test_sparse(serve, tmp_path):
     assert_greedy(model, cold + warm)
 
 
+def test_sparse_prefill(serve, tmp_path):
+    """The prompt's last token is a chunk of its own, and stays exact."""
+    model = checkpoint(tmp_path, "qwen3", num_key_value_heads=1)
+    selection = {"budget": 256, "prefill_budget": 384, "local": 2, "exact_below": 0}
+    settings = {"sparse": "all", "exact_layers": 0, **selection}
+    server = serve(tmp_path, *ARGUMENTS, settings=settings, env=INTERPRET)
+    completions = complete(server, prompts(641), 3)
+    assert server.sparse_queries() == 256 + 2
+    make_sparse(model, SparseConfig(**selection), 641)
+    with pytest.raises(AssertionError):
+        assert_greedy(model, completions)
+    make_sparse(model, SparseConfig(**selection, prefill=True), 641)
+    assert_greedy(model, completions)
+
+
 def test_a_damaged_tuning_table_stops_start_up(serve, tmp_path):
     checkpoint(tmp_path, "qwen3")
     (table := tmp_path / "tuning.json").write_text('{"format_version": 1, "entr')

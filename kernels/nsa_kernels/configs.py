@@ -80,8 +80,6 @@ def table_key(need: Need) -> Key:
     width = min(max(shape.width, AMD_WIDTHS[0]), AMD_WIDTHS[-1])
     if role == "window":
         role = "decode" if rows else "prefill"
-    elif role == "prompt_scan":
-        role, rows = "scan", 16
     role = {"prompt": "prefill", "normaliser": "compressed", "score_pairs": "score"}.get(role, role)
     if role in ("union", "compressed", "score", "pool"):  # float32 aside, no head is wider
         width = min(width, 256)

@@ -68,7 +68,7 @@ def estimate(
     logits: Logits,
     table: tl.tensor,
     kv_head: tl.tensor,
-    blocks: tuple,
+    blocks: tl.tuple,
     BLOCKS: tl.constexpr,
 ) -> tuple:
     """The next `BLOCKS` blocks, and the largest logit [BLOCKS, rows] of each.

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 OURS = "nsa_rocm"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SPARSE = SparseConfig(budget=4096, exact_below=0)
+_PROMPTS = SparseConfig(prefill=True, prefill_budget=8192)
 _nsa = partial(Case, heads=128, sparse=NSAConfig())
 _minicpm = partial(Case, kv_heads=2, sparse=InfLLMConfig())
 
@@ -44,6 +45,12 @@ CASES = (
     Case("sparse 1 x 128k", decodes(1, 128 * K), sparse=_SPARSE),
     Case("sparse 8 x 64k", decodes(8, 64 * K), sparse=_SPARSE),
     Case("sparse 16 x 128k", decodes(16, 128 * K), sparse=_SPARSE),
+    *(
+        Case(
+            f"sparse prefill {n}k, in chunks of 8k", ((n * K, n * K),), sparse=_PROMPTS, chunk=8 * K
+        )
+        for n in (32, 64, 128)
+    ),
     # The row that comes first is the one that flash-linear-attention tunes itself on.
     *(_nsa(f"NSA prefill {n}k", ((n * K, n * K),)) for n in (64, 16, 4, 1)),
     _nsa("NSA prefill 8k over 248k", ((8 * K, 256 * K),)),
@@ -96,12 +103,36 @@ def _run_case(problem: Problem, peers: Mapping[str, Peer], bandwidth: float) -> 
     }
 
 
+def _run_row(case: Case, peers: Mapping[str, Peer], bandwidth: float) -> dict[str, Any]:
+    """A prompt in chunks takes the sum of their times, and has the worst of their errors."""
+    calls = [case]
+    if case.chunk:
+        ends = range(case.chunk, case.max_seq_len + 1, case.chunk)
+        calls = [replace(case, lengths=((case.chunk, end),)) for end in ends]
+    rows = [_run_case(Problem(call, torch.device("cuda", 0)), peers, bandwidth) for call in calls]
+    return total(rows)
+
+
+def total(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    times, errors = {}, {}
+    for name in rows[0]["relative_error"]:
+        each = [row["relative_error"][name] for row in rows]
+        errors[name] = None if None in each else max(each)
+        if all(name in row["microseconds"] for row in rows):
+            times[name] = sum(row["microseconds"][name] for row in rows)
+    sums = {
+        key: sum(row[key] for row in rows)
+        for key in ("memory_limit_microseconds", "exact_operations")
+    }
+    return {"name": rows[0]["name"], "microseconds": times, "relative_error": errors, **sums}
+
+
 def _width(peer: str) -> int:
     return max(len(peer), 12) + 5
 
 
 def format_header(peers: list[str]) -> str:
-    return f"{'work':34}{'limit µs':>9}{OURS + ' µs':>13}" + "".join(
+    return f"{'work':38}{'limit µs':>9}{OURS + ' µs':>13}" + "".join(
         f"{name + ' µs':>{_width(name)}}{'ratio':>8}" for name in peers
     )
 
@@ -112,7 +143,7 @@ def format_row(row: Mapping[str, Any], peers: list[str]) -> str:
     text = {
         name: f"{times[name]:.1f}" if name in times else "WRONG" for name in row["relative_error"]
     }
-    line = f"{row['name']:34}{row['memory_limit_microseconds']:9.1f}{text[OURS]:>13}"
+    line = f"{row['name']:38}{row['memory_limit_microseconds']:9.1f}{text[OURS]:>13}"
     for name in peers:
         ratio = f"{times[name] / times[OURS]:.2f}x" if {name, OURS} <= times.keys() else "-"
         line += f"{text.get(name, '-'):>{_width(name)}}{ratio:>8}"
@@ -168,9 +199,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"{name} is not installed: {reason}")
     print(format_header(list(peers)))
     for case in cases:
-        problem = Problem(case, torch.device("cuda", 0))
-        rows.append(_run_case(problem, peers, bandwidth))
-        del problem
+        rows.append(_run_row(case, peers, bandwidth))
         torch.cuda.empty_cache()
         print(format_row(rows[-1], list(peers)), flush=True)
         options.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -16,6 +16,8 @@ def shapes(gpu: Gpu, need: Need) -> list[Tile]:
         return [Tile(warps=warps) for warps in (4, 8)]
     if gpu.is_amd and need.role in SCORE_ROLES:
         tiles = _amd_score(need)
+    elif gpu.is_amd and need.role == "prompt_scan":
+        tiles = _amd_short(need._replace(role="scan", rows=16))
     elif gpu.is_amd:
         tiles = (_amd_tall if is_tall(need) else _amd_short)(need)
     else:
@@ -78,6 +80,9 @@ def _nvidia_shapes(need: Need) -> Iterator[Tile]:
     if need.role == "scan":
         for keys, (warps, stages) in product((256, 512, 1024), [(2, 3), (4, 3), (4, 5)]):
             yield Tile(need.rows, keys, warps, stages, per_unit=4)
+    elif need.role == "prompt_scan":
+        for rows, keys, stages in product((32, 64), (256, 512), (3, 5)):
+            yield Tile(rows, keys, 4, stages, per_unit=4)
     elif need.role in SCORE_ROLES:
         for keys, stages in product((64, 128), (2, 3, 5)):
             yield Tile(need.rows, keys, 4, stages, per_unit=2)

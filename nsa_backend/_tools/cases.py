@@ -31,6 +31,7 @@ class Case:
     far: bool = False  # whether the pages lie past 2 GiB in the cache, as a server's do
     invariant: bool = False
     logit_options: bool = False  # whether softcap, ALiBi and sinks are on
+    chunk: int = 0  # for the benchmark: a prompt's tokens in each call, if it takes several
     chosen: int = 0  # blocks that the caller chooses for each query, at random
 
     @property

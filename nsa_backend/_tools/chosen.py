@@ -1,14 +1,18 @@
 """Read each query's blocks back out of the lists that teams share."""
 
+from collections.abc import Iterator
+
 import torch
 
-from nsa_kernels.lists import Selection
+from nsa_kernels.lists import Rule, Selection
 from nsa_kernels.output import Output
 from nsa_kernels.softmax import Logits
-from nsa_kernels.worklist import Item, WorkList
+from nsa_kernels.worklist import PROMPT_TEAM, Item, WorkList
 
 from .._cache import PagedKVCache
+from .._config import SparseConfig
 from .._kernel_trained import TrainedPlan
+from .cases import Case
 
 
 def chosen_blocks(
@@ -38,3 +42,28 @@ def _unpack(found: torch.Tensor, selection: Selection, work: WorkList, group: in
         token, real = item.query_start + first + nth, nth < queries
         chosen = selection.blocks[item.selection].masked_fill_(~kept, -1)
         found[token[real], :, : selection.capacity] = chosen[real]
+
+
+def teams_of(case: Case, device: torch.device) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """For a dense checkpoint: the request, tokens and positions of each run that makes one choice.
+
+    With selection in prefill, every request is taken to be a prompt.
+    """
+    assert isinstance(case.sparse, SparseConfig)
+    start, size = 0, PROMPT_TEAM.value if case.sparse.prefill else 1
+    for request, (queries, context) in enumerate(case.lengths):
+        for query in torch.arange(queries, device=device).split(size):
+            yield request, start + query, context - queries + query
+        start += queries
+
+
+def prompt_blocks(case: Case, rule: Rule, lists: torch.Tensor) -> torch.Tensor:
+    """From the lists of the teams that select, [tokens, kv_heads, n]. The others keep all."""
+    every = torch.arange((rule.selects_from + PROMPT_TEAM.value) // rule.block + 1).to(lists)
+    found = every.repeat(sum(queries for queries, _ in case.lengths), case.kv_heads, 1)
+    teams = [
+        team for team in teams_of(case, torch.device("cpu")) if team[2][0] + 1 >= rule.selects_from
+    ]
+    for (_, tokens, _), blocks in zip(teams, lists, strict=False):
+        found[tokens] = torch.nn.functional.pad(blocks, (0, len(every) - rule.kept), value=-1)
+    return found

@@ -69,7 +69,7 @@ def _device() -> torch.device:
 
 def _shrunk(case: Case) -> Case:
     """For Triton's interpreter, which is slow and has no bfloat16."""
-    longest = 8 if case.sparse or case.chosen else 40
+    longest = 12 if case.sparse or case.chosen else 40
     lengths = tuple(
         (min(queries, longest), min(context, 1400)) for queries, context in case.lengths
     )

@@ -8,7 +8,7 @@ import torch
 
 from nsa_kernels.configs import AMD_WIDTHS, SHORT_ROWS, decode_rows, scan_rows, trained_rows
 from nsa_kernels.gpus import Gpu
-from nsa_kernels.tiles import BRANCH_ROLES, DENSE_ROLES, SCORE_ROLES, Need, Shape
+from nsa_kernels.tiles import BRANCH_ROLES, SCORE_ROLES, Need, Shape
 
 from .._config import InfLLMConfig, NSAConfig, SparseConfig
 from .._step import GENERATING_LEN
@@ -21,6 +21,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 SPARSE_ROLES = ("selection", "scan", "summarise", "topk")
 _SELECTION = SparseConfig(budget=1024, exact_below=0)
 _TRAINED_ROLES = (*BRANCH_ROLES, *SCORE_ROLES, "pool", "choose", "unite")
+_PROMPT_ROLES = ("prompt", "prompt_scan")
 _INFLLM_ROLES = ("normaliser", "score_pairs")
 
 
@@ -37,11 +38,23 @@ def shipped_needs(gpu: Gpu) -> list[tuple[Need, str]]:
     """Each config of the AMD table, with each cache dtype that can change its code."""
     found = []
     for dim, dtype in product(AMD_WIDTHS, DTYPES):
-        roles = [*DENSE_ROLES, "scan", "summarise", "union", "pool"]
+        roles = [
+            "prefill",
+            "invariant",
+            "decode",
+            "selection",
+            "scan",
+            "summarise",
+            "union",
+            "pool",
+        ]
         if dtype != "fp8" or dim == 128:  # the means of an fp8 cache are in fp16
             roles += ["compressed", "score"]
+        if dtype == "bf16" or dim == 128:  # sketches are the same in any cache
+            roles += ["prompt_scan"]
         if dim == 128:  # the others have one config for all heads, or share those above
-            roles += ["write", "merge", "window"] + [*_INFLLM_ROLES] * (dtype != "fp8")
+            roles += ["write", "merge", "window", "prompt"]
+            roles += [*_INFLLM_ROLES] * (dtype != "fp8")
             roles += ["topk", "plan", "choose", "unite"] * (dtype == "bf16")
         found += [(need, dtype) for need in needs_of(gpu, dim, dtype, roles)]
     return found
@@ -59,7 +72,7 @@ def name_of(need: Need, dtype: str) -> str:
 
 def case_for(need: Need, dtype: str) -> Case:
     """A small ragged batch in a large cache, whose only launch in that role is of that need."""
-    group, queries, tall = 4, 1, need.role in ("prefill", "invariant")
+    group, queries, tall = 4, 1, need.role in ("prefill", "invariant", *_PROMPT_ROLES)
     if need.role in _TRAINED_ROLES:
         group, tall = 16, need.rows != SHORT_ROWS and need.role != "choose"
     elif need.role == "scan":
@@ -80,6 +93,8 @@ def case_for(need: Need, dtype: str) -> Case:
     )
     if need.role == "unite":
         case = replace(case, chosen=8)
+    elif need.role in _PROMPT_ROLES:
+        case = replace(case, sparse=replace(_SELECTION, prefill=True, prefill_budget=768))
     elif need.role in _TRAINED_ROLES:
         config = InfLLMConfig(8, 1, 256, 0) if need.role in _INFLLM_ROLES else NSAConfig()
         case = replace(case, sparse=config, lengths=((1, 19001), *case.lengths[1:]))

@@ -79,7 +79,9 @@ def compile_job(job: Job) -> list[CompiledKernel]:
     """In a worker. The kernels also land in Triton's cache on disk, where real launches look."""
     kernel = dict.fromkeys(ATTENTION_ROLES, "attend") | dict.fromkeys(SCORE_ROLES, "score")
     name = job.role and kernel.get(job.role, job.role) + "_kernel"
-    nth = {"compressed": 0, "normaliser": 0, "union": 1, "window": 2}.get(job.role or "")
+    nth = {"compressed": 0, "normaliser": 0, "union": 1, "prompt": 1, "window": 2}.get(
+        job.role or ""
+    )
     with compiling_for(job.gpu, name, nth) as compiled, trying(job.tiles):
         problem = Problem(job.case, torch.device("meta"))
         Ours(problem)(problem.new_output())

@@ -1,6 +1,7 @@
 """Check what the kernels made of a problem, against PyTorch."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
@@ -12,6 +13,7 @@ from .._summaries import QUARTERS
 from .._torch_choice import as_mask
 from .._torch_trained import compress
 from .cases import Problem
+from .chosen import teams_of
 from .ours import Ours
 
 TOLERANCE = 1e-2
@@ -118,26 +120,36 @@ def _summary_error(ours: Ours) -> float:
     return torch.stack(errors).max().item()
 
 
+def _estimate(
+    problem: Problem,
+    summaries: torch.Tensor,
+    request: int,
+    q: torch.Tensor,
+    queries: torch.Tensor,
+    blocks: torch.Tensor,
+) -> torch.Tensor:
+    sketches = summaries[problem.slots(request, blocks * BLOCK_SIZE) // BLOCK_SIZE]
+    return _torch_sketch.largest_products(q[queries], sketches) * problem.logits.scale
+
+
 def _choice_error(ours: Ours, blocks: torch.Tensor) -> float:
     """How far the chosen blocks' scores fall short of the best, rank by rank."""
     problem, case, summaries = ours.problem, ours.problem.case, _summaries(ours)
     assert isinstance(case.sparse, SparseConfig) and not case.logit_options
-    queries = [
-        (request, position)
-        for request, (count, context) in enumerate(case.lengths)
-        for position in range(context - count, context)
-    ]
-    errors = []
-    for q, chosen, (request, position) in zip(problem.q, blocks.long(), queries, strict=True):
-        if (chosen.diff() <= 0).any() or chosen.min() < 0 or chosen.max() > position // BLOCK_SIZE:
+    rule, errors = case.sparse._prompt_rule or case.sparse._rule, []
+    for request, tokens, position in teams_of(case, problem.q.device):
+        if position[0] + 1 < rule.selects_from:
+            continue
+        chosen = blocks[tokens[0], :, : rule.kept].long()
+        if (
+            (chosen.diff() <= 0).any()
+            or chosen.min() < 0
+            or chosen.max() > position[-1] // BLOCK_SIZE
+        ):
             return torch.inf
-        competing = _torch_choice.candidates(position, case.sparse._rule)
-        starts = torch.arange(competing.start, competing.stop, device=q.device) * BLOCK_SIZE
-        sketches = summaries[problem.slots(request, starts) // BLOCK_SIZE]
-        grouped = q.float().unflatten(0, (case.kv_heads, -1))
-        logits = _torch_sketch.largest_products(grouped, sketches) * problem.logits.scale
-        weights = logits.softmax(-1).sum(1)
-        scores = _torch_choice.with_forced(weights, position, case.sparse._rule).clamp(max=1e9)
+        estimate = partial(_estimate, problem, summaries, request, problem.q[tokens])
+        scores = _torch_choice.sketch_scores(estimate, position, rule, case.sparse.prefill)
+        scores = scores.clamp(max=1e9)
         found, best = scores.gather(1, chosen), scores.topk(chosen.shape[1]).values
         errors.append((1 - found.sort(descending=True).values / best).max())
     return torch.stack(errors).max().item()

@@ -12,7 +12,7 @@ from .._kernel_trained import ChosenPlan, TrainedPlan
 from .._step import GENERATING_LEN, Step
 from .._summaries import summary_bytes
 from .cases import Problem
-from .chosen import chosen_blocks
+from .chosen import chosen_blocks, prompt_blocks
 
 _FAR_BYTES = 2 << 30
 
@@ -71,7 +71,11 @@ class Ours:
             plan = TrainedPlan(self.step, q, self.cache, config)
             return chosen_blocks(plan, q, self.cache, logits)
         if isinstance(config, SparseConfig):
-            return KernelPlan(self.step, q, self.cache).select(q, self.cache, logits).blocks
+            dense = KernelPlan(self.step, q, self.cache)
+            if (rule := config._prompt_rule) is None:
+                return dense.select(q, self.cache, logits).blocks
+            lists = dense.select_for_prompts(q, self.cache, logits).blocks
+            return prompt_blocks(self.problem.case, rule, lists)
         return self.problem.chosen
 
     def bytes_read(self) -> int:

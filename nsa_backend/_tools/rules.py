@@ -3,7 +3,7 @@
 from nsa_kernels.configs import SHORT_ROWS
 from nsa_kernels.gpus import Gpu
 from nsa_kernels.sketch import BLOCK, CODE_ROWS
-from nsa_kernels.tiles import LOOP_ROLES, SCORE_ROLES, Need, Tile
+from nsa_kernels.tiles import LOOP_ROLES, SCAN_ROLES, SCORE_ROLES, Need, Tile
 
 from .assembly import Code
 
@@ -13,7 +13,7 @@ _WAVE_LANES, _WIDE = 64, 16
 def step_bytes(need: Need, tile: Tile) -> int:
     """What one step of a loop loads: keys and values, means, or the codes of sketches."""
     shape = need.shape
-    if need.role == "scan":
+    if need.role in SCAN_ROLES:
         return tile.keys // BLOCK.value * CODE_ROWS.value * shape.key_dim
     if need.role in (*SCORE_ROLES, "normaliser"):
         return tile.keys * shape.key_dim * 2

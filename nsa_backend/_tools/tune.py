@@ -76,6 +76,8 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> dict[N
         ]
         found[Need("selection", shape, rows)] = cases
         found[Need("scan", shape, configs.holding(group, configs.scan_rows(gpu)))] = cases
+        chunk = replace(base, lengths=((2 * K, 48 * K),), sparse=SparseConfig(prefill=True))
+        found |= {Need(role, shape): [chunk] for role in ("prompt", "prompt_scan")}
     return found
 
 
