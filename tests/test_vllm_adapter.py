@@ -196,6 +196,14 @@ def test_image_ranges_reach_the_step_and_do_not_outlive_it(settings):
     assert spans([0, 3], [3], None) == 8 * [none]
 
 
+def test_sparse_prefill_is_refused_where_images_attend_both_ways():
+    config = SimpleNamespace(kv_transfer_config=None, speculative_config=None)
+    config.model_config = SimpleNamespace(is_mm_prefix_lm=True)
+    check_server(config, ServerConfig.load({"sparse": "decode"}, None))
+    with pytest.raises(ValueError, match="image tokens also attend to later ones"):
+        check_server(config, ServerConfig.load({"sparse": "all"}, None))
+
+
 def check_connector(mode, name, **extra):
     transfer = SimpleNamespace(kv_connector=name, kv_connector_extra_config=extra)
     config = SimpleNamespace(kv_transfer_config=transfer, speculative_config=None)

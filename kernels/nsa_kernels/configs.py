@@ -144,7 +144,8 @@ def _nvidia_tile(gpu: Gpu, need: Need) -> Tile:
         prefill = _nvidia_tile(gpu, Need("prefill", shape))
         return Tile(min(prefill.rows, 64), prefill.keys, warps=4, stages=prefill.stages)
     if role == "prompt_scan":
-        return Tile(32, 256 * 128 // max(shape.key_dim, 128), warps=4, stages=5, per_unit=4)
+        rows, keys = (64, 256) if shape.key_dim <= 128 else (32, 256 * 128 // shape.key_dim)
+        return Tile(rows, keys, warps=4, stages=5, per_unit=4)
     if role == "scan":
         return Tile(rows, 512 * 128 // max(shape.key_dim, 128), warps=4, stages=5, per_unit=4)
     return Tile(warps=8 if role in ("summarise", "topk", "choose") else 4, stages=3)

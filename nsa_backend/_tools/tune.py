@@ -156,6 +156,9 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("tune needs a GPU, and PyTorch finds none")
     device = torch.device("cuda", torch.cuda.current_device())
     gpu, chosen = gpu_of(device), {}
+    if not path.exists():  # the variable may name it, and then every launch looks for it
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _tuning.write(path, {})
     print(f"{torch.cuda.get_device_name()}: {base.heads}/{base.kv_heads} heads of {base.head_dim}")
     for need, cases in workloads(gpu, base, 1 + options.speculative_tokens).items():
         if options.only in (None, need.role):
@@ -164,7 +167,6 @@ def run(options: argparse.Namespace) -> int:
             del work
     if not chosen:
         raise ValueError(f"{options.model} makes no {options.only} launch")
-    path.parent.mkdir(parents=True, exist_ok=True)
     _tuning.write(path, _stored(path) | chosen)
     print(f"Wrote {path}")
     return 0
