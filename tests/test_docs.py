@@ -18,8 +18,9 @@ def test_each_feature_names_a_test():
 def test_links_lead_somewhere():
     for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
         for target, anchor in re.findall(r"\]\(([\w./]+)#?([\w-]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-            assert anchor in ["", *(text.lower().replace(" ", "-") for text in headings)], page
+            text = (page.parent / target).read_text(errors="replace")  # or a picture
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            assert anchor in ["", *(line.lower().replace(" ", "-") for line in headings)], page
 
 
 def test_the_api_examples_run():
