@@ -88,7 +88,7 @@ def paged_attention(
             and window branches.
         generating: [requests] bool. By default, requests of at most 8 queries are generating.
         sparse_count: One int64 element, to which the call adds the queries that selected.
-        out: Where to put the result.
+        out: Where to put the result. If it shares its storage with `q`, then `q` is copied.
 
     Returns:
         [tokens, heads, v_head_dim]. Rows of a request of length 0, or of no request, are zero.
@@ -116,12 +116,20 @@ def paged_attention(
     if max_query_len == 0 or tokens == 0 or len(seq_lens) == 0:
         return out.zero_()
 
+    q = _apart_from(out, q)
+    gates = None if gates is None else _apart_from(out, gates)
     any_length = sparse is not None and generating is not None
     generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
     step = replace(step, max_query_len=max_query_len, generating_len=generating_len)
     with on_device(device):
         _dispatch.make_plan(step, q, cache).run(out, q, cache, logits, sparse_count, gates)
     return out
+
+
+def _apart_from(out: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """The output is written before the inputs have been read for the last time."""
+    shared = out.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+    return tensor.clone() if shared else tensor
 
 
 def checked_logits(

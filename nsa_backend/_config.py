@@ -45,6 +45,8 @@ class SparseConfig:
                 raise ValueError(f"{name} must be a multiple of {BLOCK_SIZE}, not {budget}")
         self._check_room("budget", team=1)
         if self.prefill:
+            if self.prefill is not True:
+                raise ValueError(f"prefill must be a bool, not {self.prefill!r}")
             self._check_room("prefill_budget", PROMPT_TEAM.value)
 
     def _check_room(self, name: str, team: int) -> None:

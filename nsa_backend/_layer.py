@@ -9,11 +9,15 @@ import torch
 from nsa_kernels.configs import shape_of
 from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
+from nsa_kernels.worklist import SHORT_PROMPT
 
 from . import _dispatch, _kernel_path, _kernel_trained
 from ._cache import PagedKVCache
 from ._config import AnyConfig, TrainedConfig
 from ._step import Step
+
+WARM_UP_STEPS = (1, 1), (2, SHORT_PROMPT.value), (1, 1 << 20), (2, 1 << 20)
+"""Requests, and their longest run of queries. Any other step is planned like one of these."""
 
 
 class SharedStep:
@@ -84,7 +88,7 @@ class Layer:
             return
         self._warm_for = identity
         zeros = step.seq_lens.new_zeros(3)
-        for requests, longest in (1, 1), (1, 1 << 20), (2, 1 << 20):
+        for requests, longest in WARM_UP_STEPS:
             starts, lengths = zeros[: requests + 1], zeros[:requests]
             empty = replace(step, query_start=starts, seq_lens=lengths, max_query_len=longest)
             if step.generating is not None:

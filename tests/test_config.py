@@ -51,6 +51,11 @@ def test_bad_settings_name_their_cause(flag, variable, message):
         ServerConfig.load(flag, variable)
 
 
+def test_only_true_turns_sparse_prefill_on():
+    with pytest.raises(ValueError, match="prefill must be a bool"):
+        SparseConfig(prefill="false")
+
+
 def test_all_selects_in_prefill_too_and_says_so():
     config = ServerConfig.load({"sparse": "all", "prefill_budget": 2048, "exact_below": 0}, None)
     assert config.selection == SparseConfig(exact_below=0, prefill=True, prefill_budget=2048)

@@ -1,5 +1,7 @@
 """Kinds of fault that other attention backends have shipped, each on a small input."""
 
+import itertools
+
 import pytest
 import torch
 import triton
@@ -8,8 +10,9 @@ import oracle
 from batches import Batch, poisoned
 from nsa_backend import NSAConfig, PagedKVCache, SparseConfig, _dispatch, paged_attention, write_kv
 from nsa_backend._config import InfLLMConfig
-from nsa_backend._layer import Layer, SharedStep
+from nsa_backend._layer import WARM_UP_STEPS, Layer, SharedStep
 from nsa_backend._step import Step
+from nsa_kernels import worklist
 from nsa_kernels.softmax import Logits
 from test_features import fp8_dtype
 from test_sparse import SMALL, check_sparse
@@ -181,7 +184,7 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
     )
     for requests in 1, 3, 16, 17:
         for length in 1, 17, 32769:
-            for queries in {1, min(length, 16), min(length, 100)}:
+            for queries in {min(length, longest) for longest in (1, 8, 16, 100)}:
                 step(requests, queries, length)
     assert not compiled
     Layer(6, Logits(0.1, None, None, None), window=5 + MODES.index(sparse)).attend(
@@ -191,6 +194,29 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
         SharedStep(Step(pool.table, pool.starts, pool.seq_lens, 1)),
     )
     assert compiled, "the hook must see a new variant"
+
+
+@each_mode
+@pytest.mark.parametrize("group", [1, 4, 16])
+def test_warm_up_plans_every_kind_of_step(sparse, group, monkeypatch):
+    """What a step compiles follows from its stages' cuts, so this needs no GPU."""
+    cache, seen = PagedKVCache.allocate(1, 64, 1, 64, sparse=sparse), []
+
+    def record(batch, tokens, jobs, *rest):
+        seen.append(tuple(cut for cut, _ in jobs))
+        return [None] * len(jobs)
+
+    def kinds(steps):
+        seen.clear()
+        for requests, longest in steps:
+            zeros = torch.zeros(requests, 512, dtype=torch.int32)
+            step = Step(zeros, zeros[0], zeros[:, 0], longest, sparse=sparse, generating_len=1)
+            _dispatch.make_plan(step, torch.empty(64, group, 64, dtype=torch.bfloat16), cache)
+        return set(seen)
+
+    monkeypatch.setattr(_dispatch, "runs_kernels", lambda device: True)
+    monkeypatch.setattr(worklist, "plan", record)
+    assert kinds(WARM_UP_STEPS) == kinds(itertools.product((1, 2, 9), range(1, 70)))
 
 
 @each_mode

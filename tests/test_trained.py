@@ -9,12 +9,20 @@ import torch
 import oracle
 import oracle_trained
 from batches import LAYOUTS, Batch
-from nsa_backend import NSAConfig, _dispatch, _kernel_trained, convert_cache, write_kv
+from nsa_backend import (
+    NSAConfig,
+    _dispatch,
+    _kernel_trained,
+    convert_cache,
+    paged_attention,
+    write_kv,
+)
 from nsa_backend._config import InfLLMConfig
 from nsa_backend._step import Step
 from nsa_backend._tools.chosen import chosen_blocks
 from nsa_backend._torch_choice import as_mask
 from nsa_kernels import score
+from nsa_kernels.output import Output
 from nsa_kernels.softmax import Logits
 from test_features import fp8_batch
 
@@ -151,6 +159,25 @@ def test_on_a_tie_the_lower_blocks_win(path, config):
     arguments = (config,) if gates is None else (gates, config)
     reference = oracle_trained.infllm if gates is None else oracle_trained.nsa
     oracle.assert_close(batch.run(gates=gates), reference(batch.q, k, v, *arguments))
+
+
+def test_a_list_holds_only_blocks_that_a_query_keeps(kernels):
+    """A team of one query has spare places."""
+    batch = Batch(kernels, [(1, 16 * 40)], (4, 1), 32, sparse=NSA, runs=True)
+    step = Step(batch.table, batch.starts, batch.seq_lens, 1, sparse=NSA)
+    plan, logits = _dispatch.make_plan(step, batch.q, batch.cache), Logits(0.2, None, None, None)
+    lists = plan.select(*plan.runs, Output(None), batch.q, batch.cache, logits)
+    assert lists.team.value > 1 and lists.dropped[0].item() == 40 - NSA.block_count
+
+
+@pytest.mark.parametrize("config", [None, NSA], ids=["exact", "nsa"])
+def test_the_output_may_take_the_place_of_q(path, config):
+    batch = Batch(path, [(2, 200)], (2, 1), 32, sparse=config)
+    expected = batch.run(gates=(gates := gates_for(batch)))
+    arguments = batch.q, batch.cache, batch.table, batch.starts, batch.seq_lens
+    assert torch.equal(
+        paged_attention(*arguments, sparse=config, gates=gates, out=batch.q), expected
+    )
 
 
 @each_rule

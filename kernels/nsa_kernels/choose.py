@@ -70,11 +70,14 @@ def choose(
     keeps its full count, whatever the scores hold.
     """
     rule = selection.rule
-    position = team_of(item, kv_head, context, scores.shape[0])[1]
-    last, queries = position, tl.arange(0, scores.shape[0]) * context.group < item.rows
-    if selection.members is None:
+    CHOICES: tl.constexpr = scores.shape[0]
+    position = team_of(item, kv_head, context, CHOICES)[1]
+    if selection.members is None:  # the one choice stands for all the team's queries
         queries = tl.cdiv(item.rows, context.group)
-        last += queries - 1
+        last = position + queries - 1
+    else:  # each stands for one, unless its place in the team is spare
+        queries = (tl.arange(0, CHOICES) * context.group < item.rows).to(tl.int32)
+        last = position
     end, past = candidates_end(position, rule), last // rule.block + 1
     wanted = tl.where(end > 0, end - past + (rule.kept - rule.sink_blocks), 0)
     cutoff, ties = _cutoff(scores, wanted, rule.sink_blocks, end, STEP)
@@ -89,6 +92,8 @@ def choose(
             tied = (rank == cutoff[:, None]).to(tl.int32)
             kept |= (tied != 0) & (tl.cumsum(tied, 1) <= ties[:, None])
             ties -= tl.sum(tied, 1)
+        if selection.members is not None:
+            kept &= queries[:, None] > 0
         list_end = extend_list(selection, context, item, list_end, block, kept, False)
 
     if selection.dropped is not None:

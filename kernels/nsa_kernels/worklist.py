@@ -102,9 +102,8 @@ def _share(batch: Batch, request: tl.tensor, sizes: tl.tuple, CUT: tl.constexpr)
         long_enough = tl.maximum(seq_len - CUT.selects_from + 1, 0)
         selecting = tl.where(generating, tl.minimum(long_enough, query_len), 0)
         if CUT.prompts_from > 0:
-            early = (
-                tl.minimum(tl.maximum(CUT.prompts_from - 1 - seq_len, -query_len), 0) + query_len
-            )
+            too_early = CUT.prompts_from - 1 - (seq_len - query_len)  # of its first queries
+            early = tl.minimum(tl.maximum(too_early, 0), query_len)
             teams = tl.cdiv(query_len, PROMPT_TEAM) - tl.cdiv(early, PROMPT_TEAM)
             teams = tl.where(generating | (query_len <= SHORT_PROMPT), 0, teams)
     selects = selecting > 0
