@@ -36,7 +36,7 @@ class Process:
 
     def __init__(self, function, arguments, log, env=os.environ):
         log.write_text("")
-        self.pid = _ask((function, arguments, log, {**env, **ENV}))
+        self.pid = _ask((function, arguments, log, {**env, **ENV}, os.getcwd()))
 
     def poll(self):
         return _ask(self.pid)

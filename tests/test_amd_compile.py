@@ -52,7 +52,7 @@ def test_every_shipped_config(arch):
     launches = shipped_needs(KNOWN_GPUS[arch])
     covered = {configs.table_key(need) for need, _ in launches}
     assert covered == {key for target, key in configs.amd_table() if target == arch}
-    assert {key[0] for key in covered} == set(ROLES)
+    assert {need.role for need, _ in launches} == set(ROLES)
     for need, dtype in launches:
         row = rows[name_of(need, dtype)]
         assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row
@@ -170,8 +170,8 @@ def test_a_bad_kernel_is_a_fault(altered_kernels, fault):
     if "exp" in fault:
         altered_kernels("softmax.py", "tl.exp2(scores", "tl.exp(scores")
     else:
-        by_hand = "scores = tl.sum(queries.tile, 1)[:, None] * tl.sum(k.to(tl.float32), 0)  #"
-        altered_kernels("attend.py", "scores = tl.dot(", by_hand)
+        by_hand = "return tl.sum(q, 1)[:, None] * tl.sum(k.to(tl.float32), 0)  #"
+        altered_kernels("attend.py", "return tl.dot(", by_hand)
         altered_kernels("softmax.py", "total = tl.dot(", "total += tl.sum(values, 0)  #")
     done = inspect("--arch", "gfx942", "--only", "decode-h64-fp16-r16")
     assert done.returncode == 1 and f"FAULT: decode-h64-fp16-r16 has {fault}" in done.stdout

@@ -17,8 +17,9 @@ from vllm.model_executor.models import registry
 import interpreter
 
 
-def call(function, arguments, log, env):
+def call(function, arguments, log, env, folder):
     os.setsid()
+    os.chdir(folder)
     with open(log, "a") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
