@@ -1,5 +1,6 @@
 """Views over a paged KV cache. Nothing here copies one."""
 
+import copy
 import math
 from functools import cached_property
 from typing import Self
@@ -10,7 +11,13 @@ from nsa_kernels.addressing import Paged, paged
 from nsa_kernels.sketch import Sketches, sketches
 
 from ._config import AnyConfig, NSAConfig, require_config, require_count
-from ._summaries import check_sparse_shape, means_dtype, summary_bytes, summary_elements
+from ._summaries import (
+    check_sparse_shape,
+    means_dtype,
+    row_bytes_beside,
+    summary_bytes,
+    summary_elements,
+)
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
@@ -134,6 +141,20 @@ class PagedKVCache:
                 )
         k, v = pool.transpose(1, 2).split([head_dim, v_head_dim], dim=-1)
         return cls(k, v, k_scale, v_scale, sparse=sparse, summaries=summaries)
+
+    def _with_summaries(self, sparse: AnyConfig) -> Self:
+        """A cache over the same keys and values, with empty summaries of its own beside them."""
+        check_sparse_shape(sparse, self.page_size, self._dims)
+        blocks, row = (
+            self.page_size // sparse._rule.block,
+            row_bytes_beside(sparse, self._dims, self.dtype),
+        )
+        cache = copy.copy(self)
+        cache.sparse = sparse
+        cache.summaries = self.k.new_zeros(
+            (self.pages, blocks, self.kv_heads, row), dtype=torch.int8
+        )
+        return cache
 
     def _bind(
         self,

@@ -6,13 +6,11 @@ import torch
 
 from ._api import refresh_summaries
 from ._cache import PagedKVCache
-from ._summaries import summary_bytes
 
 # One tensor for all layers. The letters are its axes: layer, page (block), head, token, K then V.
 _POOLS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
 _SPLIT = ("NHD", "HND", "packed", "packed-transposed-v")
 _ELEMENTS_PER_COPY = 1 << 24
-_LINE = 128  # bytes
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -77,14 +75,8 @@ def _allocate_like(source: PagedKVCache, layout: str) -> PagedKVCache:
     options: dict[str, Any] = {"head_dim": source.head_dim}
     for name, scale in ("k_scale", source._k_scale), ("v_scale", source._v_scale):
         options[name] = 1.0 if scale is None else scale
-    if source.sparse is not None:
-        size = -(-summary_bytes(source.sparse, dims, source.dtype) // _LINE) * _LINE
-        shape = (pages, tokens // source.sparse._rule.block, heads, size)
-        options |= {
-            "sparse": source.sparse,
-            "summaries": source.k.new_zeros(shape, dtype=torch.int8),
-        }
-    return view_cache(layout, *(source.k.new_empty(shape) for shape in shapes), **options)
+    target = view_cache(layout, *(source.k.new_empty(shape) for shape in shapes), **options)
+    return target if source.sparse is None else target._with_summaries(source.sparse)
 
 
 def _describe(cache: PagedKVCache) -> dict[str, object]:

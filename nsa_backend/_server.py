@@ -1,4 +1,4 @@
-"""A `vllm serve` process on this machine, for tools and tests."""
+"""A `vllm serve` or `sglang serve` process on this machine, for tools and tests."""
 
 import json
 import os
@@ -9,14 +9,17 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from http.client import HTTPResponse
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-_STATS = ["--worker-extension-cls", "nsa_vllm.stats.WorkerStats"]
+from ._settings import SETTINGS_KEY
+
+PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+PRIVATE |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _TIMEOUT_SECONDS = 900
 
@@ -31,10 +34,13 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-class Server:
+class Server(ABC):
     """Starts when it is made and listens on 127.0.0.1. `with` waits for it, and then stops it."""
 
-    _module = "vllm.entrypoints.cli.main"
+    _python = sys.executable
+    _module: ClassVar[str]
+    _arguments: ClassVar[Sequence[str]] = ()
+    _env: ClassVar[Mapping[str, str]]
 
     def __init__(
         self, model: str, arguments: Sequence[str], log: Path, env: Mapping[str, str] | None = None
@@ -44,14 +50,14 @@ class Server:
         self._stopped = False
         address = ["--host", "127.0.0.1", "--port", str(port)]
         self._launch(
-            ["serve", model, *_STATS, *arguments, *address],
-            {**os.environ, **PRIVATE, "VLLM_SERVER_DEV_MODE": "1", **(env or {})},
+            ["serve", model, *self._arguments, *arguments, *address],
+            {**os.environ, **PRIVATE, **self._env, **(env or {})},
         )
 
     def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         with self.log.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", self._module, *arguments],
+                [self._python, "-m", self._module, *arguments],
                 env=env,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -109,6 +115,25 @@ class Server:
         with self.open(path, body) as response:
             return json.load(response)
 
+    @abstractmethod
+    def sparse_queries(self) -> int:
+        """How many have selected since start-up."""
+
+
+class SglangServer(Server):
+    _module = "sglang.cli.main"
+    _env: ClassVar = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+
+    def sparse_queries(self) -> int:
+        replicas = self.post("/server_info", None)["internal_states"]
+        return sum(replica.get(SETTINGS_KEY, {}).get("sparse_queries", 0) for replica in replicas)
+
+
+class VllmServer(Server):
+    _module = "vllm.entrypoints.cli.main"
+    _arguments = "--worker-extension-cls", "nsa_vllm.stats.WorkerStats"
+    _env: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
+
     def metric(self, name: str) -> float:
         """The sum of a Prometheus metric over its labels."""
         with self.open("/metrics") as response:
@@ -120,7 +145,7 @@ class Server:
         return max(worker["sparse_queries"] for worker in workers)
 
 
-class StandbyServer(Server):
+class StandbyServer(VllmServer):
     """Imports vLLM when it is made, but leaves the GPU alone until `with`."""
 
     _module = "nsa_vllm._standby"

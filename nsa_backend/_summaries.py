@@ -18,6 +18,7 @@ from ._config import AnyConfig, NSAConfig, SparseConfig
 
 QUARTERS: int = pool.QUARTERS.value
 WIDEST_TRAINED_HEAD = 256
+_LINE = 128  # bytes
 
 Dims = tuple[int, int]
 """The head sizes of K and V."""
@@ -39,6 +40,11 @@ def summary_elements(config: AnyConfig, dims: Dims, dtype: torch.dtype) -> int:
     unit = max(2, dtype.itemsize)  # an even number of bytes starts 64 tokens on a 128-byte line
     per_token = summary_bytes(config, dims, dtype) / config._rule.block
     return math.ceil(per_token / unit) * unit // dtype.itemsize
+
+
+def row_bytes_beside(config: AnyConfig, dims: Dims, dtype: torch.dtype) -> int:
+    """The room of one block and KV head, for summaries that are kept beside their cache."""
+    return -(-summary_bytes(config, dims, dtype) // _LINE) * _LINE
 
 
 def check_sparse_shape(config: AnyConfig, page_size: int, dims: Dims) -> None:

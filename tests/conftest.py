@@ -11,6 +11,8 @@ from examples import arguments_for
 
 os.environ["NSA_ROCM_TUNING"] = ""  # the shipped configs, whatever this machine has tuned
 SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # what `vllm serve` does by default
+SGLANG_ANYWHERE = ["--grammar-backend=none", "--sampling-backend=pytorch"]
+SGLANG_ON_CPU = ["--device=cpu", "--dtype=float32"]
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     torch.set_num_threads(1)  # each core has a test of its own
@@ -79,7 +81,7 @@ def serve(tmp_path):
     On a CPU it is forked, unless `env` has a variable that needs a fresh process, as `SPAWN` does.
     With `example`, the arguments go through that script of serving_examples/.
     """
-    from nsa_backend._server import Server
+    from nsa_backend._server import VllmServer
 
     usual = {"OMP_NUM_THREADS": "1", **SPAWN} if HAS_GPU else forked.ENV
 
@@ -98,8 +100,36 @@ def serve(tmp_path):
             log = tmp_path / f"server-{len(list(tmp_path.glob('*.log')))}.log"
             env = env or {}
             fresh = HAS_GPU or not env.keys() <= forked.READ_AFTER_IMPORT
-            server = (Server if fresh else forked.Server)(str(model), arguments, log, usual | env)
+            server = (VllmServer if fresh else forked.VllmServer)(
+                str(model), arguments, log, usual | env
+            )
             stack.callback(server.stop)
+            return server.__enter__() if wait else server
+
+        yield start
+
+
+@pytest.fixture
+def serve_sglang(tmp_path):
+    """The same for `sglang serve`. With `example`, it starts in new processes, like a user's."""
+    from nsa_backend._server import SglangServer
+
+    with ExitStack() as stack:
+
+        def start(
+            model, *arguments, settings=None, backend="nsa_rocm", env=None, wait=True, example=None
+        ):
+            env = {"NSA_ROCM": json.dumps(settings or {}), "OMP_NUM_THREADS": "1", **(env or {})}
+            arguments = [*arguments, *SGLANG_ANYWHERE, *([] if HAS_GPU else SGLANG_ON_CPU)]
+            if example:
+                command, model, *arguments = arguments_for("sglang", example, model, *arguments)
+                assert command == "serve"
+                env["TRITON_INTERPRET"] = "0"
+            else:
+                arguments.append(f"--attention-backend={backend}")
+            log = tmp_path / f"server-{len(list(tmp_path.glob('*.log')))}.log"
+            kind = SglangServer if HAS_GPU or example else forked.SglangServer
+            stack.callback((server := kind(str(model), arguments, log, env)).stop)
             return server.__enter__() if wait else server
 
         yield start

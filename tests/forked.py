@@ -1,5 +1,6 @@
-"""Engines on the CPU, forked from a process that has imported vLLM, which is most of a start."""
+"""Engines on the CPU, forked from a process that has imported them, which is most of a start."""
 
+import importlib
 import os
 import signal
 import subprocess
@@ -17,29 +18,29 @@ _BEFORE_ANY_TEST = os.environ.copy()
 
 
 @cache
-def _zygote():
+def _zygote(engine):
     ours, theirs = Pipe()
     script = os.path.join(os.path.dirname(__file__), "zygote.py")
     with theirs:
-        command = [sys.executable, script, str(theirs.fileno())]
+        command = [sys.executable, script, str(theirs.fileno()), engine]
         subprocess.Popen(command, env=_BEFORE_ANY_TEST | ENV, pass_fds=[theirs.fileno()])
     return ours
-
-
-def _ask(request):
-    _zygote().send(request)
-    return _zygote().recv()
 
 
 class Process:
     """Calls `module:function` in a process group of its own, with its output in `log`."""
 
-    def __init__(self, function, arguments, log, env=os.environ):
+    def __init__(self, function, arguments, log, env=os.environ, engine="vllm"):
         log.write_text("")
-        self.pid = _ask((function, arguments, log, {**env, **ENV}, os.getcwd()))
+        self._zygote = _zygote(engine)
+        self.pid = self._ask((function, arguments, log, {**env, **ENV}, os.getcwd()))
+
+    def _ask(self, request):
+        self._zygote.send(request)
+        return self._zygote.recv()
 
     def poll(self):
-        return _ask(self.pid)
+        return self._ask(self.pid)
 
     def wait(self):
         while (code := self.poll()) is None:
@@ -47,16 +48,17 @@ class Process:
         return code
 
 
-def vllm(*arguments):
-    from vllm.entrypoints.cli.main import main
-
-    sys.argv = ["vllm", *arguments]
-    main()
+def command(module, *arguments):
+    sys.argv = [module.partition(".")[0], *arguments]
+    importlib.import_module(module).main()
 
 
-class Server(_server.Server):
+class _Forked:
+    function = "forked:command"
+
     def _launch(self, arguments, env):
-        self.process = Process("forked:vllm", arguments, self.log, env)
+        engine = self._module.partition(".")[0]
+        self.process = Process(self.function, [self._module, *arguments], self.log, env, engine)
 
     def stop(self):
         if not self._stopped:
@@ -64,3 +66,11 @@ class Server(_server.Server):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
             self._stopped = True
+
+
+class VllmServer(_Forked, _server.VllmServer):
+    pass
+
+
+class SglangServer(_Forked, _server.SglangServer):
+    pass

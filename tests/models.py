@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import oracle
+from nsa_backend._server import SglangServer
 
 TINY = dict(
     vocab_size=512,
@@ -32,7 +33,7 @@ def randomise(model):
             gain = 1.5 if "q_proj" in name or "k_proj" in name else 1.0
             weight.normal_(std=gain * weight.shape[-1] ** -0.5)
         elif "sinks" in name:
-            weight.normal_(mean=3.0)
+            weight.copy_(weight.normal_(mean=3.0).bfloat16())  # as SGLang keeps them
 
 
 def checkpoint(folder, kind, dtype=torch.float32, **config):
@@ -57,8 +58,23 @@ class Completion(NamedTuple):
     logprobs: list[float]
 
 
+def generate(server, batch, new_tokens, logprobs=True):
+    """`complete` for SGLang, and with each completion the tokens that its radix cache held."""
+    sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+    body = {"input_ids": batch, "sampling_params": sampling, "return_logprob": logprobs}
+    results = []
+    for prompt, reply in zip(batch, server.post("/generate", body), strict=True):
+        assert len(reply["output_ids"]) == new_tokens
+        facts = reply["meta_info"]
+        own = [entry[0] for entry in facts.get("output_token_logprobs", [])]
+        results.append((Completion(prompt, reply["output_ids"], own), facts["cached_tokens"]))
+    return results
+
+
 def complete(server, batch, new_tokens, **options):
     """Greedy completions of a batch of prompts."""
+    if isinstance(server, SglangServer):
+        return [completion for completion, _ in generate(server, batch, new_tokens, **options)]
     body = {"prompt": batch, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
     body |= {"logprobs": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
     choices = server.post("/v1/completions", body | options)["choices"]

@@ -251,8 +251,7 @@ class Reader:
         self.count += len(tokens) - 1 if self.budget else 0
         likely = 0.6 if self.budget == 512 else 0.9
         predictions = [Prediction.of({0: math.log(likely)})] * len(tokens)
-        steps = range(len(prompt), len(prompt) + len(tokens) - 1)
-        return engine.Reply(tokens, predictions, range(len(prompt)), steps)
+        return engine.Reply(len(prompt), 0, tokens, predictions)
 
     def sparse_queries(self):
         return self.count
@@ -275,7 +274,7 @@ def evaluate(tmp_path, monkeypatch):
         return main(["eval", "model", *sizes, "--steps=2", *arguments])
 
     run.started = []
-    monkeypatch.setattr(engine, "start", start)
+    monkeypatch.setattr(engine.Engine, "start", start)
     return run
 
 

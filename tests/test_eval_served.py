@@ -20,6 +20,8 @@ pytestmark = [pytest.mark.engine, pytest.mark.host]
 
 EXAMPLES = Path(__file__).parent.parent / "serving_examples"
 ARGUMENTS = ["--dtype=float32", "--kv-cache-memory-bytes=67108864"]
+OPTIONS = ["--lengths=512", "--budgets=192", "--documents=2", "--questions=2", "--steps=6"]
+OPTIONS += ["--settings", '{"local": 64, "exact_layers": 1}']
 
 
 def run_example(script, *arguments, folder):
@@ -47,15 +49,15 @@ def greedy(model, prompt, count):
     return tokens
 
 
-def test_eval_measures_what_transformers_computes(model, tmp_path):
-    tokenizer, text = tiny_tokenizer(), "Déjà vu.\n" + "".join(paragraphs()[:20]).strip()
-    (tmp_path / "my text.txt").write_text(text, encoding="utf-16", newline="\r\n")
-    options = ["--lengths=512", "--budgets=192", "--documents=2", "--questions=2", "--steps=6"]
-    options += ["--settings", '{"local": 64, "exact_layers": 1}', "--", *ARGUMENTS]
-    done = run_example("eval.sh", "model", "my text.txt", *options, folder=tmp_path)
-    report = json.loads((tmp_path / "nsa-rocm-eval/results.json").read_text())
-    exact, sparse = report["rows"]
+def write_text(file):
+    text = "Déjà vu.\n" + "".join(paragraphs()[:20]).strip()
+    file.write_text(text, encoding="utf-16", newline="\r\n")
+    return text
 
+
+def assert_is_transformers(report, model, text):
+    """For a run with `OPTIONS`. Returns how many decode steps it has."""
+    tokenizer, (exact, sparse) = tiny_tokenizer(), report["rows"]
     documents = [make_document(tokenizer, 512, f"0.{number}", 2) for number in range(2)]
     first = documents[0].questions[0]
     prompt = documents[0].tokens + first.tokens
@@ -75,7 +77,16 @@ def test_eval_measures_what_transformers_computes(model, tmp_path):
     kl = (p.exp() * (p - q)).sum(-1)
     assert kl.min() > 1e-3
     torch.testing.assert_close(torch.tensor(sparse["kl_by_step"]), kl, rtol=0.01, atol=1e-5)
-    steps = 2 * 6 + sum(question.new_tokens - 1 for d in documents for question in d.questions)
+    return 2 * 6 + sum(question.new_tokens - 1 for d in documents for question in d.questions)
+
+
+def test_eval_measures_what_transformers_computes(model, tmp_path):
+    text = write_text(tmp_path / "my text.txt")
+    done = run_example(
+        "eval.sh", "model", "my text.txt", *OPTIONS, "--", *ARGUMENTS, folder=tmp_path
+    )
+    report = json.loads((tmp_path / "nsa-rocm-eval/results.json").read_text())
+    steps, (exact, sparse) = assert_is_transformers(report, model, text), report["rows"]
     assert (exact["sparse_queries"], sparse["sparse_queries"]) == (0, steps)
     assert f"{steps} of {steps}  " in done.stdout
     assert (report["complete"], report["recommended"]) == (True, {"decode": None})

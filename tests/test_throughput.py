@@ -92,7 +92,7 @@ def fail():
 def test_the_example_measures_real_servers(tmp_path, saved, monkeypatch):
     """The model has no tokenizer. The count of sparse queries leaves out the warm-up."""
     checkpoint(tmp_path / "tiny", "qwen3")
-    kinds = iter([forked.Server, StandbyServer])  # one that imports vLLM for itself is enough
+    kinds = iter([forked.VllmServer, StandbyServer])  # one that imports vLLM for itself is enough
     monkeypatch.setattr(throughput, "StandbyServer", lambda *given: next(kinds)(*given))
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     monkeypatch.setenv(

@@ -1,20 +1,35 @@
-"""Imports vLLM once, and then forks the engines that `forked.py` asks for."""
+"""Imports an engine once, and then forks the engines that `forked.py` asks for."""
 
 import gc
+import multiprocessing
 import os
 import pkgutil
 import sys
 from multiprocessing import get_context, resource_tracker
 from multiprocessing.connection import Connection
 
-import vllm.entrypoints.cli.benchmark.main
-import vllm.entrypoints.cli.launch
-import vllm.entrypoints.cli.preload
-import vllm.model_executor.layers.quantization.online.base
-import vllm.v1.engine.async_llm  # noqa: F401
-from vllm.model_executor.models import registry
-
 import interpreter
+
+
+def import_vllm():
+    import vllm.entrypoints.cli.benchmark.main
+    import vllm.entrypoints.cli.launch
+    import vllm.entrypoints.cli.preload
+    import vllm.model_executor.layers.quantization.online.base
+    import vllm.v1.engine.async_llm  # noqa: F401
+    from vllm.model_executor.models import registry
+
+    # vLLM inspects a model's class in a new process, only so as not to initialise a GPU.
+    registry._run_in_subprocess = lambda function: function()
+
+
+def import_sglang():
+    import sglang.cli.serve
+    import sglang.srt.entrypoints.http_server
+    import sglang.srt.managers.scheduler
+    import sglang.srt.models.registry  # noqa: F401
+
+    multiprocessing.set_start_method = lambda *_, **__: None  # SGLang would spawn
 
 
 def call(function, arguments, log, env, folder):
@@ -50,9 +65,8 @@ def answer(tests):
 
 
 if __name__ == "__main__":
+    {"vllm": import_vllm, "sglang": import_sglang}[sys.argv[2]]()
     interpreter.speed_up()
-    # vLLM inspects a model's class in a new process, only so as not to initialise a GPU.
-    registry._run_in_subprocess = lambda function: function()
     resource_tracker.ensure_running()  # it frees the shared memory of engines that were killed
     gc.freeze()  # or each collection would walk, and so copy, all that was imported
     for child in answer(Connection(int(sys.argv[1]))):

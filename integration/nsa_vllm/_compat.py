@@ -1,8 +1,6 @@
-"""Checks that the installed vLLM has what the adapter calls. Its API changes with most releases."""
+"""Checks that the installed vLLM has what the adapter calls."""
 
-import importlib
-import operator
-from importlib.metadata import version
+from nsa_backend._adapting import require_names
 
 TESTED = "0.35"
 
@@ -21,13 +19,4 @@ _NEEDED = {
 
 
 def check_vllm() -> None:
-    """Raises `RuntimeError`, since vLLM would report an `ImportError` with no detail."""
-    for module, names in _NEEDED.items():
-        for name in names:
-            try:
-                operator.attrgetter(name)(importlib.import_module(module))
-            except (ImportError, AttributeError):
-                raise RuntimeError(
-                    f"nsa_rocm needs {module}.{name}, which vLLM {version('vllm')} lacks. Install "
-                    f"vLLM {TESTED}, or a release of nsa-rocm that supports this one."
-                ) from None
+    require_names("vLLM", TESTED, _NEEDED)

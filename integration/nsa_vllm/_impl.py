@@ -10,11 +10,11 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
-from nsa_backend import NSAConfig, PagedKVCache, _dispatch, _tuning
-from nsa_backend._checks import check_plain_logits, check_runnable
-from nsa_backend._config import BLOCK_SIZE, TrainedConfig
+from nsa_backend import NSAConfig, PagedKVCache, _dispatch
+from nsa_backend._adapting import make_layer, refuse_options, start_up_lines
+from nsa_backend._checks import check_runnable
+from nsa_backend._config import BLOCK_SIZE
 from nsa_backend._layer import Layer
-from nsa_backend._step import describe_path, runs_kernels
 from nsa_backend._summaries import check_sparse_shape
 from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
@@ -53,11 +53,7 @@ class NSARocmImpl(AttentionImpl):
         use_alibi_sqrt: bool = False,
         **unknown: Any,
     ) -> None:
-        if names := [name for name, value in unknown.items() if value is not None]:
-            raise ValueError(
-                f"this model's attention uses {', '.join(names)}, which nsa_rocm does not support: "
-                "choose another --attention-backend"
-            )
+        refuse_options(unknown)
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
         self.alibi_slopes, self.sinks, self.attn_type = alibi_slopes, sinks, attn_type
@@ -78,33 +74,28 @@ class NSARocmImpl(AttentionImpl):
         # Weak, since vLLM frees the cache that it profiles with before it makes the real one.
         self._caches = WeakIdKeyDictionary()
         device = torch.device(vllm_config.device_config.device_type)
-        if runs_kernels(device):
-            _tuning.owners_table()  # a damaged one fails here, before the weights load
-        logger.info_once("nsa_rocm runs %s, on %s.", self._config.describe(), describe_path(device))
+        for line in start_up_lines(self._config, device):
+            logger.info_once("%s", line)
 
     def _layer_for(self, layer: Any, query: torch.Tensor) -> Layer:
         """vLLM names the layer only when it runs it, first in the memory profiler."""
         if self.layer is not None:
             return self.layer
-        device, sparse, count, slopes = query.device, None, None, None
+        device, sparse, slopes = query.device, None, None
         check_runnable(query.dtype, _fp8_dtype(self.kv_cache_dtype, device) or query.dtype, device)
-        if runs_kernels(device):
-            logger.info_once("nsa_rocm uses %s.", _tuning.describe(gpu_of(device)))
         if self._summaries_for is not None and not layer.is_draft_layer:
             sparse = self._config.selection_for(extract_layer_index(layer.layer_name), self._window)
-        if sparse is not None:
-            count = torch.zeros(1, dtype=torch.int64, device=device)
         if self.alibi_slopes is not None:
             slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)
         logits = Logits(
             self.scale, self._softcap, slopes, self.sinks, tl.constexpr(self._alibi_sqrt)
         )
-        if isinstance(sparse, TrainedConfig):
-            check_plain_logits(logits)
         if getattr(layer, "gates_as_key", False) != isinstance(sparse, NSAConfig):
             raise ValueError('NSA needs model_type "nsa" and the architecture NSAForCausalLM')
         spans_in_window = layer.mm_prefix_clamp_sliding_window
-        self.layer = Layer(self.num_heads, logits, self._window, spans_in_window, sparse, count)
+        self.layer = make_layer(
+            self.num_heads, logits, self._window, sparse, device, spans_in_window
+        )
         return self.layer
 
     def _cache_for(self, layer: Any, pool: torch.Tensor) -> PagedKVCache:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nsa_backend._adapting import check_trained_model
 from nsa_backend._config import TrainedConfig
 from nsa_backend._settings import ServerConfig, is_nsa
 
@@ -59,7 +60,8 @@ def check_server(vllm_config: Any, config: ServerConfig) -> None:
     """Refuse the combinations that vLLM's own questions to a backend do not cover."""
     _check_draft(vllm_config.speculative_config)
     if isinstance(config.selection, TrainedConfig):
-        _check_trained(served_model(vllm_config), vllm_config.parallel_config.tensor_parallel_size)
+        model, ranks = served_model(vllm_config), vllm_config.parallel_config.tensor_parallel_size
+        check_trained_model(model.get_total_num_kv_heads(), ranks, model.get_sliding_window())
     if config.mode == "all" and served_model(vllm_config).is_mm_prefix_lm:
         raise ValueError(
             "this model's image tokens also attend to later ones, which sparse prefill cannot "
@@ -75,18 +77,6 @@ def _check_draft(speculation: Any) -> None:
     if is_nsa(speculation.draft_model_config.hf_text_config):
         raise ValueError(
             "a draft model runs dense, which an NSA checkpoint cannot: choose another draft model"
-        )
-
-
-def _check_trained(model: Any, ranks: int) -> None:
-    if ranks > (kv_heads := model.get_total_num_kv_heads()):
-        raise ValueError(
-            "the query heads of a KV head select blocks together, so they must stay on one GPU: "
-            f"lower --tensor-parallel-size from {ranks} to at most {kv_heads}"
-        )
-    if model.get_sliding_window() is not None:
-        raise ValueError(
-            "NSA and InfLLM-V2 are not defined with a sliding_window: remove it from the config"
         )
 
 

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from nsa_backend._adapting import selection_stats
+from nsa_backend._layer import Layer
+
 
 class WorkerStats:
     """For `--worker-extension-cls nsa_vllm.stats.WorkerStats`. Call it with `collective_rpc`."""
@@ -12,6 +15,4 @@ class WorkerStats:
         """The worker's sparse layers, and the queries that have selected in them since start-up."""
         modules = self.vllm_config.compilation_config.static_forward_context.values()
         layers = [getattr(getattr(module, "impl", None), "layer", None) for module in modules]
-        counters = [getattr(layer, "sparse_count", None) for layer in layers]
-        counts = [int(counter) for counter in counters if counter is not None]
-        return {"sparse_layers": len(counts), "sparse_queries": min(counts, default=0)}
+        return selection_stats(layer for layer in layers if isinstance(layer, Layer))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .._server import ServerError
-from . import engine, plot
-from .plan import Plan, make_plan
+from . import plot
+from .plan import ENGINES, Plan, make_plan
 from .report import Report, check_folder
 from .rows import make_row
 from .setting import EXACT, MODES, Setting
@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(name, default=default, help=f"{meaning} (default: {shown})", **more)
 
     count: dict[str, Any] = {"type": _count, "metavar": "N"}
-    parser.add_argument("model", metavar="MODEL", help="a name or a folder, as for vllm serve")
+    parser.add_argument("model", metavar="MODEL", help="a name or a folder, as for the engine")
+    parser.add_argument("--engine", choices=ENGINES, help="(default: the first that is installed)")
     option("--sparse", ["decode"], "modes to compare with exact", nargs="+", choices=MODES)
     option("--budgets", [1024, 2048, 4096], "tokens that a query attends to", nargs="+", **count)
     option("--settings", "{}", "the backend's other settings, such as local", metavar="JSON")
@@ -52,7 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", 0, "of the documents and passages", type=int, metavar="N")
     option("--output", Path("nsa-rocm-eval"), "for results and logs", type=Path, metavar="FOLDER")
     rest = parser.add_argument(
-        "engine_arguments", nargs="+", default=[], metavar="-- ARGUMENT", help="for vllm serve"
+        "engine_arguments",
+        nargs="+",
+        default=[],
+        metavar="-- ARGUMENT",
+        help="for the engine's serve",
     )
     rest.required = False  # with nargs="*", Python 3.11 would end the list right after MODEL
 
@@ -69,7 +74,7 @@ def _measure(
     # The server stops first, which frees the threads that wait for it.
     with (
         ThreadPoolExecutor(MAX_QUESTIONS + 1) as pool,
-        engine.start(*arguments, plan.longest, plan.vocabulary, log) as server,
+        plan.engine.start(*arguments, plan.longest, plan.vocabulary, log) as server,
     ):
         for length, documents in plan.documents.items():
             began = time.monotonic()

@@ -9,17 +9,20 @@ from types import SimpleNamespace
 from typing import Any
 
 from .._settings import SETTINGS_VARIABLE, ServerConfig, is_nsa
-from . import engine
+from .engine import Engine, Loading
 from .prose import Tokenizer, encode, paragraphs
 from .setting import Setting, sparse_settings
+from .sglang import Sglang
 from .tasks import Document, make_document
 from .text import Text, make_passages, read_text
+from .vllm import Vllm
 
-_NEEDS = {"matplotlib": "tools", "charset_normalizer": "tools", engine.PACKAGE: engine.PACKAGE}
+ENGINES: dict[str, type[Engine]] = {engine.package: engine for engine in (Vllm, Sglang)}
 
 
 @dataclass(frozen=True)
 class Plan:
+    engine: type[Engine]
     settings: list[Setting]  # the sparse ones
     documents: dict[int, list[Document]]  # by length
     tokenizer: Tokenizer
@@ -40,8 +43,13 @@ class Plan:
         )
 
 
-def _check_environment() -> None:
-    for module, extra in _NEEDS.items():
+def _find_engine(name: str | None) -> type[Engine]:
+    """Without a name, the first that is installed."""
+    return ENGINES[name or next(filter(find_spec, ENGINES), Vllm.package)]
+
+
+def _check_environment(engine: str) -> None:
+    for module, extra in ("matplotlib", "tools"), ("charset_normalizer", "tools"), (engine, engine):
         if find_spec(module) is None:
             raise ValueError(f"the evaluation needs {module}: install nsa-rocm[{extra}]")
     if os.environ.get(SETTINGS_VARIABLE, "").strip():
@@ -68,7 +76,7 @@ def _read_text(options: argparse.Namespace) -> Text | None:
     return text
 
 
-def _load(model: str, loading: engine.Loading) -> tuple[dict[str, Any], Tokenizer]:
+def _load(model: str, loading: Loading) -> tuple[dict[str, Any], Tokenizer]:
     """The config of the model's language part, and its tokenizer."""
     from transformers import AutoTokenizer, PretrainedConfig
 
@@ -104,7 +112,7 @@ def _documents(
     return documents
 
 
-def _check_model(plan: Plan, config: dict[str, Any], loading: engine.Loading) -> None:
+def _check_model(plan: Plan, config: dict[str, Any], loading: Loading) -> None:
     exact_layers = plan.settings[0].others.get("exact_layers", ServerConfig.exact_layers)
     if exact_layers >= config.get("num_hidden_layers", exact_layers + 1):
         raise ValueError(f"with exact_layers {exact_layers}, no layer of this model would select")
@@ -124,7 +132,8 @@ def _check_model(plan: Plan, config: dict[str, Any], loading: engine.Loading) ->
 
 
 def make_plan(options: argparse.Namespace) -> Plan:
-    _check_environment()
+    engine = _find_engine(options.engine)
+    _check_environment(engine.package)
     loading = engine.read_arguments(options.engine_arguments)
     settings = sparse_settings(options.sparse, options.budgets, options.settings)
     _check_lengths(settings, min(options.lengths))
@@ -132,6 +141,8 @@ def make_plan(options: argparse.Namespace) -> Plan:
     config, tokenizer = _load(options.model, loading)
     lengths = sorted(set(options.lengths))
     documents = {length: _documents(options, tokenizer, text, length) for length in lengths}
-    plan = Plan(settings, documents, tokenizer, config.get("vocab_size", len(tokenizer)), text)
+    plan = Plan(
+        engine, settings, documents, tokenizer, config.get("vocab_size", len(tokenizer)), text
+    )
     _check_model(plan, config, loading)
     return plan

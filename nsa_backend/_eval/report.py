@@ -8,7 +8,6 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from . import engine
 from .plan import Plan
 from .rows import Row
 from .verdict import judge, recommend
@@ -31,7 +30,7 @@ class Report:
     def __init__(self, options: argparse.Namespace, plan: Plan) -> None:
         self.file: Path = options.output / self.NAME
         self._rows: dict[tuple[str, int | None, int], Row] = {}
-        versions = {name: version(name) for name in ("nsa-rocm", engine.PACKAGE, "torch")}
+        versions = {name: version(name) for name in ("nsa-rocm", plan.engine.package, "torch")}
         text = plan.text and {
             "file": str(options.text),
             "encoding": plan.text.encoding,

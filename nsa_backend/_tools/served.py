@@ -1,6 +1,7 @@
 """The time between tokens of a served model with the shape of Llama-3.1-8B, backend by backend.
 
 Run it as `python -m nsa_backend._tools.served`. The weights are random. It needs 80 GB.
+Arguments that it does not know go to every server.
 """
 
 import argparse
@@ -13,8 +14,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from .._server import Server
+from .._server import Server, SglangServer, VllmServer
+from .._settings import SETTINGS_VARIABLE
 
 _MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -30,13 +33,48 @@ _MODEL = {
     "dtype": "bfloat16",
 }
 _REQUESTS, _CONTEXT, _NEW_TOKENS = 6, 65536, 200
-_OURS = ["--attention-backend", "nsa_rocm"]
+_SETTINGS = {"exact": {}, "sparse": {"sparse": "decode"}}
+
+
+class _Engine(NamedTuple):
+    server: type[Server]
+    peer: str
+    arguments: list[str]
+
+
+_ENGINES = {
+    "vllm": _Engine(
+        VllmServer,
+        "FLASH_ATTN",
+        [
+            f"--max-num-seqs={_REQUESTS}",
+            f"--max-model-len={_CONTEXT + _NEW_TOKENS}",
+            "--gpu-memory-utilization=0.95",
+        ],
+    ),
+    "sglang": _Engine(
+        SglangServer,
+        "triton",
+        [
+            f"--max-running-requests={_REQUESTS}",
+            "--mem-fraction-static=0.92",
+            "--cuda-graph-backend-prefill=disabled",
+        ],
+    ),
+}
 
 
 def _token_times(server: Server, seed: int) -> list[float]:
     prompt = random.Random(seed).choices(range(100_000), k=_CONTEXT)
-    body = {"prompt": prompt, "max_tokens": _NEW_TOKENS, "temperature": 0, "ignore_eos": True}
-    with server.open("/v1/completions", body | {"stream": True, "return_token_ids": True}) as lines:
+    greedy = {"temperature": 0, "ignore_eos": True}
+    body: dict[str, object]
+    if isinstance(server, SglangServer):
+        path, sampling = "/generate", {"max_new_tokens": _NEW_TOKENS, **greedy}
+        body = {"input_ids": prompt, "sampling_params": sampling}
+    else:
+        path = "/v1/completions"
+        body = {"prompt": prompt, "max_tokens": _NEW_TOKENS, "return_token_ids": True, **greedy}
+    with server.open(path, {**body, "stream": True}) as lines:
         return [time.perf_counter() for line in lines if line.startswith(b"data: {")]
 
 
@@ -54,24 +92,24 @@ def _median_milliseconds(server: Server) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", default="FLASH_ATTN", help="default: %(default)s")
+    parser.add_argument("--engine", choices=_ENGINES, default="vllm", help="default: %(default)s")
+    parser.add_argument("--peer", help="default: FLASH_ATTN in vLLM, and triton in SGLang")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
-    options = parser.parse_args()
-    backends = {
-        options.peer: ["--attention-backend", options.peer],
-        "exact": _OURS,
-        "sparse": [*_OURS, "--additional-config", '{"nsa_rocm": {"sparse": "decode"}}'],
-    }
-    common = ["--load-format=dummy", "--skip-tokenizer-init", f"--max-num-seqs={_REQUESTS}"]
-    common += [f"--max-model-len={_CONTEXT + _NEW_TOKENS}", "--gpu-memory-utilization=0.95"]
+    options, more = parser.parse_known_args()
+    engine = _ENGINES[options.engine]
+    peer = options.peer or engine.peer
+    common = ["--load-format=dummy", "--skip-tokenizer-init", *engine.arguments, *more]
     folder = Path(tempfile.mkdtemp(prefix="nsa-rocm-"))
     (folder / "config.json").write_text(json.dumps(_MODEL))
     times = {}
-    for name, arguments in backends.items():
-        log = (options.logs or folder) / f"{name}.log"
-        with Server(str(folder), common + arguments, log) as server:
+    for name in peer, *_SETTINGS:
+        arguments = [*common, f"--attention-backend={peer if name == peer else 'nsa_rocm'}"]
+        env = {SETTINGS_VARIABLE: json.dumps(_SETTINGS.get(name, {}))}
+        with engine.server(
+            str(folder), arguments, (options.logs or folder) / f"{name}.log", env
+        ) as server:
             times[name] = _median_milliseconds(server)
-            ratio, count = times[options.peer] / times[name], server.sparse_queries()
+            ratio, count = times[peer] / times[name], server.sparse_queries()
         print(f"{name:12}{times[name]:7.2f} ms{ratio:7.2f}x  {count} sparse queries", flush=True)
 
 

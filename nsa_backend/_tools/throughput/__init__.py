@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.error import URLError
 
-from ..._server import Server, ServerError, StandbyServer
+from ..._server import ServerError, StandbyServer, VllmServer
 from .load import LoadGenerator, measure
 from .points import SYNTAX
 from .report import Report
@@ -69,7 +69,7 @@ class _Run:
                         raise ValueError(f"{backend}: {error}") from None
                     self._fail(f"{backend}: {error}")
 
-    def _stand_by(self, backend: str, stack: ExitStack) -> Server:
+    def _stand_by(self, backend: str, stack: ExitStack) -> VllmServer:
         """All servers do their imports together, while the first one starts."""
         sweep, log = self._sweep, self._logs / f"{backend}.log"
         arguments, env = sweep.server_arguments(backend), sweep.server_env(backend)
@@ -77,7 +77,7 @@ class _Run:
         stack.callback(server.stop)
         return server
 
-    def _measure_backend(self, load: LoadGenerator, backend: str, server: Server) -> None:
+    def _measure_backend(self, load: LoadGenerator, backend: str, server: VllmServer) -> None:
         sweep, report, log = self._sweep, self.report, server.log
         self._announce(backend, f"starting its server, which logs to {log}")
         with server:

@@ -11,7 +11,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from ..._server import PRIVATE, Server, ServerError
+from ..._server import PRIVATE, ServerError, VllmServer
 from .points import Point
 
 _NO_PROXY = {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
@@ -41,7 +41,7 @@ class LoadGenerator:
         """The device and the versions. Read it before the first run."""
         return self._answer()
 
-    def run(self, server: Server, point: Point) -> dict[str, Any]:
+    def run(self, server: VllmServer, point: Point) -> dict[str, Any]:
         """The result of `vllm bench serve`, with its details."""
         model = server.post("/v1/models", None)["data"][0]["id"]
         return self._answer(server.url, model, self._vocabulary, asdict(point))
@@ -71,13 +71,13 @@ def summarise(point: Point, result: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def measure(load: LoadGenerator, server: Server, point: Point) -> dict[str, Any]:
+def measure(load: LoadGenerator, server: VllmServer, point: Point) -> dict[str, Any]:
     summarise(point.warm_up(), load.run(server, point.warm_up()))
     before = _counters(server)
     figures = summarise(point, load.run(server, point))
     return figures | {name: count - before[name] for name, count in _counters(server).items()}
 
 
-def _counters(server: Server) -> dict[str, int]:
+def _counters(server: VllmServer) -> dict[str, int]:
     preemptions = int(server.metric("vllm:num_preemptions_total"))
     return {"sparse_queries": server.sparse_queries(), "preemptions": preemptions}

@@ -1,0 +1,1 @@
+"""The SGLang backend. SGLang finds it through an entry point, and nothing here is public."""

@@ -1,0 +1,152 @@
+"""The backend: SGLang's attention layers, translated into the library's `Layer`."""
+
+import weakref
+from functools import cache
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+
+from nsa_backend import PagedKVCache, SparseConfig, _dispatch
+from nsa_backend._adapting import make_layer, refuse_options, selection_stats, start_up_lines
+from nsa_backend._checks import check_runnable
+from nsa_backend._config import AnyConfig
+from nsa_backend._layer import Layer
+from nsa_backend._settings import SETTINGS_KEY
+from nsa_backend._step import Step
+from nsa_kernels.softmax import Logits
+
+from . import _pool
+from ._batch import Batches, PoolStep, mark_generating
+from ._plugin import hook
+from ._support import check_layer, check_sglang, server_config
+
+_MAKES_A_BATCH = "sglang.srt.model_executor.forward_batch_info.ForwardBatch.init_new"
+_REPORTS_STATE = (
+    "sglang.srt.managers.scheduler_components.internal_state."
+    "SchedulerInternalStateController.get_internal_state"
+)
+
+_every_layer: weakref.WeakSet[Layer] = weakref.WeakSet()
+
+
+def _report_stats(reply: Any, *_: Any) -> None:
+    reply.internal_state[SETTINGS_KEY] = selection_stats(_every_layer)
+
+
+@cache
+def _join_scheduler() -> None:
+    check_sglang()
+    hook(_MAKES_A_BATCH, mark_generating, "after")
+    hook(_REPORTS_STATE, _report_stats, "after")
+
+
+def _window(layer: RadixAttention) -> int | None:
+    """SGLang's does not count the query's own token."""
+    return layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
+
+
+class NSARocmBackend(AttentionBackend):
+    requires_eager_metadata = True  # how much of each table is filled depends on the batch
+    extend_dummy_seqs_capped_by_req_pool = True
+
+    def __init__(self, runner: Any) -> None:
+        _join_scheduler()
+        self._runner, self._config = runner, server_config(runner.model_config)
+        if self._config.selection is not None and not _pool.room_is_reserved:
+            raise RuntimeError("SGLang sized its pool without asking nsa_rocm about summaries")
+        # SGLang's own code reads these from any backend.
+        self.token_to_kv_pool, self.runner_ids = runner.token_to_kv_pool, runner.runner_ids
+        self.req_to_token_pool = runner.req_to_token_pool
+        for line in start_up_lines(self._config, torch.device(runner.device)):
+            _pool.logger.info(line)
+
+        self._batches = self._make_batches(len(self.req_to_token_pool.req_to_token))
+        self._steps: dict[str, Step] = {}
+        self.forward_metadata: dict[str, PoolStep] | None = None
+        self._layers: dict[tuple[RadixAttention, int], Layer] = {}
+        self._caches: dict[int, PagedKVCache] = {}
+        # Now, so that a refusal comes first. Layers that are no submodule wait until they run.
+        stored = self.kv_layers.layer_ids()
+        for module in runner.model.modules():
+            if isinstance(module, RadixAttention) and module.layer_id in stored:
+                check_layer(module)
+                self._cache_for(module, self.kv_layers.layer(module.layer_id))
+
+    def _make_batches(self, requests: int) -> Batches:
+        return Batches(self._runner, requests, isinstance(self._config.selection, SparseConfig))
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        if max_bs > self._batches.capacity:
+            self._batches = self._make_batches(max_bs)
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """A padded request writes and reads slot 0, in the page that SGLang gives to nobody."""
+        return 1
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        self._steps = self._batches.load(forward_batch)
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        self.forward_metadata = self._batches.with_slots(self._steps, forward_batch)
+
+    def _selection_for(self, layer: RadixAttention) -> AnyConfig | None:
+        return self._config.selection_for(layer.layer_id, _window(layer))
+
+    def _cache_for(self, layer: RadixAttention, stored: Any) -> PagedKVCache:
+        """Layers that share keys have one id, so they select alike."""
+        if (cache := self._caches.get(layer.layer_id)) is None:
+            cache = _pool.cache_of(stored, layer)
+            check_runnable(self._runner.dtype, cache.dtype, cache.device)
+            if (sparse := self._selection_for(layer)) is not None:
+                cache = cache._with_summaries(sparse)
+            self._caches[layer.layer_id] = cache
+        return cache
+
+    def _layer_for(
+        self, layer: RadixAttention, q: torch.Tensor, sinks: torch.Tensor | None
+    ) -> Layer:
+        logits = Logits(float(layer.scaling), float(layer.logit_cap or 0) or None, None, sinks)
+        if (ours := self._layers.get((layer, layer.layer_id))) is None:
+            check_layer(layer)
+            ours = make_layer(
+                q.shape[1], logits, _window(layer), self._selection_for(layer), q.device
+            )
+            self._layers[layer, layer.layer_id] = ours
+            _every_layer.add(ours)
+        ours.logits = logits
+        return ours
+
+    @torch.compiler.disable
+    def forward_extend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        layer: RadixAttention,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        sinks: torch.Tensor | None = None,
+        **unknown: Any,
+    ) -> torch.Tensor:
+        refuse_options(unknown)
+        assert self.forward_metadata is not None
+        stored = self.kv_layers.read(layer.layer_id)  # waits for pages on their way from the host
+        cache, (shared, slots) = (
+            self._cache_for(layer, stored),
+            self.forward_metadata[stored.route.sub_pool],
+        )
+        q = q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim)
+        if save_kv_cache and k is not None and v is not None:
+            _dispatch.store(cache, k, v, slots[: len(k)])
+        elif cache.summaries is not None:  # RoPE may have written the keys
+            _dispatch.summarise(cache, slots[: len(q)])
+
+        shape = len(q), layer.tp_q_head_num, layer.v_head_dim
+        given = forward_batch._attn_output  # which SGLang would otherwise copy into
+        out = q.new_empty(shape) if given is None else given.view(shape)
+        self._layer_for(layer, q, sinks).attend(out, q, cache, shared)
+        return out.flatten(1)
+
+    forward_decode = forward_extend

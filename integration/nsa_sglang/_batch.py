@@ -1,0 +1,77 @@
+"""SGLang's batch, translated into the library's `Step`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+
+from nsa_backend._layer import SharedStep
+from nsa_backend._step import Step
+
+
+class PoolStep(NamedTuple):
+    """A step as one sub-pool sees it. A model's windowed layers may have slots of their own."""
+
+    shared: SharedStep
+    slots: torch.Tensor  # of the new tokens
+
+
+def mark_generating(batch: Any, _: type, scheduled: Any, *rest: Any, **options: Any) -> None:
+    """Runs after `ForwardBatch.init_new`.
+
+    In a mixed batch, a prompt's last token looks like a generated one, and only the scheduler
+    knows which it is. SGLang has a field for the boundary, but leaves it empty on GPUs.
+    """
+    if batch.forward_mode.is_mixed():
+        batch.mixed_prefill_reqs = len(scheduled.reqs) - len(scheduled.decoding_reqs)
+
+
+class Batches:
+    """Buffers that hold each batch in turn, so that a graph replays on their live values."""
+
+    def __init__(self, runner: Any, requests: int, tell_generating: bool) -> None:
+        self._ids, self._page_size = runner.runner_ids, runner.page_size
+        self._slots_of_requests = runner.req_to_token_pool.req_to_token
+        self._tell_generating = tell_generating
+        self._rows = torch.arange(requests + 1, dtype=torch.int32, device=runner.device)
+        self._starts, self._lengths = torch.zeros_like(self._rows), torch.zeros_like(self._rows)
+        self._generating = torch.zeros_like(self._rows, dtype=torch.bool)
+        shape = requests, -(-self._slots_of_requests.shape[1] // self._page_size)
+        pools = runner.token_to_kv_pool.layer_router.sub_pools()
+        self._tables = {pool.name: self._rows.new_zeros(shape) for pool in pools if pool.layer_ids}
+        self.capacity = requests
+
+    def load(self, batch: Any) -> dict[str, Step]:
+        """A step for each sub-pool. Before a replay, `batch` has only a few fields, padded."""
+        requests, mode = batch.batch_size, batch.forward_mode
+        if mode.is_decode_or_idle():
+            starts, longest, prompts = self._rows, 1, 0
+        elif mode.is_extend_or_draft_extend_or_mixed():
+            starts, longest = self._starts, max(batch.extend_seq_lens_cpu)
+            torch.cumsum(batch.extend_seq_lens, 0, dtype=torch.int32, out=starts[1 : requests + 1])
+            prompts = requests if batch.mixed_prefill_reqs is None else batch.mixed_prefill_reqs
+        else:
+            raise NotImplementedError(f"nsa_rocm cannot run a batch of mode {mode.name}")
+        lengths, generating = self._lengths[:requests].copy_(batch.seq_lens), None
+        if self._tell_generating:
+            generating = torch.ge(self._rows[:requests], prompts, out=self._generating[:requests])
+
+        # Afresh at every step, since the radix cache swaps the pages of a running request.
+        context = int(batch.seq_lens_cpu.max()) if requests else 0
+        firsts = self._slots_of_requests[:, : context : self._page_size][batch.req_pool_indices]
+        steps = {}
+        for name, table in self._tables.items():
+            table[:requests, : firsts.shape[1]] = self._slots_in(name, firsts) // self._page_size
+            sizes = starts[: requests + 1], lengths, longest
+            steps[name] = Step(table[:requests], *sizes, generating=generating, generating_len=1)
+        return steps
+
+    def with_slots(self, steps: dict[str, Step], batch: Any) -> dict[str, PoolStep]:
+        """Can be captured in a graph."""
+        return {
+            name: PoolStep(SharedStep(step), self._slots_in(name, batch.out_cache_loc))
+            for name, step in steps.items()
+        }
+
+    def _slots_in(self, pool: str, slots: torch.Tensor) -> torch.Tensor:
+        return self._ids.ids_in(IdSpaceKind(pool), slots)

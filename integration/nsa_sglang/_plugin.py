@@ -1,0 +1,69 @@
+"""The entry point. SGLang loads it in every process, chosen or not, so it imports little."""
+
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+BACKEND_NAME = "nsa_rocm"
+TESTED = "1.0"
+
+_SCHEDULER = "sglang.srt.managers.scheduler"
+_SIZES_THE_POOL = (
+    "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator.config_from_budget"
+)
+
+
+def register() -> None:
+    """SGLang would log an `Exception` and go on, so where the backend was asked for, this exits."""
+    try:
+        _register()
+    except Exception as error:
+        if any(word.split("=")[-1] == BACKEND_NAME for word in sys.argv):
+            raise SystemExit(
+                f"nsa_rocm, which supports SGLang {TESTED}, could not join this one: {error!r}"
+            ) from error
+        raise
+
+
+def _register() -> None:
+    from sglang.srt.arg_groups.choices import add_attention_backend_choices
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    from ._arguments import STEPS
+
+    for step, wrapper in STEPS.items():
+        register_resolution_hook(step)(wrapper)
+    # The launcher sizes no pool, and must not import that code before its arguments are resolved.
+    if _SCHEDULER in sys.modules:
+        hook(_SIZES_THE_POOL, _size_pool, "around")
+    # Last, so that nobody can choose a backend whose checks are missing.
+    add_attention_backend_choices([BACKEND_NAME])
+    register_attention_backend(BACKEND_NAME)(_create_backend)
+
+
+def hook(target: str, function: Callable[..., Any], kind: str) -> None:
+    """Wrap one of SGLang's methods, or raise. SGLang's own registry only logs a failure."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register(target, function, HookType(kind))
+    HookRegistry.apply_hooks()
+    if not hasattr(pkgutil.resolve_name(target), "__wrapped__"):
+        raise RuntimeError(f"nsa_rocm could not wrap {target}")
+
+
+def _size_pool(original: Callable[..., Any], sizer: Any, budget: int, **options: Any) -> Any:
+    from sglang.srt.runtime_context import attention_backends
+
+    if BACKEND_NAME in attention_backends():
+        from ._pool import less_summaries
+
+        budget = less_summaries(sizer, budget)
+    return original(sizer, budget, **options)
+
+
+def _create_backend(runner: Any) -> Any:
+    from ._backend import NSARocmBackend
+
+    return NSARocmBackend(runner)

@@ -1,0 +1,78 @@
+"""SGLang's KV pool as the library's caches, and the room for summaries beside it."""
+
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+from sglang.srt.runtime_context import get_parallel
+
+from nsa_backend import PagedKVCache, view_cache
+from nsa_backend._cache import FP8_DTYPES
+from nsa_backend._summaries import row_bytes_beside
+
+from ._support import server_config
+
+logger = logging.getLogger("sglang.nsa_rocm")
+
+_LAYOUTS = {"nhd": "NHD", "hnd": "HND", "vectorized_5d": "packed"}
+
+room_is_reserved = False
+
+
+def less_summaries(sizer: Any, budget: int) -> int:
+    """The part of `budget` that a pool may take, if the rest is to hold its summaries."""
+    global room_is_reserved
+    room_is_reserved = True
+    model, config, layers = sizer.model_config, server_config(sizer.model_config), sizer.layer_info
+    if config.selection is None or budget <= 0:
+        return budget
+    unwindowed = layers.full_attention_layer_ids
+    if sizer.mambaish_config is not None:
+        unwindowed = sizer.mambaish_config.full_attention_layer_ids
+    selecting = sum(
+        config.selection_for(index, None) is not None
+        and (unwindowed is None or index in unwindowed)
+        for index in range(layers.start_layer, layers.end_layer)
+    )
+    row = row_bytes_beside(
+        config.selection, (model.head_dim, model.v_head_dim), sizer.kv_cache_dtype
+    )
+    per_block = selecting * model.get_num_kv_heads(get_parallel().attn_tp_size) * row
+    whole = create_memory_pool_configurator(sizer).calculate_pool_sizes(budget, sizer.page_size)
+    blocks = (whole.max_total_num_tokens + sizer.page_size) // config.selection._rule.block
+    # Summaries would take that much beside a pool of the whole budget. Both shrink in proportion.
+    share = budget * budget // (budget + blocks * per_block)
+    logger.info(
+        "nsa_rocm keeps %.1f%% of the cache's memory for summaries.", 100 - 100 * share / budget
+    )
+    return share
+
+
+def cache_of(stored: Any, layer: Any) -> PagedKVCache:
+    """A view of the keys and values of a `RadixAttention`, which the pool's router has found."""
+    pool = stored.view
+    # A subclass stores something else, such as 4-bit keys, under the same names.
+    if (
+        type(pool) is not MHATokenToKVPool
+        or pool.is_quantized_kv_cache
+        or pool.kv_cache_layout not in _LAYOUTS
+    ):
+        raise ValueError(
+            f"nsa_rocm reads plain NHD, HND and 5D pools, and this is a {type(pool).__name__}: "
+            "choose another --attention-backend"
+        )
+    layout, tensors = _LAYOUTS[pool.kv_cache_layout], stored.kv()
+    if layout == "NHD":
+        tensors = [_in_pages(slots, pool.page_size) for slots in tensors]
+    elif layout == "HND":
+        layer.allow_fused_kv_store = False  # the RoPE that writes keys takes any pool for NHD
+    scales = {}
+    if pool.dtype in FP8_DTYPES and layer.k_scale is not None:
+        scales = {"k_scale": layer.k_scale, "v_scale": layer.v_scale}
+    return view_cache(layout, *tensors, **scales)
+
+
+def _in_pages(slots: torch.Tensor, page_size: int) -> torch.Tensor:
+    return slots[: len(slots) - len(slots) % page_size].unflatten(0, (-1, page_size))

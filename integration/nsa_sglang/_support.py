@@ -1,0 +1,148 @@
+"""What the backend refuses at start-up, each with what to do instead."""
+
+import os
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import attention_backends_of
+from sglang.srt.environ import envs
+
+from nsa_backend._adapting import check_trained_model, refuse_options, require_names
+from nsa_backend._config import TrainedConfig
+from nsa_backend._settings import SETTINGS_VARIABLE, ServerConfig, is_nsa
+from nsa_backend._summaries import check_sparse_shape
+
+from ._plugin import BACKEND_NAME, TESTED
+
+CACHE_DTYPES = "auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"
+
+_USE_ANOTHER = "choose another --attention-backend"
+_GO_EXACT = f'set "sparse": "off" in {SETTINGS_VARIABLE}'
+_NEEDED = {
+    "sglang.srt.layers.attention.base_attn_backend": [
+        "AttentionBackend.init_forward_metadata_in_graph",
+        "AttentionBackend.init_forward_metadata_out_graph",
+        "AttentionBackend.requires_eager_metadata",
+    ],
+    "sglang.srt.mem_cache.kv.alloc.runner_ids": ["RunnerIds.ids_in"],
+    "sglang.srt.mem_cache.kv.router": ["KVLayerRouter.read"],
+    "sglang.srt.model_executor.forward_batch_info": ["ForwardBatch.mixed_prefill_reqs"],
+}
+
+# By the name of the argument that turns each on.
+_NEVER = {
+    "speculative_algorithm": "its drafts need tree masks, and it moves keys behind the backend",
+    "dllm_algorithm": "diffusion models attend both ways",
+    "training_free_loop": "it rewrites keys behind the backend",
+    "enable_unified_memory": "it moves pages behind the backend",
+    "enable_hisparse": "it keeps keys on the host",
+    "enable_kv_cache_sharding": "it needs all of a request's keys on one GPU",
+    "enable_prefill_cp": "it needs all of a request's keys on one GPU",
+    "enable_two_batch_overlap": "it plans one batch at a time",
+}
+_ONLY_ONE = "dcp_size", "attn_cp_size", "attn_dp_size"
+_CACHE_TIERS = (
+    "enable_hierarchical_cache",
+    "enable_lmcache",
+    "enable_flexkv",
+    "enable_unified_cache_external_linker",
+    "radix_cache_backend",
+)
+
+
+def check_sglang() -> None:
+    require_names("SGLang", TESTED, _NEEDED)
+
+
+def server_config(model: Any) -> ServerConfig:
+    """The settings in the environment, for the checkpoint of SGLang's `ModelConfig`."""
+    settings = ServerConfig.load(None, os.environ.get(SETTINGS_VARIABLE))
+    return settings.for_checkpoint(model.hf_text_config)
+
+
+def check_server(arguments: Any, model: Any) -> None:
+    """Takes the resolved arguments, before any weights load."""
+    _check_model(model)
+    check_flags(arguments)  # again, as a model can turn some on
+    if BACKEND_NAME not in (backends := attention_backends_of(arguments)):
+        raise ValueError(f"SGLang runs this model on {backends[0]}: leave out --attention-backend")
+    if arguments.cuda_graph_config.prefill.backend == "full":
+        raise ValueError("nsa_rocm needs --cuda-graph-backend-prefill breakable or disabled")
+    if (selection := server_config(model).selection) is None:
+        return
+    _check_summaries_stay_current(arguments)
+    try:
+        check_sparse_shape(selection, arguments.page_size, (model.head_dim, model.v_head_dim))
+    except ValueError as error:
+        raise ValueError(f"{error}: leave out --page-size, or {_GO_EXACT}") from None
+    if isinstance(selection, TrainedConfig):
+        window = getattr(model.hf_text_config, "sliding_window", None)
+        check_trained_model(model.get_total_num_kv_heads(), arguments.tp_size, window)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _check_model(model: Any) -> None:
+    if model.attention_arch.name == "MLA":
+        raise ValueError(
+            "nsa_rocm is for GQA models, not for DeepSeek-style MLA, sparse or dense. The backend "
+            "that SGLang used to call nsa is now dsa. Leave out --attention-backend."
+        )
+    if is_nsa(model.hf_text_config):
+        raise ValueError("SGLang has no model for NSA checkpoints: serve this one with vLLM")
+    if model.is_multimodal and model.hf_config.model_type == "gemma3":
+        raise ValueError(
+            "this model's image tokens attend both ways, and SGLang tells only its own backends "
+            f"which they are: add --disable-multimodal, or {_USE_ANOTHER}"
+        )
+    refuse_options({"attention_chunk_size": model.attention_chunk_size})
+
+
+def check_flags(arguments: Any) -> None:
+    """Refuse the features that no model or setting makes possible."""
+    for name, reason in _NEVER.items():
+        if getattr(arguments, name):
+            raise ValueError(
+                f"nsa_rocm does not support {_flag(name)}, as {reason}: leave it out, or "
+                f"{_USE_ANOTHER}"
+            )
+    for name in _ONLY_ONE:
+        if (getattr(arguments, name) or 1) > 1:
+            raise ValueError(f"nsa_rocm needs {_flag(name)} 1: use tensor parallelism instead")
+    if arguments.kv_cache_dtype not in CACHE_DTYPES:
+        raise ValueError(f"nsa_rocm needs a --kv-cache-dtype among {', '.join(CACHE_DTYPES)}")
+
+
+def _check_summaries_stay_current(arguments: Any) -> None:
+    """A block is summarised when this backend sees its last key written, and never otherwise."""
+    writers = [_flag(name) for name in _CACHE_TIERS if getattr(arguments, name)]
+    if arguments.disaggregation_mode != "null":
+        writers.append("--disaggregation-mode")
+    writers += [
+        f"the {name} backend" for name in attention_backends_of(arguments) if name != BACKEND_NAME
+    ]
+    if writers:
+        raise ValueError(
+            f"selection keeps summaries beside the pool, and {writers[0]} would fill pages and "
+            f"leave theirs stale: do without it, or {_GO_EXACT}"
+        )
+    if envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get():
+        raise ValueError(
+            "selection needs the pool's size before graphs are captured: unset "
+            f"SGLANG_ENABLE_POST_CAPTURE_KV_SIZING, or {_GO_EXACT}"
+        )
+
+
+def check_layer(layer: Any) -> None:
+    """Refuse the options of a `RadixAttention` that would change its result."""
+    used = {
+        "cross attention": layer.is_cross_attention,
+        "attention to later tokens": layer.attn_type.name != "DECODER",
+        f"a {layer.logit_capping_method} cap": layer.logit_cap
+        and layer.logit_capping_method != "tanh",
+        "xai_temperature_len": layer.xai_temperature_len > 0,
+        "window_anchor_at_start": layer.window_anchor_at_start,
+        "out_dtype": layer.out_dtype,
+    }
+    refuse_options({name: value or None for name, value in used.items()})

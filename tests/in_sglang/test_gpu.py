@@ -1,0 +1,84 @@
+"""`sglang serve` on a GPU, with decode graphs, on random weights."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from models import Completion, checkpoint, make_sparse, prompts, reference_logprobs
+from nsa_backend import SparseConfig
+from nsa_backend._eval.sglang import Sglang
+from test_serve_gpu import SELECTION, SHAPE, SPARSE, distance
+
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
+
+# A fixed cache size lets several servers share the GPU.
+ARGUMENTS = ["--skip-tokenizer-init", "--enable-custom-logit-processor", "--max-total-tokens=32768"]
+ARGUMENTS += ["--chunked-prefill-size=2048", "--max-running-requests=8"]
+(TEXT,) = prompts(24, seed=9)
+
+
+def follow(server, batch):
+    """The replies, if every prompt goes on with `TEXT`. They run side by side."""
+    with ThreadPoolExecutor(len(batch)) as pool:
+        return list(pool.map(partial(Sglang(server, 512).force, tokens=TEXT), batch))
+
+
+def logprobs(replies):
+    """[prompts, steps, tokens], of the tokens that are not in `TEXT`."""
+    others = torch.tensor([token not in TEXT for token in range(512)])
+    steps = [[step.logprobs[others[step.tokens]] for step in r.predictions] for r in replies]
+    return torch.stack([torch.stack(each) for each in steps])
+
+
+def expected(model, batch):
+    others = [token for token in range(512) if token not in TEXT]
+    steps = [reference_logprobs(model, Completion(prompt, TEXT, [])) for prompt in batch]
+    return torch.stack(steps)[..., others]
+
+
+def assert_graphs_replayed(server):
+    assert "cuda graph: True" in server.log.read_text().split("Decode batch", 1)[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "arguments"),
+    [
+        ("llama", torch.bfloat16, []),  # whose RoPE writes the cache
+        ("qwen3", torch.float16, []),
+        ("llama", torch.bfloat16, ["--kv-cache-dtype=fp8_e4m3"]),
+    ],
+    ids=["llama", "qwen3", "fp8"],
+)
+def test_logprobs_are_the_peers_within_rounding(serve_sglang, tmp_path, kind, dtype, arguments):
+    """Rounding is how far the peer itself lies from float32."""
+    model = checkpoint(tmp_path, kind, dtype, **SHAPE).float().cuda()
+    start = partial(serve_sglang, tmp_path, *ARGUMENTS, *arguments, "--decode-log-interval=8")
+    servers = [start(backend=name, wait=False) for name in ("nsa_rocm", "triton")]
+    batch = prompts(5000, 1, 300, 2049, 64)  # 5 requests pad a graph
+    hit = [batch[0][:4500] + batch[2]]
+    runs = [follow(server.__enter__(), batch) + follow(server, hit) for server in servers]
+    assert runs[0][-1].cached >= 4096
+    assert_graphs_replayed(servers[0])
+
+    ours, peer, truth = logprobs(runs[0]), logprobs(runs[1]), expected(model, batch + hit)
+    rounding = distance(peer, truth)
+    print(f"{rounding=:.5f} {distance(ours, peer)=:.5f} {distance(ours, truth)=:.5f}")
+    assert rounding < truth.std() / 5
+    assert distance(ours, peer) < 1.5 * rounding
+    assert distance(ours, truth) < 1.5 * rounding
+
+
+def test_sparse_decode_under_graphs_on_keys_that_rope_wrote(serve_sglang, tmp_path):
+    model = checkpoint(tmp_path, "llama", torch.bfloat16, **SHAPE).float()
+    server = serve_sglang(tmp_path, *ARGUMENTS, "--decode-log-interval=8", settings=SPARSE)
+    batch = prompts(2040)  # generating completes a block
+    ours = logprobs(follow(server, batch))
+    assert server.sparse_queries() == len(TEXT) - 1
+    assert_graphs_replayed(server)
+
+    exact = expected(model, batch)
+    make_sparse(model, SparseConfig(**SELECTION), 2040)
+    # A near-tie may go either way in 16 bits, so single steps can differ.
+    assert (ours - expected(model, batch)).abs().median() < (ours - exact).abs().median() / 3

@@ -1,0 +1,136 @@
+"""SGLang's own resolution of its arguments, with the plugin loaded."""
+
+import sys
+
+import pytest
+import transformers
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+
+from models import TINY, checkpoint
+from models_trained import minicpm_checkpoint
+from nsa_backend._config import InfLLMConfig
+from nsa_backend._server import ServerError
+from nsa_sglang import _plugin, _support
+
+pytestmark = pytest.mark.host
+
+SPARSE = '{"sparse": "decode"}'
+
+
+@pytest.fixture
+def resolve(tmp_path, monkeypatch):
+    load_plugins()
+
+    def run(*arguments, settings="", kind="qwen3", backend="nsa_rocm", **config):
+        monkeypatch.setenv("NSA_ROCM", settings)
+        if kind is not None:
+            transformers.AutoConfig.for_model(kind, **TINY | config).save_pretrained(tmp_path)
+        ours = [f"--model-path={tmp_path}", "--device=cpu", f"--attention-backend={backend}"]
+        (given := prepare_server_args([*ours, "--host=127.0.0.1", *arguments])).resolve_once()
+        return resolving_view(given)
+
+    return run
+
+
+QWEN = {"architectures": ["Qwen3ForCausalLM"]}
+
+
+def test_the_page_size_is_64_unless_given_or_another_backend_is_chosen(resolve):
+    assert resolve(**QWEN).page_size == 64
+    assert resolve("--page-size=16", **QWEN).page_size == 16
+    assert resolve(backend="torch_native", settings="not json", **QWEN).page_size == 1
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--speculative-algorithm=NGRAM", "--speculative-algorithm, as its drafts need tree masks"),
+        ("--enable-unified-memory", "--enable-unified-memory, as it moves pages"),
+        ("--dcp-size=2", "needs --dcp-size 1"),
+        ("--kv-cache-dtype=int8", "--kv-cache-dtype"),
+    ],
+)
+def test_what_is_never_supported(resolve, argument, message):
+    with pytest.raises(ValueError, match=message):
+        resolve(argument, **QWEN)
+
+
+def test_every_refused_flag_is_one_of_sglangs(resolve):
+    arguments = resolve(**QWEN)
+    for name in *_support._NEVER, *_support._ONLY_ONE, *_support._CACHE_TIERS:
+        assert getattr(arguments, name) in (None, False, 1)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--enable-hierarchical-cache", "--enable-hierarchical-cache would fill pages"),
+        ("--disaggregation-mode=decode", "--disaggregation-mode would fill pages"),
+        ("--prefill-attention-backend=torch_native", "the torch_native backend would fill pages"),
+        ("--page-size=16", "pages of a multiple of 64, not 16: leave out --page-size"),
+    ],
+)
+def test_what_only_exact_attention_supports(resolve, argument, message):
+    resolve(argument, **QWEN)
+    with pytest.raises(ValueError, match=message):
+        resolve(argument, settings=SPARSE, **QWEN)
+
+
+def test_mla_is_refused_with_the_name_of_sglangs_own_nsa(resolve):
+    with pytest.raises(ValueError, match=r"not for DeepSeek-style MLA.* nsa is now dsa"):
+        resolve(kind="deepseek_v3", architectures=["DeepseekV3ForCausalLM"])
+
+
+def test_chunked_local_attention_is_refused(resolve):
+    with pytest.raises(ValueError, match="uses attention_chunk_size"):
+        resolve(attention_chunk_size=128, **QWEN)
+
+
+def test_a_trained_group_stays_on_one_gpu(resolve, tmp_path):
+    minicpm_checkpoint(tmp_path, InfLLMConfig())
+    with pytest.raises(ValueError, match="--tensor-parallel-size from 4 to at most 2"):
+        resolve("--tensor-parallel-size=4", kind=None)
+
+
+def test_a_missing_api_is_named(monkeypatch):
+    _support.check_sglang()
+    monkeypatch.delattr("sglang.srt.mem_cache.kv.router.KVLayerRouter.read")
+    with pytest.raises(RuntimeError, match=r"KVLayerRouter\.read.*Install SGLang 1\.0"):
+        _support.check_sglang()
+
+
+def test_a_failure_to_register_stops_only_those_who_chose_the_backend(monkeypatch):
+    """SGLang's loader catches `Exception`."""
+    monkeypatch.delattr("sglang.srt.arg_groups.resolution_hooks.register_resolution_hook")
+    monkeypatch.setattr("sglang.srt.plugins._plugins_loaded", False)
+    monkeypatch.setattr(sys, "argv", ["sglang", "serve", "--attention-backend=triton"])
+    load_plugins()
+    monkeypatch.setattr("sglang.srt.plugins._plugins_loaded", False)
+    monkeypatch.setattr(sys, "argv", ["sglang", "serve", "--attention-backend=nsa_rocm"])
+    with pytest.raises(SystemExit, match=r"could not join.*register_resolution_hook"):
+        load_plugins()
+
+
+def test_a_hook_that_finds_no_target_raises(monkeypatch):
+    monkeypatch.setattr("sglang.srt.plugins.hook_registry.HookRegistry._hooks", {"json.gone": []})
+    with pytest.raises(AttributeError, match="gone"):
+        _plugin.hook("json.gone", print, "after")
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("settings", "config", "message"),
+    [
+        ({"sparse": "decode", "budgt": 512}, {}, "unknown key 'budgt'"),
+        ({}, {"head_dim": 16}, "heads of 16"),
+    ],
+    ids=["in-the-launcher", "in-the-scheduler"],
+)
+def test_a_refusal_stops_the_server(serve_sglang, tmp_path, settings, config, message):
+    checkpoint(tmp_path, "qwen3", **config)
+    with pytest.raises(ServerError, match=message):
+        serve_sglang(
+            tmp_path, "--skip-tokenizer-init", "--max-total-tokens=1024", settings=settings
+        )
