@@ -3,16 +3,19 @@
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
-def test_each_feature_names_a_test():
-    lines = (ROOT / "docs/features.md").read_text().splitlines()
-    rows = [line for line in lines if line.startswith("| ")][1:]
+@pytest.mark.parametrize(("page", "folder"), [("features", "tests"), ("sglang", "tests/in_sglang")])
+def test_each_feature_names_a_test(page, folder):
+    table = (ROOT / f"docs/{page}.md").read_text().split("\n| Feature |")[1].split("\n\n")[0]
+    rows = table.splitlines()[2:]
     assert rows
     for row in rows:
         module, name = re.search(r"`(\w+)::(\w+)` \|$", row).groups()
-        assert f"def {name}(" in (ROOT / "tests" / f"{module}.py").read_text(), row
+        assert f"def {name}(" in (ROOT / folder / f"{module}.py").read_text(), row
 
 
 def test_links_lead_somewhere():

@@ -1,6 +1,7 @@
 """What the servers that start through serving_examples/ cannot show, since tests override it."""
 
 import json
+import re
 
 import pytest
 
@@ -26,6 +27,15 @@ def test_a_server_is_ours_and_private(script):
 def test_the_sparse_settings_are_valid():
     settings = json.loads(options_of("sparse_decode.sh")["--additional-config"])[SETTINGS_KEY]
     assert ServerConfig.load(settings, None).describe().startswith("sparse decode")
+
+
+def test_sglangs_example_is_private_and_sparse():
+    _, _, *arguments = arguments_for("sglang", "sglang_sparse_decode.sh", "MODEL")
+    assert arguments[:4] == ["--attention-backend", "nsa_rocm", "--host", "127.0.0.1"]
+    settings = re.search(
+        r"'(.*)'", (FOLDER / "sglang_sparse_decode.sh").read_text().split("export")[1]
+    )
+    assert ServerConfig.load(None, settings[1]).describe().startswith("sparse decode")
 
 
 def test_the_readme_lists_every_example():
