@@ -145,15 +145,10 @@ class PagedKVCache:
     def _with_summaries(self, sparse: AnyConfig) -> Self:
         """A cache over the same keys and values, with empty summaries of its own beside them."""
         check_sparse_shape(sparse, self.page_size, self._dims)
-        blocks, row = (
-            self.page_size // sparse._rule.block,
-            row_bytes_beside(sparse, self._dims, self.dtype),
-        )
+        row = row_bytes_beside(sparse, self._dims, self.dtype)
+        shape = self.pages, self.page_size // sparse._rule.block, self.kv_heads, row
         cache = copy.copy(self)
-        cache.sparse = sparse
-        cache.summaries = self.k.new_zeros(
-            (self.pages, blocks, self.kv_heads, row), dtype=torch.int8
-        )
+        cache.sparse, cache.summaries = sparse, self.k.new_zeros(shape, dtype=torch.int8)
         return cache
 
     def _bind(

@@ -24,28 +24,38 @@ def _chosen(arguments: Any) -> bool:
     return BACKEND_NAME in attention_backends_of(arguments)
 
 
-def _begin(arguments: Any, step: Step) -> None:
-    """Early, so that SGLang neither builds on its own page size nor refuses ours for a flag."""
+def _check_early(arguments: Any, step: Step) -> None:
+    """Before SGLang refuses the same flags for reasons that would mislead."""
     step(arguments)
     if _chosen(arguments):
         from ._support import check_flags
 
-        check_flags(resolved := resolving_view(arguments))
-        if resolved.page_size is None:
-            declare_resolution(arguments, BACKEND_NAME, page_size=_PAGE_SIZE)
+        check_flags(resolving_view(arguments))
 
 
-def _admit_sinks(arguments: Any, step: Step) -> None:
-    """SGLang has a fixed list of the backends with sinks, so ours passes under `triton`'s name."""
-    if (
-        not _chosen(arguments)
-        or _NEEDS_SINKS not in model_config_of(arguments).hf_config.architectures
-    ):
+def _fit_to_model(arguments: Any, step: Step) -> None:
+    if not _chosen(arguments):
         return step(arguments)
-    ours = [name for name in _BACKEND_FIELDS if getattr(arguments, name) == BACKEND_NAME]
-    declare_resolution(arguments, BACKEND_NAME, **dict.fromkeys(ours, "triton"))
-    step(arguments)
-    declare_resolution(arguments, BACKEND_NAME, **dict.fromkeys(ours, BACKEND_NAME))
+    model, resolved = model_config_of(arguments), resolving_view(arguments)
+    if _NEEDS_SINKS in model.hf_config.architectures:
+        # SGLang has a fixed list of the backends with sinks, so ours passes under `triton`'s name.
+        ours = [name for name in _BACKEND_FIELDS if getattr(arguments, name) == BACKEND_NAME]
+        declare_resolution(arguments, BACKEND_NAME, **dict.fromkeys(ours, "triton"))
+        step(arguments)
+        declare_resolution(arguments, BACKEND_NAME, **dict.fromkeys(ours, BACKEND_NAME))
+    else:
+        step(arguments)
+    if resolved.page_size is None and _can_be_paged(resolved, model):
+        declare_resolution(arguments, BACKEND_NAME, page_size=_PAGE_SIZE)
+
+
+def _can_be_paged(resolved: Any, model: Any) -> bool:
+    """Two of SGLang's caches take only pages of one token."""
+    unpaged_states = (
+        resolved.uses_mamba_radix_cache and resolved.mamba_radix_cache_strategy == "no_buffer"
+    )
+    only_windows = model.is_hybrid_swa and model.full_attention_layer_ids == []
+    return not (unpaged_states or only_windows)
 
 
 def _check(arguments: Any, step: Step) -> None:
@@ -57,7 +67,7 @@ def _check(arguments: Any, step: Step) -> None:
 
 
 STEPS = {
-    "handle_missing_default_values": _begin,
-    "handle_model_specific_adjustments": _admit_sinks,
+    "handle_missing_default_values": _check_early,
+    "handle_model_specific_adjustments": _fit_to_model,
     "handle_model_capability_adjustments": _check,
 }

@@ -71,7 +71,7 @@ class NSARocmBackend(AttentionBackend):
         stored = self.kv_layers.layer_ids()
         for module in runner.model.modules():
             if isinstance(module, RadixAttention) and module.layer_id in stored:
-                check_layer(module)
+                self._check(module)
                 self._cache_for(module, self.kv_layers.layer(module.layer_id))
 
     def _make_batches(self, requests: int) -> Batches:
@@ -86,10 +86,16 @@ class NSARocmBackend(AttentionBackend):
         return 1
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        self._steps = self._batches.load(forward_batch)
+        batches = self._batches
+        if forward_batch.batch_size > batches.capacity:  # some warm-ups; graphs keep the old ones
+            batches = self._make_batches(forward_batch.batch_size)
+        self._steps = batches.load(forward_batch)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         self.forward_metadata = self._batches.with_slots(self._steps, forward_batch)
+
+    def _check(self, layer: RadixAttention) -> None:
+        check_layer(layer, self.kv_layers.route(layer.layer_id).sub_pool)
 
     def _selection_for(self, layer: RadixAttention) -> AnyConfig | None:
         return self._config.selection_for(layer.layer_id, _window(layer))
@@ -109,7 +115,7 @@ class NSARocmBackend(AttentionBackend):
     ) -> Layer:
         logits = Logits(float(layer.scaling), float(layer.logit_cap or 0) or None, None, sinks)
         if (ours := self._layers.get((layer, layer.layer_id))) is None:
-            check_layer(layer)
+            self._check(layer)
             ours = make_layer(
                 q.shape[1], logits, _window(layer), self._selection_for(layer), q.device
             )

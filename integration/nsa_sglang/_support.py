@@ -5,6 +5,8 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import attention_backends_of
 from sglang.srt.environ import envs
+from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
+from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
 from nsa_backend._adapting import check_trained_model, refuse_options, require_names
 from nsa_backend._config import TrainedConfig
@@ -38,6 +40,9 @@ _NEVER = {
     "enable_kv_cache_sharding": "it needs all of a request's keys on one GPU",
     "enable_prefill_cp": "it needs all of a request's keys on one GPU",
     "enable_two_batch_overlap": "it plans one batch at a time",
+    "cuda_graph_persistence": "its buffers are not saved with the graphs",
+    "enable_amd_monokernel": "that kernel has an attention of its own",
+    "enable_nvidia_megakernel": "that kernel has an attention of its own",
 }
 _ONLY_ONE = "dcp_size", "attn_cp_size", "attn_dp_size"
 _CACHE_TIERS = (
@@ -73,7 +78,10 @@ def check_server(arguments: Any, model: Any) -> None:
     try:
         check_sparse_shape(selection, arguments.page_size, (model.head_dim, model.v_head_dim))
     except ValueError as error:
-        raise ValueError(f"{error}: leave out --page-size, or {_GO_EXACT}") from None
+        raise ValueError(
+            f"{error}. Give --page-size 64, with --disable-radix-cache if a hybrid model needs "
+            f"that, or {_GO_EXACT}."
+        ) from None
     if isinstance(selection, TrainedConfig):
         window = getattr(model.hf_text_config, "sliding_window", None)
         check_trained_model(model.get_total_num_kv_heads(), arguments.tp_size, window)
@@ -91,6 +99,8 @@ def _check_model(model: Any) -> None:
         )
     if is_nsa(model.hf_text_config):
         raise ValueError("SGLang has no model for NSA checkpoints: serve this one with vLLM")
+    if is_qwen_qsa(model.hf_config):
+        raise ValueError("SGLang runs QSA on a backend of its own: leave out --attention-backend")
     if model.is_multimodal and model.hf_config.model_type == "gemma3":
         raise ValueError(
             "this model's image tokens attend both ways, and SGLang tells only its own backends "
@@ -134,13 +144,15 @@ def _check_summaries_stay_current(arguments: Any) -> None:
         )
 
 
-def check_layer(layer: Any) -> None:
+def check_layer(layer: Any, sub_pool: str) -> None:
     """Refuse the options of a `RadixAttention` that would change its result."""
+    forgets = sub_pool != IdSpaceKind.FULL  # SGLang frees the keys that a window has passed
     used = {
         "cross attention": layer.is_cross_attention,
         "attention to later tokens": layer.attn_type.name != "DECODER",
         f"a {layer.logit_capping_method} cap": layer.logit_cap
         and layer.logit_capping_method != "tanh",
+        "a window that its layers do not state": forgets and layer.sliding_window_size <= 0,
         "xai_temperature_len": layer.xai_temperature_len > 0,
         "window_anchor_at_start": layer.window_anchor_at_start,
         "out_dtype": layer.out_dtype,

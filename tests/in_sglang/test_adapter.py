@@ -19,6 +19,7 @@ from nsa_backend import SparseConfig
 from nsa_kernels.gpus import gpu_of
 from nsa_sglang import _pool
 from nsa_sglang._backend import NSARocmBackend
+from nsa_sglang._support import check_layer
 
 SELECTION = {"budget": 256, "local": 2, "exact_below": 0}
 SPARSE = {"sparse": "decode", "exact_layers": 0, **SELECTION}
@@ -273,3 +274,20 @@ def test_an_unknown_argument_of_a_layer_is_refused(monkeypatch):
     served.run(ForwardMode.DECODE, score_mod=None)
     with pytest.raises(ValueError, match="uses score_mod"):
         served.run(ForwardMode.DECODE, score_mod=abs)
+
+
+def test_a_layer_in_a_pool_that_forgets_must_have_a_window():
+    check_layer(RadixAttention(4, 64, 1.0, 2, 0, sliding_window_size=39), "swa")
+    with pytest.raises(ValueError, match="a window that its layers do not state"):
+        check_layer(RadixAttention(4, 64, 1.0, 2, 0), "swa")
+
+
+def test_a_warm_up_may_have_more_requests_than_the_pool(monkeypatch):
+    served = Served(monkeypatch, Batch(TORCH, [(1, 1)]))
+    rows = torch.zeros(9, dtype=torch.int64)
+    batch = ForwardBatch(
+        ForwardMode.DECODE, 9, rows, rows, rows + 1, rows, 9, seq_lens_cpu=rows + 1
+    )
+    served.backend.init_forward_metadata(batch)
+    ones = torch.ones(9, 2, 64)
+    assert served.backend.forward(torch.ones(9, 256), ones, ones, served.layer, batch).eq(1).all()

@@ -26,6 +26,7 @@ from test_serve_features import MIXED_WINDOWS, MODELS, SELECTION, SPARSE
 pytestmark = [pytest.mark.engine, pytest.mark.host]
 
 ARGUMENTS = ["--skip-tokenizer-init", "--chunked-prefill-size=128", "--max-total-tokens=4096"]
+TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|0", "SGLANG_NCCL_SO_PATH": "none"}  # over gloo
 GEMMA2 = MODELS["gemma2"] | {"hidden_act": "gelu_pytorch_tanh"}
 GPT_OSS = MIXED_WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2}
 
@@ -58,14 +59,15 @@ def test_mixed_windows(serve_sglang, tmp_path, kind, config, pools):
     [
         (["--page-size=128"], {"SGLANG_USE_HND_KVCACHE": "1"}),
         (["--model-impl=transformers"], {}),
+        (["--pp-size=2"], TWO_RANKS),
     ],
-    ids=["hnd", "transformers-model"],
+    ids=["hnd", "transformers-model", "pipeline-parallel"],
 )
 def test_sparse_decode_is_the_oracles(serve_sglang, tmp_path, arguments, env):
     model = checkpoint(tmp_path, "qwen3")
     server = serve_sglang(tmp_path, *ARGUMENTS, *arguments, settings=SPARSE, env=env)
     short, long = complete(server, prompts(200, 440), 16)  # generating completes a block
-    assert stats(server) == {"sparse_layers": 2, "sparse_queries": 15}
+    assert server.sparse_queries() == 15
     assert_greedy(model, [short])
     make_sparse(model, SparseConfig(**SELECTION), 440)
     assert_greedy(model, [long])
@@ -103,8 +105,7 @@ def test_a_mixed_batch_tells_prompts_from_generation(serve_sglang, tmp_path):
 def test_exact_tensor_parallel_at_sglangs_own_page_size(serve_sglang, tmp_path):
     model = checkpoint(tmp_path, "qwen3")
     arguments = *ARGUMENTS, "--page-size=1", "--tensor-parallel-size=2"
-    env = {"SGLANG_CPU_OMP_THREADS_BIND": "0|0", "SGLANG_NCCL_SO_PATH": "none"}  # so, over gloo
-    server = serve_sglang(tmp_path, *arguments, env=env)
+    server = serve_sglang(tmp_path, *arguments, env=TWO_RANKS)
     assert_greedy(model, complete(server, prompts(200, 5), 6))
 
 

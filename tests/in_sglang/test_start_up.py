@@ -43,6 +43,19 @@ def test_the_page_size_is_64_unless_given_or_another_backend_is_chosen(resolve):
     assert resolve(backend="torch_native", settings="not json", **QWEN).page_size == 1
 
 
+def test_a_model_whose_cache_cannot_be_paged_keeps_sglangs_page_size(resolve):
+    hybrid = dict(
+        kind="lfm2", architectures=["Lfm2ForCausalLM"], layer_types=["conv", "full_attention"]
+    )
+    assert resolve(**hybrid).page_size == 1
+    with pytest.raises(ValueError, match="--disable-radix-cache"):
+        resolve(settings=SPARSE, **hybrid)
+    assert resolve("--disable-radix-cache", settings=SPARSE, **hybrid).page_size == 64
+
+    windows = dict(kind="gpt_oss", architectures=["GptOssForCausalLM"], sliding_window=40)
+    assert resolve(layer_types=2 * ["sliding_attention"], **windows).page_size == 1
+
+
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
@@ -69,7 +82,7 @@ def test_every_refused_flag_is_one_of_sglangs(resolve):
         ("--enable-hierarchical-cache", "--enable-hierarchical-cache would fill pages"),
         ("--disaggregation-mode=decode", "--disaggregation-mode would fill pages"),
         ("--prefill-attention-backend=torch_native", "the torch_native backend would fill pages"),
-        ("--page-size=16", "pages of a multiple of 64, not 16: leave out --page-size"),
+        ("--page-size=16", "pages of a multiple of 64, not 16. Give --page-size 64"),
     ],
 )
 def test_what_only_exact_attention_supports(resolve, argument, message):
