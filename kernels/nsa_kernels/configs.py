@@ -78,12 +78,12 @@ def ptxas_may_miscompile(need: Need, tile: Tile) -> bool:
 def table_key(need: Need) -> Key:
     role, shape, rows = need
     width = min(max(shape.width, AMD_WIDTHS[0]), AMD_WIDTHS[-1])
-    if role == "window":
-        role = "decode" if rows else "prefill"
+    if role == "window" and not rows:
+        role = "prefill"
     role = {"prompt": "prefill", "normaliser": "compressed", "score_pairs": "score"}.get(role, role)
-    if role in ("union", "compressed", "score", "pool"):  # float32 aside, no head is wider
+    if role in (*BRANCH_ROLES, "score", "pool"):  # float32 aside, no head is wider
         width = min(width, 256)
-    if role in (*DENSE_ROLES, "union"):
+    if role in (*DENSE_ROLES, "union", "window"):
         return role, width, min(shape.cache_bytes, 2), rows
     return role, width if role in (*LOOP_ROLES, "summarise", "pool") else 0, 0, rows
 

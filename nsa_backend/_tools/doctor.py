@@ -18,7 +18,7 @@ from .. import _tuning
 from .._step import runs_kernels
 from . import offline, oracle
 from .cases import Case, Problem
-from .needs import case_for, dtypes_of, needs_of, shipped_needs
+from .needs import BORROWING_ROLES, case_for, dtypes_of, needs_of, shipped_needs
 from .ours import Ours
 from .progress import progress
 
@@ -40,7 +40,8 @@ def _checks(gpu: Gpu) -> Iterator[Check]:
     launches = [
         (need, dtype)
         for need, dtype in shipped_needs(gpu)
-        if need.role not in _HELPERS and (dtype != "fp16" or need.shape.width == 128)
+        if need.role not in _HELPERS
+        and (need.shape.width == 128 or (dtype != "fp16" and need.role not in BORROWING_ROLES))
     ]
     launches += [(need, dtype) for need in _tuning.tuned_tiles(gpu) for dtype in dtypes_of(need)]
     for need, dtype in dict.fromkeys(launches):

@@ -23,6 +23,8 @@ _SELECTION = SparseConfig(budget=1024, exact_below=0)
 _TRAINED_ROLES = (*BRANCH_ROLES, *SCORE_ROLES, "pool", "choose", "unite")
 _PROMPT_ROLES = ("prompt", "prompt_scan")
 _INFLLM_ROLES = ("normaliser", "score_pairs")
+BORROWING_ROLES = ("prompt", *_INFLLM_ROLES)
+"""Those that run on another role's config."""
 
 
 def needs_of(gpu: Gpu, dim: int, dtype: str, roles: Sequence[str]) -> list[Need]:
@@ -38,23 +40,16 @@ def shipped_needs(gpu: Gpu) -> list[tuple[Need, str]]:
     """Each config of the AMD table, with each cache dtype that can change its code."""
     found = []
     for dim, dtype in product(AMD_WIDTHS, DTYPES):
-        roles = [
-            "prefill",
-            "invariant",
-            "decode",
-            "selection",
-            "scan",
-            "summarise",
-            "union",
-            "pool",
-        ]
+        roles = ["prefill", "invariant", "decode", "selection", "scan", "summarise"]
+        roles += ["union", "window", "pool", "prompt"]
         if dtype != "fp8" or dim == 128:  # the means of an fp8 cache are in fp16
             roles += ["compressed", "score"]
+        if dtype != "fp8":
+            roles += _INFLLM_ROLES
         if dtype == "bf16" or dim == 128:  # sketches are the same in any cache
             roles += ["prompt_scan"]
-        if dim == 128:  # the others have one config for all heads, or share those above
-            roles += ["write", "merge", "window", "prompt"]
-            roles += [*_INFLLM_ROLES] * (dtype != "fp8")
+        if dim == 128:  # the others have one config for all heads
+            roles += ["write", "merge"]
             roles += ["topk", "plan", "choose", "unite"] * (dtype == "bf16")
         found += [(need, dtype) for need in needs_of(gpu, dim, dtype, roles)]
     return found
