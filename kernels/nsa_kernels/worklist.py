@@ -226,7 +226,7 @@ def _list_request(work: WorkList, batch: Batch, sizes: tl.tuple, CUT: tl.constex
 
 @triton.constexpr_function
 def _nth(cuts: tuple[Cut, ...], index: int) -> Cut:
-    return cuts[index]
+    return Cut(*cuts[index])  # the interpreter of Triton 3.6 passes plain tuples
 
 
 @triton.jit(do_not_specialize=["requests", "tokens", "short_len", "generating_len"])

@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.host]
 ARGUMENTS = ["--skip-tokenizer-init", "--chunked-prefill-size=128", "--max-total-tokens=4096"]
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|0", "SGLANG_NCCL_SO_PATH": "none"}  # over gloo
 GEMMA2 = MODELS["gemma2"] | {"hidden_act": "gelu_pytorch_tanh"}
-GPT_OSS = MIXED_WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2}
+GPT_OSS = MIXED_WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2, "swiglu_limit": 7.0}
 
 
 def stats(server):
