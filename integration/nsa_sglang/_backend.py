@@ -116,9 +116,8 @@ class NSARocmBackend(AttentionBackend):
         logits = Logits(float(layer.scaling), float(layer.logit_cap or 0) or None, None, sinks)
         if (ours := self._layers.get((layer, layer.layer_id))) is None:
             self._check(layer)
-            ours = make_layer(
-                q.shape[1], logits, _window(layer), self._selection_for(layer), q.device
-            )
+            sparse = self._selection_for(layer)
+            ours = make_layer(q.shape[1], logits, _window(layer), sparse, q.device)
             self._layers[layer, layer.layer_id] = ours
             _every_layer.add(ours)
         ours.logits = logits
@@ -139,10 +138,8 @@ class NSARocmBackend(AttentionBackend):
         refuse_options(unknown)
         assert self.forward_metadata is not None
         stored = self.kv_layers.read(layer.layer_id)  # waits for pages on their way from the host
-        cache, (shared, slots) = (
-            self._cache_for(layer, stored),
-            self.forward_metadata[stored.route.sub_pool],
-        )
+        cache = self._cache_for(layer, stored)
+        shared, slots = self.forward_metadata[stored.route.sub_pool]
         q = q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim)
         if save_kv_cache and k is not None and v is not None:
             _dispatch.store(cache, k, v, slots[: len(k)])

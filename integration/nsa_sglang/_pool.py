@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from nsa_backend import PagedKVCache, view_cache
 from nsa_backend._cache import FP8_DTYPES
+from nsa_backend._settings import ServerConfig
 from nsa_backend._summaries import row_bytes_beside
 
 from ._support import server_config
@@ -25,29 +26,28 @@ def less_summaries(sizer: Any, budget: int) -> int:
     """The part of `budget` that a pool may take, if the rest is to hold its summaries."""
     global room_is_reserved
     room_is_reserved = True
-    model, config, layers = sizer.model_config, server_config(sizer.model_config), sizer.layer_info
+    config = server_config(sizer.model_config)
     if config.selection is None or budget <= 0:
         return budget
-    unwindowed = layers.full_attention_layer_ids
-    if sizer.mambaish_config is not None:
-        unwindowed = sizer.mambaish_config.full_attention_layer_ids
-    selecting = sum(
-        config.selection_for(index, None) is not None
-        and (unwindowed is None or index in unwindowed)
-        for index in range(layers.start_layer, layers.end_layer)
-    )
-    row = row_bytes_beside(
-        config.selection, (model.head_dim, model.v_head_dim), sizer.kv_cache_dtype
-    )
-    per_block = selecting * model.get_num_kv_heads(get_parallel().attn_tp_size) * row
     whole = create_memory_pool_configurator(sizer).calculate_pool_sizes(budget, sizer.page_size)
     blocks = (whole.max_total_num_tokens + sizer.page_size) // config.selection._rule.block
     # Summaries would take that much beside a pool of the whole budget. Both shrink in proportion.
-    share = budget * budget // (budget + blocks * per_block)
-    logger.info(
-        "nsa_rocm keeps %.1f%% of the cache's memory for summaries.", 100 - 100 * share / budget
-    )
+    share = budget * budget // (budget + blocks * _bytes_per_block(sizer, config))
+    logger.info(f"nsa_rocm keeps {1 - share / budget:.1%} of the cache's memory for summaries.")
     return share
+
+
+def _bytes_per_block(sizer: Any, config: ServerConfig) -> int:
+    """Over this GPU's layers and heads. Windowed layers count unless they have their own pool."""
+    assert config.selection is not None
+    model, layers = sizer.model_config, sizer.layer_info
+    indices = set(range(layers.start_layer, layers.end_layer))
+    if (full := (sizer.mambaish_config or layers).full_attention_layer_ids) is not None:
+        indices &= set(full)
+    selecting = sum(config.selection_for(index, None) is not None for index in indices)
+    dims = model.head_dim, model.v_head_dim
+    heads = model.get_num_kv_heads(get_parallel().attn_tp_size)
+    return selecting * heads * row_bytes_beside(config.selection, dims, sizer.kv_cache_dtype)
 
 
 def cache_of(stored: Any, layer: Any) -> PagedKVCache:

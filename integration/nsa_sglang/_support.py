@@ -147,11 +147,11 @@ def _check_summaries_stay_current(arguments: Any) -> None:
 def check_layer(layer: Any, sub_pool: str) -> None:
     """Refuse the options of a `RadixAttention` that would change its result."""
     forgets = sub_pool != IdSpaceKind.FULL  # SGLang frees the keys that a window has passed
+    cap = layer.logit_capping_method
     used = {
         "cross attention": layer.is_cross_attention,
         "attention to later tokens": layer.attn_type.name != "DECODER",
-        f"a {layer.logit_capping_method} cap": layer.logit_cap
-        and layer.logit_capping_method != "tanh",
+        f"a {cap} cap": layer.logit_cap and cap != "tanh",
         "a window that its layers do not state": forgets and layer.sliding_window_size <= 0,
         "xai_temperature_len": layer.xai_temperature_len > 0,
         "window_anchor_at_start": layer.window_anchor_at_start,

@@ -52,34 +52,21 @@ class Sglang(Engine):
         longest: int,
         log: Path,
     ) -> SglangServer:
-        ours, env = (
-            [OUR_BACKEND, "--enable-custom-logit-processor"],
-            {SETTINGS_VARIABLE: json.dumps(settings)},
-        )
+        ours = OUR_BACKEND, "--enable-custom-logit-processor"
+        env = {SETTINGS_VARIABLE: json.dumps(settings)}
         return SglangServer(model, [*ours, *arguments], log, env)
 
     def _ask(self, prompt: list[int], count: int, forced: list[int] | None) -> Reply:
-        sampling: dict[str, object] = {
-            "max_new_tokens": count,
-            "temperature": 0,
-            "ignore_eos": True,
-        }
+        sampling: dict[str, object] = dict(max_new_tokens=count, temperature=0, ignore_eos=True)
         body: dict[str, object] = {"input_ids": prompt, "sampling_params": sampling}
         if forced:
             sampling["custom_params"] = {"tokens": forced, "raised": RAISED}
-            body |= {
-                "custom_logit_processor": _FOLLOW,
-                "return_logprob": True,
-                "top_logprobs_num": self._top,
-            }
+            body["custom_logit_processor"] = _FOLLOW
+            body |= {"return_logprob": True, "top_logprobs_num": self._top}
         reply = self._post("/generate", body)
         tokens, facts = reply["output_ids"], reply["meta_info"]
-        predictions = (
-            [
-                before_raising({entry: logprob for logprob, entry, _ in step}, token)
-                for token, step in zip(tokens, facts["output_top_logprobs"], strict=True)
-            ]
-            if forced
-            else []
-        )
+        predictions = [
+            before_raising({entry: logprob for logprob, entry, _ in listed}, tokens[step])
+            for step, listed in enumerate(facts["output_top_logprobs"] if forced else [])
+        ]
         return Reply(len(prompt), facts["cached_tokens"], tokens, predictions)

@@ -92,7 +92,7 @@ def _verdict(case: Case, device: torch.device) -> tuple[bool, str]:
 
 def _versions() -> str:
     found = {"torch": torch.__version__, "Triton": triton.__version__}
-    for package in "nsa-rocm", "vllm":
+    for package in "nsa-rocm", "vllm", "sglang":
         with suppress(PackageNotFoundError):
             found[package] = version(package)
     runtimes = {"ROCm": torch.version.hip, "CUDA": torch.version.cuda}

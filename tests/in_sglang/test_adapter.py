@@ -250,7 +250,7 @@ def test_a_running_request_follows_its_pages(monkeypatch):
     oracle.assert_close(served.run(ForwardMode.DECODE), selected(batch, [0, 1]))
 
 
-class OtherPool(MHATokenToKVPool):
+class SubclassedPool(MHATokenToKVPool):
     pass
 
 
@@ -261,7 +261,7 @@ class OtherPool(MHATokenToKVPool):
         ({"attn_type": AttentionType.ENCODER_ONLY}, "uses attention to later tokens"),
         ({"attn_type": AttentionType.DECODER_BIDIRECTIONAL}, "uses attention to later tokens"),
         ({"logit_cap": 30, "logit_capping_method": "soft_sign"}, "uses a soft_sign cap"),
-        ({"kind": OtherPool}, "this is a OtherPool"),
+        ({"kind": SubclassedPool}, "this is a SubclassedPool"),
     ],
 )
 def test_what_has_no_translation_is_refused_as_the_backend_is_made(monkeypatch, options, message):
