@@ -51,6 +51,8 @@ def shipped_needs(gpu: Gpu) -> list[tuple[Need, str]]:
         if dim == 128:  # the others have one config for all heads
             roles += ["write", "merge"]
             roles += ["topk", "plan", "choose", "unite"] * (dtype == "bf16")
+        if dtype == "fp16" and dim != 128:  # bf16 makes the longer code, and stands for both
+            roles = [role for role in roles if role not in BORROWING_ROLES]
         found += [(need, dtype) for need in needs_of(gpu, dim, dtype, roles)]
     return found
 
