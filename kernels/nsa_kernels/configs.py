@@ -21,6 +21,8 @@ from .tiles import (
 AMD_TABLE = "amd_tiles.csv"
 AMD_TARGETS = ("gfx942", "gfx950")
 AMD_WIDTHS = (64, 128, 256, 512)
+BORROWING_ROLES = {"prompt": "prefill", "normaliser": "compressed", "score_pairs": "score"}
+"""Those with no rows in the table, each with the role whose config it runs on."""
 
 # For checkpoints that were trained sparse: the rows of a tile for short runs of queries, and the
 # rows of the queries that share a list in long runs.
@@ -80,7 +82,7 @@ def table_key(need: Need) -> Key:
     width = min(max(shape.width, AMD_WIDTHS[0]), AMD_WIDTHS[-1])
     if role == "window" and not rows:
         role = "prefill"
-    role = {"prompt": "prefill", "normaliser": "compressed", "score_pairs": "score"}.get(role, role)
+    role = BORROWING_ROLES.get(role, role)
     if role in (*BRANCH_ROLES, "score", "pool"):  # float32 aside, no head is wider
         width = min(width, 256)
     if role in (*DENSE_ROLES, "union", "window"):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from nsa_kernels.configs import BORROWING_ROLES
 from nsa_kernels.gpus import Gpu, gpu_of
 from nsa_kernels.tiles import LOOP_ROLES, ROLES, Need, Shape
 
@@ -18,7 +19,7 @@ from .. import _tuning
 from .._step import runs_kernels
 from . import offline, oracle
 from .cases import Case, Problem
-from .needs import BORROWING_ROLES, case_for, dtypes_of, needs_of, shipped_needs
+from .needs import case_for, dtypes_of, needs_of, shipped_needs
 from .ours import Ours
 from .progress import progress
 

@@ -6,7 +6,14 @@ from itertools import product
 
 import torch
 
-from nsa_kernels.configs import AMD_WIDTHS, SHORT_ROWS, decode_rows, scan_rows, trained_rows
+from nsa_kernels.configs import (
+    AMD_WIDTHS,
+    BORROWING_ROLES,
+    SHORT_ROWS,
+    decode_rows,
+    scan_rows,
+    trained_rows,
+)
 from nsa_kernels.gpus import Gpu
 from nsa_kernels.tiles import BRANCH_ROLES, SCORE_ROLES, Need, Shape
 
@@ -23,8 +30,6 @@ _SELECTION = SparseConfig(budget=1024, exact_below=0)
 _TRAINED_ROLES = (*BRANCH_ROLES, *SCORE_ROLES, "pool", "choose", "unite")
 _PROMPT_ROLES = ("prompt", "prompt_scan")
 _INFLLM_ROLES = ("normaliser", "score_pairs")
-BORROWING_ROLES = ("prompt", *_INFLLM_ROLES)
-"""Those that run on another role's config."""
 
 
 def needs_of(gpu: Gpu, dim: int, dtype: str, roles: Sequence[str]) -> list[Need]:
