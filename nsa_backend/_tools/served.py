@@ -11,6 +11,7 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -34,10 +35,24 @@ _MODEL = {
 }
 _REQUESTS, _CONTEXT, _NEW_TOKENS = 6, 65536, 200
 _SETTINGS = {"exact": {}, "sparse": {"sparse": "decode"}}
+_GREEDY = {"temperature": 0, "ignore_eos": True}
+
+_Request = tuple[str, dict[str, object]]  # a route, and what is posted to it
+
+
+def _vllm_request(prompt: list[int]) -> _Request:
+    body = {"prompt": prompt, "max_tokens": _NEW_TOKENS, "return_token_ids": True, **_GREEDY}
+    return "/v1/completions", body
+
+
+def _sglang_request(prompt: list[int]) -> _Request:
+    sampling = {"max_new_tokens": _NEW_TOKENS, **_GREEDY}
+    return "/generate", {"input_ids": prompt, "sampling_params": sampling}
 
 
 class _Engine(NamedTuple):
     server: type[Server]
+    request: Callable[[list[int]], _Request]
     peer: str
     arguments: list[str]
 
@@ -45,6 +60,7 @@ class _Engine(NamedTuple):
 _ENGINES = {
     "vllm": _Engine(
         VllmServer,
+        _vllm_request,
         "FLASH_ATTN",
         [
             f"--max-num-seqs={_REQUESTS}",
@@ -54,6 +70,7 @@ _ENGINES = {
     ),
     "sglang": _Engine(
         SglangServer,
+        _sglang_request,
         "triton",
         [
             f"--max-running-requests={_REQUESTS}",
@@ -64,24 +81,16 @@ _ENGINES = {
 }
 
 
-def _token_times(server: Server, seed: int) -> list[float]:
-    prompt = random.Random(seed).choices(range(100_000), k=_CONTEXT)
-    greedy = {"temperature": 0, "ignore_eos": True}
-    body: dict[str, object]
-    if isinstance(server, SglangServer):
-        path, sampling = "/generate", {"max_new_tokens": _NEW_TOKENS, **greedy}
-        body = {"input_ids": prompt, "sampling_params": sampling}
-    else:
-        path = "/v1/completions"
-        body = {"prompt": prompt, "max_tokens": _NEW_TOKENS, "return_token_ids": True, **greedy}
+def _token_times(engine: _Engine, server: Server, seed: int) -> list[float]:
+    path, body = engine.request(random.Random(seed).choices(range(100_000), k=_CONTEXT))
     with server.open(path, {**body, "stream": True}) as lines:
         return [time.perf_counter() for line in lines if line.startswith(b"data: {")]
 
 
-def _median_milliseconds(server: Server) -> float:
+def _median_milliseconds(engine: _Engine, server: Server) -> float:
     """Over the span in which every request is generating."""
     with ThreadPoolExecutor(_REQUESTS) as pool:
-        streams = list(pool.map(partial(_token_times, server), range(_REQUESTS)))
+        streams = list(pool.map(partial(_token_times, engine, server), range(_REQUESTS)))
     begin, end = max(times[0] for times in streams), min(times[-1] for times in streams)
     pairs = [pair for times in streams for pair in itertools.pairwise(times)]
     gaps = [later - earlier for earlier, later in pairs if begin <= earlier and later <= end]
@@ -108,7 +117,7 @@ def main() -> None:
         with engine.server(
             str(folder), arguments, (options.logs or folder) / f"{name}.log", env
         ) as server:
-            times[name] = _median_milliseconds(server)
+            times[name] = _median_milliseconds(engine, server)
             ratio, count = times[peer] / times[name], server.sparse_queries()
         print(f"{name:12}{times[name]:7.2f} ms{ratio:7.2f}x  {count} sparse queries", flush=True)
 
