@@ -75,8 +75,31 @@ def gpu(request):
 
 
 @pytest.fixture
-def serve(tmp_path):
-    """Starts `vllm serve` and waits for it. Every server stops when the test ends.
+def launch_server(tmp_path):
+    """Starts servers, each with a log of its own. They all stop when the test ends."""
+    with ExitStack() as stack:
+
+        def launch(kind, model, arguments, env, wait):
+            log = tmp_path / f"server-{len(list(tmp_path.glob('*.log')))}.log"
+            server = kind(str(model), arguments, log, env)
+            stack.callback(server.stop)
+            return server.__enter__() if wait else server
+
+        yield launch
+
+
+def _choosing_backend(engine, model, arguments, backend, example):
+    """The model and the arguments of `serve`, which `example` passes on if there is one."""
+    if not example:
+        return model, [*arguments, f"--attention-backend={backend}"]
+    command, model, *arguments = arguments_for(engine, example, model, *arguments)
+    assert command == "serve"
+    return model, arguments
+
+
+@pytest.fixture
+def serve(launch_server):
+    """Starts `vllm serve` and waits for it.
 
     On a CPU it is forked, unless `env` has a variable that needs a fresh process, as `SPAWN` does.
     With `example`, the arguments go through that script of serving_examples/.
@@ -85,54 +108,37 @@ def serve(tmp_path):
 
     usual = {"OMP_NUM_THREADS": "1", **SPAWN} if HAS_GPU else forked.ENV
 
-    with ExitStack() as stack:
+    def start(
+        model, *arguments, settings=None, backend="nsa_rocm", env=None, wait=True, example=None
+    ):
+        model, arguments = _choosing_backend("vllm", model, arguments, backend, example)
+        if settings is not None:
+            arguments += ["--additional-config", json.dumps({"nsa_rocm": settings})]
+        env = env or {}
+        fresh = HAS_GPU or not env.keys() <= forked.READ_AFTER_IMPORT
+        kind = VllmServer if fresh else forked.VllmServer
+        return launch_server(kind, model, arguments, usual | env, wait)
 
-        def start(
-            model, *arguments, settings=None, backend="nsa_rocm", env=None, wait=True, example=None
-        ):
-            if example:
-                command, model, *arguments = arguments_for("vllm", example, model, *arguments)
-                assert command == "serve"
-            else:
-                arguments = [*arguments, f"--attention-backend={backend}"]
-            if settings is not None:
-                arguments += ["--additional-config", json.dumps({"nsa_rocm": settings})]
-            log = tmp_path / f"server-{len(list(tmp_path.glob('*.log')))}.log"
-            env = env or {}
-            fresh = HAS_GPU or not env.keys() <= forked.READ_AFTER_IMPORT
-            server = (VllmServer if fresh else forked.VllmServer)(
-                str(model), arguments, log, usual | env
-            )
-            stack.callback(server.stop)
-            return server.__enter__() if wait else server
-
-        yield start
+    return start
 
 
 @pytest.fixture
-def serve_sglang(tmp_path):
+def serve_sglang(launch_server):
     """The same for `sglang serve`. With `example`, it starts in new processes, like a user's."""
     from nsa_backend._server import SglangServer
 
-    with ExitStack() as stack:
+    def start(
+        model, *arguments, settings=None, backend="nsa_rocm", env=None, wait=True, example=None
+    ):
+        env = {"NSA_ROCM": json.dumps(settings or {}), "OMP_NUM_THREADS": "1", **(env or {})}
+        arguments = [*arguments, *SGLANG_ANYWHERE, *([] if HAS_GPU else SGLANG_ON_CPU)]
+        model, arguments = _choosing_backend("sglang", model, arguments, backend, example)
+        if example:
+            env["TRITON_INTERPRET"] = "0"
+        kind = SglangServer if HAS_GPU or example else forked.SglangServer
+        return launch_server(kind, model, arguments, env, wait)
 
-        def start(
-            model, *arguments, settings=None, backend="nsa_rocm", env=None, wait=True, example=None
-        ):
-            env = {"NSA_ROCM": json.dumps(settings or {}), "OMP_NUM_THREADS": "1", **(env or {})}
-            arguments = [*arguments, *SGLANG_ANYWHERE, *([] if HAS_GPU else SGLANG_ON_CPU)]
-            if example:
-                command, model, *arguments = arguments_for("sglang", example, model, *arguments)
-                assert command == "serve"
-                env["TRITON_INTERPRET"] = "0"
-            else:
-                arguments.append(f"--attention-backend={backend}")
-            log = tmp_path / f"server-{len(list(tmp_path.glob('*.log')))}.log"
-            kind = SglangServer if HAS_GPU or example else forked.SglangServer
-            stack.callback((server := kind(str(model), arguments, log, env)).stop)
-            return server.__enter__() if wait else server
-
-        yield start
+    return start
 
 
 @pytest.fixture

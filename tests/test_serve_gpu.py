@@ -48,9 +48,17 @@ def distance(first, second):
     return (first - second).square().mean().sqrt().item()
 
 
+def assert_within_rounding(ours, peer, truth, most):
+    """Rounding is how far the peer itself lies from float32, which must be under `most`."""
+    rounding = distance(peer, truth)
+    print(f"{rounding=:.5f} {distance(ours, peer)=:.5f} {distance(ours, truth)=:.5f}")
+    assert rounding < most
+    assert distance(ours, peer) < 1.5 * rounding
+    assert distance(ours, truth) < 1.5 * rounding
+
+
 @pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("qwen3", torch.float16)])
 def test_logprobs_are_the_peers_within_rounding(serve, tmp_path, kind, dtype):
-    """Rounding is how far the peer itself lies from float32."""
     model = checkpoint(tmp_path, kind, dtype, **SHAPE).float().cuda()
     servers = [serve(tmp_path, *ARGUMENTS, backend=name, wait=False) for name in ("nsa_rocm", PEER)]
     batch = prompts(5000, 1, 300, 2049, 64)
@@ -60,11 +68,7 @@ def test_logprobs_are_the_peers_within_rounding(serve, tmp_path, kind, dtype):
     assert "Capturing CUDA graphs" in servers[0].log.read_text()
 
     ours, peer, truth = logprobs(runs[0]), logprobs(runs[1]), expected(model, runs[0])
-    rounding = distance(peer, truth)
-    print(f"{rounding=:.5f} {distance(ours, peer)=:.5f} {distance(ours, truth)=:.5f}")
-    assert rounding < truth.std() / 10
-    assert distance(ours, peer) < 1.5 * rounding
-    assert distance(ours, truth) < 1.5 * rounding
+    assert_within_rounding(ours, peer, truth, most=truth.std() / 10)
 
 
 def test_a_hybrid_whose_page_size_is_set_by_its_state(serve, tmp_path):

@@ -9,7 +9,7 @@ import torch
 from models import Completion, checkpoint, make_sparse, prompts, reference_logprobs
 from nsa_backend import SparseConfig
 from nsa_backend._eval.sglang import Sglang
-from test_serve_gpu import SELECTION, SHAPE, SPARSE, distance
+from test_serve_gpu import SELECTION, SHAPE, SPARSE, assert_within_rounding
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 ARGUMENTS = ["--skip-tokenizer-init", "--enable-custom-logit-processor", "--max-total-tokens=32768"]
 ARGUMENTS += ["--chunked-prefill-size=2048", "--max-running-requests=8"]
 (TEXT,) = prompts(24, seed=9)
+OTHERS = torch.tensor([token not in TEXT for token in range(512)])
 
 
 def follow(server, batch):
@@ -27,15 +28,13 @@ def follow(server, batch):
 
 def logprobs(replies):
     """[prompts, steps, tokens], of the tokens that are not in `TEXT`."""
-    others = torch.tensor([token not in TEXT for token in range(512)])
-    steps = [[step.logprobs[others[step.tokens]] for step in r.predictions] for r in replies]
+    steps = [[step.logprobs[OTHERS[step.tokens]] for step in r.predictions] for r in replies]
     return torch.stack([torch.stack(each) for each in steps])
 
 
 def expected(model, batch):
-    others = [token for token in range(512) if token not in TEXT]
     steps = [reference_logprobs(model, Completion(prompt, TEXT, [])) for prompt in batch]
-    return torch.stack(steps)[..., others]
+    return torch.stack(steps)[..., OTHERS]
 
 
 def assert_graphs_replayed(server):
@@ -52,7 +51,6 @@ def assert_graphs_replayed(server):
     ids=["llama", "qwen3", "fp8"],
 )
 def test_logprobs_are_the_peers_within_rounding(serve_sglang, tmp_path, kind, dtype, arguments):
-    """Rounding is how far the peer itself lies from float32."""
     model = checkpoint(tmp_path, kind, dtype, **SHAPE).float().cuda()
     start = partial(serve_sglang, tmp_path, *ARGUMENTS, *arguments, "--decode-log-interval=8")
     servers = [start(backend=name, wait=False) for name in ("nsa_rocm", "triton")]
@@ -63,11 +61,7 @@ def test_logprobs_are_the_peers_within_rounding(serve_sglang, tmp_path, kind, dt
     assert_graphs_replayed(servers[0])
 
     ours, peer, truth = logprobs(runs[0]), logprobs(runs[1]), expected(model, batch + hit)
-    rounding = distance(peer, truth)
-    print(f"{rounding=:.5f} {distance(ours, peer)=:.5f} {distance(ours, truth)=:.5f}")
-    assert rounding < truth.std() / 5
-    assert distance(ours, peer) < 1.5 * rounding
-    assert distance(ours, truth) < 1.5 * rounding
+    assert_within_rounding(ours, peer, truth, most=truth.std() / 5)
 
 
 def test_sparse_decode_under_graphs_on_keys_that_rope_wrote(serve_sglang, tmp_path):
