@@ -44,7 +44,7 @@ def assert_graphs_replayed(server):
 @pytest.mark.parametrize(
     ("kind", "dtype", "arguments"),
     [
-        ("llama", torch.bfloat16, []),  # whose RoPE writes the cache
+        ("llama", torch.bfloat16, []),
         ("qwen3", torch.float16, []),
         ("llama", torch.bfloat16, ["--kv-cache-dtype=fp8_e4m3"]),
     ],
@@ -64,7 +64,7 @@ def test_logprobs_are_the_peers_within_rounding(serve_sglang, tmp_path, kind, dt
     assert_within_rounding(ours, peer, truth, most=truth.std() / 5)
 
 
-def test_sparse_decode_under_graphs_on_keys_that_rope_wrote(serve_sglang, tmp_path):
+def test_sparse_decode_under_graphs(serve_sglang, tmp_path):
     model = checkpoint(tmp_path, "llama", torch.bfloat16, **SHAPE).float()
     server = serve_sglang(tmp_path, *ARGUMENTS, "--decode-log-interval=8", settings=SPARSE)
     batch = prompts(2040)  # generating completes a block
