@@ -68,7 +68,7 @@ def check_runnable(dtype: torch.dtype, cache_dtype: torch.dtype, device: torch.d
     if device.type == "cpu" and dtype == torch.bfloat16:
         raise ValueError("Triton's interpreter computes bfloat16 wrongly: use float16 or float32")
     if cache_dtype in FP8_DTYPES and cache_dtype not in (gpu := gpu_of(device)).fp8_dtypes:
-        native = " or ".join(map(str, gpu.fp8_dtypes)) or "a 16-bit cache"
+        native = " or ".join(map(str, gpu.fp8_dtypes))
         raise ValueError(f"{gpu.arch} does not compute in {cache_dtype}: use {native}")
 
 

@@ -12,11 +12,11 @@ from nsa_kernels.gpus import Gpu, gpu_of
 from nsa_kernels.lists import EVERY_BLOCK, Selection, full_lists, team_lists
 from nsa_kernels.output import Output
 from nsa_kernels.prompt_scan import parts_of, prompt_scan
-from nsa_kernels.scan import scan
+from nsa_kernels.scan import Estimates, scan
 from nsa_kernels.sketch import BLOCK
 from nsa_kernels.softmax import Logits
 from nsa_kernels.tiles import Need, Shape, Tile
-from nsa_kernels.topk import Estimates, topk
+from nsa_kernels.topk import topk
 from nsa_kernels.worklist import (
     DECODE,
     PREFILL,
@@ -27,11 +27,12 @@ from nsa_kernels.worklist import (
     UNBOUNDED,
     Batch,
     Cut,
+    Order,
 )
 
 from ._cache import PagedKVCache
 from ._config import BLOCK_SIZE, SparseConfig
-from ._stages import Launcher, Stage, partial_rows, shape_of, target, visibility
+from ._stages import Launcher, Stage, partial_rows, shape_of, target, visibility_of
 from ._step import Step
 from ._tuning import tile_for
 
@@ -55,11 +56,11 @@ def scratch_bytes(
     heads: int,
     kv_heads: int,
     sparse: SparseConfig | None,
-    queries: int,
+    tokens: int,
+    generating: int,
     max_len: int,
-    tokens: int = 0,
 ) -> int:
-    """A bound on the scratch of a call with that many generating queries, work lists aside."""
+    """A bound on the scratch of one call, work lists aside. `generating` counts queries."""
     needs = [Need(role, shape) for role in ("prefill", "invariant", "prompt")]
     needs += [Need(_short_role(sparse), shape, rows) for rows in configs.decode_rows(shape)]
     partials = max(partial_rows(gpu, tile_for(gpu, need), kv_heads) for need in needs)
@@ -72,10 +73,10 @@ def scratch_bytes(
 
     sizes = [partials]
     if sparse is not None:
-        sizes.append(with_lists(heads, queries, sparse.budget))
+        sizes.append(with_lists(heads, generating, sparse.budget))
     if sparse is not None and sparse.prefill:
         rows = kv_heads * parts_of(heads // kv_heads, tile_for(gpu, Need("prompt_scan", shape)))
-        sizes.append(with_lists(rows, _most_teams(tokens, queries), sparse.prefill_budget))
+        sizes.append(with_lists(rows, _most_teams(tokens, generating), sparse.prefill_budget))
     return 4 * max(sizes)
 
 
@@ -94,7 +95,7 @@ class KernelPlan:
         tokens, heads, _ = q.shape
         requests, group, sparse = step.seq_lens.shape[0], heads // cache.kv_heads, step.sparse
         self._launcher = Launcher(gpu_of(q.device), shape_of(cache, q.itemsize))
-        self._step, self._visibility, self._sparse = step, visibility(step), sparse
+        self._step, self._visibility, self._sparse = step, visibility_of(step), sparse
         self._kv_heads, self._group = cache.kv_heads, group
         self._selecting = min(tokens, requests * step.generating_len) if sparse else 0
         self._teams = _most_teams(tokens, requests)
@@ -114,10 +115,10 @@ class KernelPlan:
             short_len = 0
 
         wanted = list(self._wanted(short_rows, short_len, tokens))
-        cuts = [(self._cut(kind, tile), jobs) for kind, tile, jobs in wanted]
+        orders = [self._order(*each) for each in wanted]
         batch = Batch(step.query_start, step.seq_lens, step.generating if sparse else None)
         sizes = short_len, step.generating_len
-        lists = worklist.plan(batch, tokens, cuts, *sizes, self._launcher.tile("plan"))
+        lists = worklist.plan(batch, tokens, orders, *sizes, self._launcher.tile("plan"))
         self._stages = {
             kind: Stage(tile, work) for (kind, tile, _), work in zip(wanted, lists, strict=True)
         }
@@ -147,21 +148,21 @@ class KernelPlan:
             lanes = configs.holding(group, configs.scan_rows(self._launcher.gpu))
             yield SCAN, tile_of("scan", lanes), self._selecting * triton.cdiv(group, lanes)
 
-    def _cut(self, stage: tl.constexpr, tile: Tile) -> Cut:
+    def _order(self, stage: tl.constexpr, tile: Tile, jobs: int) -> Order:
         group, sparse, rows, kv_heads = self._group, self._sparse, tile.rows, self._kv_heads
         if stage == PROMPT_SCAN:  # a job is a team, and has several programs for each KV head
             rows, kv_heads = PROMPT_TEAM.value * group, kv_heads * parts_of(group, tile)
-        return Cut(
+        cut = Cut(
             stage=stage.value,
             group=group,
             rows=rows,
             keys=tile.keys,
             reach=min((self._step.window or UNBOUNDED) + rows // group, UNBOUNDED),
-            target=target(self._launcher.gpu, tile, kv_heads),
             budget=sparse.budget if sparse else 0,
             selects_from=sparse._rule.selects_from if sparse else 0,
             prompts_from=self._prompt_rule.selects_from if self._prompt_rule else 0,
         )
+        return Order(cut, jobs, target(self._launcher.gpu, tile, kv_heads))
 
     def run(
         self,
@@ -188,7 +189,9 @@ class KernelPlan:
         if self._sparse is None:
             return EVERY_BLOCK
         lists = full_lists(self._sparse._rule, self._selecting, self._kv_heads, q.device)
-        self._fill(lists, scan, self._stages[SCAN], self._group, q, cache, logits, sparse_count)
+        self._scan_and_choose(
+            lists, scan, self._stages[SCAN], self._group, q, cache, logits, sparse_count
+        )
         return lists
 
     def select_for_prompts(
@@ -204,29 +207,29 @@ class KernelPlan:
         shape, stage = (self._teams, self._kv_heads, rule.kept), self._stages[PROMPT_SCAN]
         lists = team_lists(rule, shape, PROMPT_TEAM.value, False, q.device)
         parts = parts_of(self._group, stage.tile)
-        self._fill(lists, prompt_scan, stage, parts, q, cache, logits, sparse_count)
+        self._scan_and_choose(lists, prompt_scan, stage, parts, q, cache, logits, sparse_count)
         return lists
 
-    def _fill(
+    def _scan_and_choose(
         self,
         lists: Selection,
-        scan: Callable[..., None],
+        run_scan: Callable[..., None],
         stage: Stage,
-        rows: int,
+        height: int,
         q: torch.Tensor,
         cache: PagedKVCache,
         logits: Logits,
         sparse_count: torch.Tensor | None,
     ) -> None:
-        """Scan into that many rows for each list and KV head, and choose, a round at a time."""
+        """Scan into `height` rows for each list and KV head, and choose, a round at a time."""
         context, count, (tile, work) = self._context(cache), len(lists.blocks), stage
         max_blocks = context.block_table.shape[1] * cache.page_size // BLOCK_SIZE
-        per_round, width = _round_size(self._kv_heads * rows, max_blocks, count)
-        scratch = q.new_empty((per_round, self._kv_heads, rows, width), dtype=torch.float32)
-        estimates = Estimates(scratch, width, tl.constexpr(rows))
+        per_round, width = _round_size(self._kv_heads * height, max_blocks, count)
+        scratch = q.new_empty((per_round, self._kv_heads, height, width), dtype=torch.float32)
+        estimates = Estimates(scratch, width, tl.constexpr(height))
         for first in range(0, count, per_round):
             some = range(first, min(first + per_round, count))
-            scan(estimates, q, cache._sketches, context, logits, lists, work, some, tile)
+            run_scan(estimates, q, cache._sketches, context, logits, lists, work, some, tile)
             topk(lists, estimates, context, work, some, sparse_count, self._launcher.tile("topk"))
 
     def _context(self, cache: PagedKVCache) -> Context:

@@ -1,6 +1,6 @@
 """The Triton path for checkpoints that were trained sparse, where every query has a list.
 
-    NSA        compressed -> score -> union -> window, each branch added to the output
+    NSA        compressed -> score, beside window -> union, each branch added to the output
     InfLLM-V2  normaliser -> score_pairs -> union
 
 Short runs of queries and long ones go through those stages apart, with tiles of their own.
@@ -8,6 +8,7 @@ Short runs of queries and long ones go through those stages apart, with tiles of
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,19 +23,17 @@ from nsa_kernels.lists import LARGEST_TEAM, Rule, Selection, team_lists
 from nsa_kernels.output import Output
 from nsa_kernels.score import Scores, score
 from nsa_kernels.softmax import FLOOR, LOG2_E, Logits
-from nsa_kernels.tiles import Shape, Tile
+from nsa_kernels.tiles import SCORE_ROLES, Shape, Tile
 from nsa_kernels.unite import unite
-from nsa_kernels.worklist import DECODE, PREFILL, UNBOUNDED, Batch, Cut
+from nsa_kernels.worklist import DECODE, PREFILL, UNBOUNDED, Batch, Cut, Order
 
 from ._cache import PagedKVCache
 from ._config import NSAConfig, TrainedConfig
-from ._stages import Launcher, Stage, partial_rows, shape_of, target, visibility
+from ._stages import Launcher, Stage, meanwhile, partial_rows, shape_of, target, visibility_of
 from ._step import Step
 
 SCORE_BYTES = 256 << 20
 """The cap on the scratch for block scores, unless one program for each KV head needs more."""
-
-_LISTING_ROLES = ("score", "score_pairs", "unite")
 
 
 def roles_of(config: TrainedConfig) -> tuple[str, ...]:
@@ -82,7 +81,7 @@ def scratch_bytes(
         team, passing = _team(heads // kv_heads, short), []
         for role in roles_of(config):
             tile = launcher.tile(role, trained_rows(role, short))
-            if role in _LISTING_ROLES:
+            if role in SCORE_ROLES:
                 items = _score_target(gpu, tile, kv_heads, team, max_blocks)
                 passing.append(2 * items * kv_heads * team * max_blocks)
             else:
@@ -112,7 +111,7 @@ class _TeamPlan:
         self._launcher = Launcher(gpu_of(q.device), shape_of(cache, q.itemsize))
         self._kv_heads, self._group = cache.kv_heads, q.shape[1] // cache.kv_heads
         self._max_blocks = _max_blocks(self._table.shape[1] * cache.page_size, rule)
-        self._causal = visibility(replace(step, window=None))
+        self._causal = visibility_of(replace(step, window=None))
 
         # A kind of run that is surely absent is left out, and the other then takes every request.
         short_len, kinds = _team(self._group, short=True), [True, False]
@@ -128,36 +127,40 @@ class _TeamPlan:
             self.runs.append(runs := Runs(team, min(teams, tokens), {}))
             for role in roles:
                 tile = self._launcher.tile(role, trained_rows(role, short))
-                cut = self._cut(role, tile, team, short)
-                jobs = runs.teams * triton.cdiv(team * self._group, cut.rows)
-                if not cut.team and not short:
-                    jobs = tokens * self._group // cut.rows + requests + 1
-                wanted.append((runs, role, tile, cut, jobs))
-        batch, cuts = Batch(step.query_start, step.seq_lens, None), [row[3:] for row in wanted]
-        lists = worklist.plan(batch, tokens, cuts, short_len, 0, self._launcher.tile("plan"))
-        for (runs, role, tile, *_), work in zip(wanted, lists, strict=True):
+                wanted.append((runs, role, tile, self._order(role, tile, runs, short, tokens)))
+        batch, orders = Batch(step.query_start, step.seq_lens, None), [row[3] for row in wanted]
+        lists = worklist.plan(batch, tokens, orders, short_len, 0, self._launcher.tile("plan"))
+        for (runs, role, tile, _), work in zip(wanted, lists, strict=True):
             runs.stages[role] = Stage(tile, work)
 
+    def _order(self, role: str, tile: Tile, runs: Runs, short: bool, tokens: int) -> Order:
+        gpu, group, team = self._launcher.gpu, self._group, runs.team
+        cut = self._cut(role, tile, team, short)
+        jobs = runs.teams * triton.cdiv(team * group, cut.rows)
+        if not cut.team and not short:
+            jobs = tokens * group // cut.rows + len(self._step.seq_lens) + 1
+        items = target(gpu, tile, self._kv_heads)
+        if role in SCORE_ROLES:
+            items = _score_target(gpu, tile, self._kv_heads, team, self._max_blocks)
+        elif role == "unite" or (cut.reach < UNBOUNDED and 2 * jobs > items):
+            items = 1  # jobs of one short length, and too many to split: this saves the merge
+        return Order(cut, jobs, items)
+
     def _cut(self, role: str, tile: Tile, team: int, short: bool) -> Cut:
-        gpu, group, rule = self._launcher.gpu, self._group, self._rule
-        stage, items = (DECODE if short else PREFILL).value, target(gpu, tile, self._kv_heads)
-        cut = Cut(stage, group, tile.rows, tile.keys, UNBOUNDED, items)
+        group, rule = self._group, self._rule
+        cut = Cut((DECODE if short else PREFILL).value, group, tile.rows, tile.keys, UNBOUNDED)
         if role == "window":
             return cut._replace(reach=min((self._step.window or 0) + tile.rows // group, UNBOUNDED))
         if role == "union":
-            return cut._replace(
-                reach=_capacity(rule, team, self._max_blocks) * rule.block, team=team
-            )
+            reach = _capacity(rule, team, self._max_blocks) * rule.block
+            return cut._replace(reach=reach, team=team)
         if role == "unite":
-            return cut._replace(rows=team * group, keys=1, reach=1, target=1, team=team)
+            return cut._replace(rows=team * group, keys=1, reach=1, team=team)
         cut = cut._replace(keys=tile.keys * rule.block)
-        if role in _LISTING_ROLES:
-            items = _score_target(gpu, tile, self._kv_heads, team, self._max_blocks)
-            return cut._replace(rows=team * group, target=items, team=team)
-        return cut
+        return cut._replace(rows=team * group, team=team) if role in SCORE_ROLES else cut
 
-    def _context(self, keys: tuple[Paged, Paged], span: int = 0) -> Context:
-        constants = map(tl.constexpr, (self._group, self._rule.block, span))
+    def _context(self, keys: tuple[Paged, Paged], means_per_key: int = 0) -> Context:
+        constants = map(tl.constexpr, (self._group, self._rule.block, means_per_key))
         return Context(*keys, self._table, self._table.stride(0), *constants)
 
     def _lists(self, runs: Runs, members: bool) -> Selection:
@@ -172,7 +175,7 @@ class TrainedPlan(_TeamPlan):
         self, step: Step, q: torch.Tensor, cache: PagedKVCache, config: TrainedConfig
     ) -> None:
         step = replace(step, window=config.window if isinstance(config, NSAConfig) else None)
-        self.roles, self._window = roles_of(config), visibility(step)
+        self.roles, self._window = roles_of(config), visibility_of(step)
         super().__init__(step, q, cache, config._rule, self.roles)
 
     def run(
@@ -191,28 +194,38 @@ class TrainedPlan(_TeamPlan):
 
         attend, context = self._launcher.attend, self._context(cache._paged)
         for runs in self.runs:
-            selection = self.select(runs, branch(0), q, cache, logits, sparse_count)
+            log_masses = self.attend_to_means(runs, branch(0), q, cache, logits)
+            window = None
+            if stage := runs.stages.get("window"):
+                window = partial(attend, stage, branch(2), q, context, self._window, logits)
+            with meanwhile(window, q.device):  # choosing leaves the memory idle
+                selection = self.select(runs, log_masses, q, cache, logits, sparse_count)
             attend(runs.stages["union"], branch(1), q, context, self._causal, logits, selection)
             del selection
-            if "window" in runs.stages:
-                attend(runs.stages["window"], branch(2), q, context, self._window, logits)
+
+    def _over_means(self, cache: PagedKVCache) -> Context:
+        return self._context(cache._compressed, means_per_key=1 if "score" in self.roles else 2)
+
+    def attend_to_means(
+        self, runs: Runs, out: Output, q: torch.Tensor, cache: PagedKVCache, logits: Logits
+    ) -> torch.Tensor:
+        """Gives that softmax's log-sum-exp, which `select` needs."""
+        out = out._replace(log_masses=q.new_empty(q.shape[:2], dtype=torch.float32))
+        stage = runs.stages[self.roles[0]]
+        self._launcher.attend(stage, out, q, self._over_means(cache), self._causal, logits)
+        return out.log_masses
 
     def select(
         self,
         runs: Runs,
-        out: Output,
+        log_masses: torch.Tensor,
         q: torch.Tensor,
         cache: PagedKVCache,
         logits: Logits,
         sparse_count: torch.Tensor | None = None,
     ) -> Selection:
-        """Attend to the blocks' means, and with that softmax's mass, score and choose blocks."""
-        over_means, (tile, work) = (runs.stages[role] for role in self.roles[:2])
-        context = self._context(cache._compressed, span=1 if "score" in runs.stages else 2)
-        log_masses = q.new_empty(q.shape[:2], dtype=torch.float32)
-        out = out._replace(log_masses=log_masses)
-        self._launcher.attend(over_means, out, q, context, self._causal, logits)
-
+        """Score the blocks, and choose among them."""
+        (tile, work), context = runs.stages[self.roles[1]], self._over_means(cache)
         sizes = self._kv_heads, runs.team, self._max_blocks
         programs = _score_target(self._launcher.gpu, tile, *sizes) * self._kv_heads
         scratch = q.new_empty((2 * programs, *sizes[1:]), dtype=torch.float32)
@@ -236,10 +249,8 @@ class ChosenPlan(_TeamPlan):
         self, out: torch.Tensor, q: torch.Tensor, cache: PagedKVCache, logits: Logits
     ) -> torch.Tensor:
         """Gives the natural log-sum-exp."""
-        log_masses, context = (
-            q.new_empty(q.shape[:2], dtype=torch.float32),
-            self._context(cache._paged),
-        )
+        log_masses = q.new_empty(q.shape[:2], dtype=torch.float32)
+        context = self._context(cache._paged)
         for runs in self.runs:
             selection, (tile, work) = self._lists(runs, True), runs.stages["unite"]
             unite(selection, self._chosen, context, work, tile)

@@ -70,6 +70,8 @@ class Layer:
     def _own(self, step: Step) -> Step:
         if self.sparse is not None and step.causal is not True:
             raise ValueError("non-causal attention cannot select blocks")
+        if self.sparse is not None and step.batch_invariant:
+            raise ValueError("batch-invariant attention cannot select blocks")
         return replace(
             step, window=self.window, spans_in_window=self.spans_in_window, sparse=self.sparse
         )
@@ -102,7 +104,7 @@ class Layer:
         kv_heads: int,
         v_dim: int,
         cache_bytes: int,
-        queries: int,
+        generating: int,
         max_len: int,
     ) -> None:
         """Take and free the most scratch that a call needs, for an engine's memory profiler."""
@@ -111,7 +113,7 @@ class Layer:
         gpu, shape = gpu_of(q.device), shape_of((q.shape[2], v_dim), q.itemsize, cache_bytes)
         layer = gpu, shape, self.heads, kv_heads
         if isinstance(self.sparse, TrainedConfig):
-            size = _kernel_trained.scratch_bytes(*layer, self.sparse, len(q), queries, max_len)
+            size = _kernel_trained.scratch_bytes(*layer, self.sparse, len(q), generating, max_len)
         else:
-            size = _kernel_path.scratch_bytes(*layer, self.sparse, queries, max_len, len(q))
+            size = _kernel_path.scratch_bytes(*layer, self.sparse, len(q), generating, max_len)
         q.new_empty(size, dtype=torch.int8)

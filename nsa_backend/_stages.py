@@ -1,5 +1,8 @@
 """What the plans of the Triton path share: a stage, and how one that attends is launched."""
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -40,10 +43,34 @@ def partial_rows(gpu: Gpu, tile: Tile, kv_heads: int) -> int:
     return target(gpu, tile, kv_heads) * kv_heads * tile.rows
 
 
-def visibility(step: Step) -> Visibility:
+def visibility_of(step: Step) -> Visibility:
     by_request = step.causal if isinstance(step.causal, torch.Tensor) else None
     window, causal = tl.constexpr(step.window or 0), tl.constexpr(step.causal is True)
     return Visibility(window, causal, by_request, step.spans, tl.constexpr(step.spans_in_window))
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def meanwhile(launch: Callable[[], None] | None, device: torch.device) -> Iterator[None]:
+    """Call `launch`, whose kernels must be independent of the body's. In a graph they overlap.
+
+    An eager step waits on Python and not on the GPU, so there it keeps to one stream.
+    """
+    if launch is None or device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        yield
+        if launch is not None:
+            launch()
+        return
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(main)
+    yield
+    with torch.cuda.stream(side):
+        launch()
+    main.wait_stream(side)
 
 
 class Launcher(NamedTuple):
@@ -61,7 +88,7 @@ class Launcher(NamedTuple):
         out: Output,
         q: torch.Tensor,
         context: Context,
-        rule: Visibility,
+        visibility: Visibility,
         logits: Logits,
         selection: Selection = EVERY_BLOCK,
     ) -> None:
@@ -71,6 +98,6 @@ class Launcher(NamedTuple):
         if out.rows is not None:
             results = q.new_empty((rows, context.v.padded_dim.value), dtype=torch.float32)
         partials = Partials(results, q.new_empty(rows, dtype=torch.float32))
-        attend(out, q, context, rule, logits, selection, work, partials, tile)
+        attend(out, q, context, visibility, logits, selection, work, partials, tile)
         if len(work.finishers):
             merge(out, partials, context, work, tile.rows, self.tile("merge"))

@@ -26,7 +26,7 @@ def test_summaries_take_at_most_9_percent(dim):
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 def test_scratch_is_bounded(arch):
     def scratch(sparse, max_len):
-        return _kernel_path.scratch_bytes(KNOWN_GPUS[arch], *LLAMA, sparse, 1024, max_len)
+        return _kernel_path.scratch_bytes(KNOWN_GPUS[arch], *LLAMA, sparse, 1024, 1024, max_len)
 
     assert scratch(None, 8192) == scratch(None, 1 << 20) < 48 << 20
     assert scratch(SparseConfig(), 1 << 17) == scratch(SparseConfig(), 1 << 20) < 72 << 20
@@ -39,7 +39,7 @@ def test_scratch_is_bounded(arch):
 def test_a_call_takes_no_more_than_was_reserved(gpu, sparse, max_len):
     batch = Batch(gpu, [(1, 20000)] * 15 + [(500, 20000)], (32, 8), 128, sparse=sparse)
     batch.table = torch.nn.functional.pad(batch.table, (0, max_len // 64 - batch.table.shape[1]))
-    reserved = _kernel_path.scratch_bytes(gpu_of(batch.q.device), *LLAMA, sparse, 128, max_len, 515)
+    reserved = _kernel_path.scratch_bytes(gpu_of(batch.q.device), *LLAMA, sparse, 515, 128, max_len)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = batch.run(max_query_len=500)

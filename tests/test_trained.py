@@ -166,7 +166,8 @@ def test_a_list_holds_only_blocks_that_a_query_keeps(kernels):
     batch = Batch(kernels, [(1, 16 * 40)], (4, 1), 32, sparse=NSA, runs=True)
     step = Step(batch.table, batch.starts, batch.seq_lens, 1, sparse=NSA)
     plan, logits = _dispatch.make_plan(step, batch.q, batch.cache), Logits(0.2, None, None, None)
-    lists = plan.select(*plan.runs, Output(None), batch.q, batch.cache, logits)
+    log_masses = plan.attend_to_means(*plan.runs, Output(None), batch.q, batch.cache, logits)
+    lists = plan.select(*plan.runs, log_masses, batch.q, batch.cache, logits)
     assert lists.team.value > 1 and lists.dropped[0].item() == 40 - NSA.block_count
 
 

@@ -38,8 +38,9 @@ class Context(NamedTuple):
     # Keep a constant last: only then does Triton 3.6 retain those of nested tuples across a branch.
     group: tl.constexpr  # query heads per KV head
     block: tl.constexpr  # the tokens that are selected together
-    # If it is not 0, k and v hold each block's mean, and key i is the mean of that many from i on.
-    span: tl.constexpr = tl.constexpr(0)
+    # Unless it is 0, k and v hold each block's mean. A key is one of those in NSA, and in InfLLM-V2
+    # the average of two neighbours.
+    means_per_key: tl.constexpr = tl.constexpr(0)
 
 
 class Rows(NamedTuple):

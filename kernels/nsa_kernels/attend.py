@@ -15,17 +15,32 @@ from .addressing import (
     load_columns,
     load_tile,
     pages_of,
-    row_pointers,
     rows,
     scaled,
 )
 from .lists import Selection, list_number
 from .merge import Partials, store_partial
 from .output import Output, emit
-from .softmax import FLOOR, LOG2_E, Logits, Softmax, absorb, alibi, finish, per_head, soft_capped
+from .softmax import (
+    Logits,
+    Softmax,
+    absorb,
+    absorb_unshifted,
+    alibi,
+    empty,
+    finish,
+    load_queries,
+    per_head,
+    settle,
+    soft_capped,
+    with_sink,
+)
 from .tiles import Tile, launch
 from .visibility import Visibility, visible_keys
-from .worklist import WorkList, chunk_range, item_rows, load_item
+from .worklist import Item, WorkList, chunk_range, item_rows, load_item
+
+# The kinds of tile. In the last two every row sees every key.
+_MASKED, _WHOLE, _UNSHIFTED = map(tl.constexpr, range(3))
 
 
 class _Queries(NamedTuple):
@@ -79,18 +94,6 @@ def _locate(sequence: _Sequence, key: tl.tensor, live: tl.tensor, context: Conte
 
 
 @triton.jit
-def load_queries(q: Rows, token: tl.tensor, head: tl.tensor, keys: Paged, scale: float) -> tuple:
-    """Rows of q in the dtype that products take, and the factor from q . k to a base-2 logit."""
-    tile = load_tile(row_pointers(q, token, head, keys.padded_dim), None, keys)
-    factor = scaled(scale * LOG2_E, keys)
-    if tile.dtype == tl.bfloat16 and keys.base.dtype.element_ty != tl.bfloat16:
-        # fp8 widens to float16 far more cheaply than to bfloat16. The queries shrink if they must.
-        shrink = tl.maximum(tl.max(tl.abs(tile.to(tl.float32))) / 32768, 1.0)
-        tile, factor = (tile * (1 / shrink)).to(tl.float16), factor * shrink
-    return tile, factor
-
-
-@triton.jit
 def _products(
     q: tl.tensor, keys: Paged, page: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
@@ -107,13 +110,13 @@ def _attend_tile(
     logits: Logits,
     start: tl.tensor,
     KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> Softmax:
-    """Absorb `KEYS` keys from `start`. Unless `MASKED`, every row sees every one of them."""
+    """Absorb `KEYS` keys from `start`."""
     PAGE: tl.constexpr = context.k.page_size
     BLOCK: tl.constexpr = context.block
     key = start + tl.arange(0, KEYS)
-    live = (key >= sequence.begin) & (key < sequence.end) if MASKED else None
+    live = (key >= sequence.begin) & (key < sequence.end) if KIND == _MASKED else None
     if PAGE % KEYS == 0 and (sequence.selected is None or KEYS <= BLOCK):
         page, token = _locate(sequence, start, None, context)
         token = tl.multiple_of(token, KEYS) + tl.arange(0, KEYS)
@@ -123,7 +126,7 @@ def _attend_tile(
     scores = _products(queries.tile, context.k, page, token, sequence.kv_head, live)
 
     factor, taken = queries.factor, None
-    if context.span == 2:
+    if context.means_per_key == 2:
         pages, tokens = _locate(sequence, key + 1, live, context)
         scores += _products(queries.tile, context.k, pages[:, None], tokens, sequence.kv_head, live)
         factor /= 2
@@ -137,7 +140,7 @@ def _attend_tile(
             position = block * BLOCK + key % BLOCK
         distance = queries.position[:, None] - position[None, :]
         scores, factor = scores * factor - alibi(logits, queries.head[:, None], distance), 1.0
-    if MASKED:
+    if KIND == _MASKED:
         seen = key[None, :] <= queries.last[:, None]
         if queries.first is not None:
             seen &= key[None, :] >= queries.first[:, None]
@@ -149,8 +152,31 @@ def _attend_tile(
         scores = tl.where(members[None, :] & queries.bit[:, None] != 0, scores, -float("inf"))
 
     v_pointers = cache_pointers(context.v, page, token, sequence.kv_head)
-    v = load_tile(v_pointers, live, context.v)
-    return absorb(state, scores, factor, v.to(queries.tile.dtype), taken)
+    v = load_tile(v_pointers, live, context.v).to(queries.tile.dtype)
+    if KIND == _UNSHIFTED:
+        return absorb_unshifted(state, scores, factor, v)
+    else:
+        return absorb(state, scores, factor, v, taken)
+
+
+@triton.constexpr_function
+def _inner_kind(rows: int, dtype: tl.dtype, plain: bool) -> int:
+    """Short tiles wait on memory, and float16 has too little range. ALiBi and the teams' lists,
+    which are not `plain`, often leave a row next to no mass, and the tiles would run twice.
+    """
+    return (_UNSHIFTED if rows >= 64 and dtype != tl.float16 and plain else _WHOLE).value
+
+
+@triton.jit
+def _along_list(
+    selection: Selection, context: Context, number: tl.tensor, selected: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    """Where a query's own `key` lies, once the listed blocks are laid end to end."""
+    if selection.dropped is None:
+        dropped = key // context.block + 1 - selection.capacity
+    else:
+        dropped = tl.load(selection.dropped + number, selected)
+    return key - dropped * context.block
 
 
 @triton.jit
@@ -173,14 +199,14 @@ def attend_kernel(
     partials: Partials,
     q: Rows,
     context: Context,
-    rule: Visibility,
+    visibility: Visibility,
     logits: Logits,
     selection: Selection,
     work: WorkList,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PEEL: tl.constexpr,
-    LDS: tl.constexpr,
+    LDS_KEY: tl.constexpr,  # unread: see `launch`
 ) -> None:
     """One program runs one item for one KV head: softmax(q k) v over its chunk of the keys.
 
@@ -193,50 +219,49 @@ def attend_kernel(
 
     lane = tl.arange(0, ROWS)
     token, head, position = item_rows(item, lane, kv_head, context.group)
-    first, last = visible_keys(rule, context, item, token, position)
+    first, last = visible_keys(visibility, context, item, token, position)
     table = item.query_start if context.block_table is None else pages_of(context, item.request)
     selected, blocks, members, bit = None, None, None, None
     if selection.blocks is not None:
-        selected, number = item.selection >= 0, list_number(item, kv_head, context)
+        selected, number = item.list_index >= 0, list_number(item, kv_head, context)
         blocks = selection.blocks + number * selection.capacity
         table = _either(selected, selection.cache_blocks + number * selection.capacity, table)
+        last = tl.where(selected, _along_list(selection, context, number, selected, position), last)
         if selection.members is not None:
             members = selection.members + number * selection.capacity
             bit = 1 << (token - item.query_start) % selection.team
-        if selection.dropped is None:
-            dropped = position // context.block + 1 - selection.capacity
-        else:
-            dropped = tl.load(selection.dropped + number, selected)
-        last = tl.where(selected, position - dropped * context.block, last)
     sequence = _Sequence(table, selected, blocks, members, kv_head, tl.min(first), tl.max(last) + 1)
     q_tile, factor = load_queries(q, token, head, context.k, logits.scale)
     queries = _Queries(
-        q_tile, factor, head, position, first if rule.window > 0 else None, last, bit
+        q_tile, factor, head, position, first if visibility.window > 0 else None, last, bit
     )
 
-    peak, mass = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
-    if logits.sinks is not None:
-        if item.chunk == 0:
-            peak, mass = tl.maximum(per_head(logits.sinks, head), FLOOR), mass + 1
-    state = Softmax(peak, mass, tl.zeros([ROWS, context.v.padded_dim], tl.float32))
-
     # Tiles [inner, outer) need no mask. Without PEEL, that range is left empty.
+    state = empty(ROWS, context.v.padded_dim)
     begin, end = chunk_range(item, sequence.begin // KEYS, tl.cdiv(sequence.end, KEYS))
     inner, outer = begin, begin
     if PEEL:
         inner = tl.minimum(tl.maximum(tl.cdiv(tl.max(first), KEYS), begin), end)
         outer = tl.minimum(tl.maximum((tl.min(last) + 1) // KEYS, inner), end)
+        PLAIN: tl.constexpr = logits.alibi_slopes is None and selection.members is None
+        KIND: tl.constexpr = _inner_kind(ROWS, q_tile.dtype, PLAIN)
         for tile in range(inner, outer):
             start = tile * KEYS
-            state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, False)
+            state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, KIND)
+        if KIND == _UNSHIFTED:
+            sound, state = settle(state)
+            outer = tl.where(sound, outer, inner)  # or else the masked loop takes those tiles again
     for edge in range(begin, end - (outer - inner)):
         start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
-        state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, True)
+        state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, _MASKED)
 
     # Read again, so that the rows' addresses take no registers during the loops.
     tl.debug_barrier()
     item = load_item(work.items, index)
     token, head, position = item_rows(item, lane, kv_head, context.group)
+    if logits.sinks is not None:
+        sink = tl.where(item.chunk == 0, per_head(logits.sinks, head), -float("inf"))
+        state = with_sink(state, sink)
     result, log_mass = finish(state)
     result, live = scaled(result, context.v), lane < item.rows
     if item.chunks == 1:
@@ -249,7 +274,7 @@ def attend(
     out: Output,
     q: torch.Tensor,
     context: Context,
-    rule: Visibility,
+    visibility: Visibility,
     logits: Logits,
     selection: Selection,
     work: WorkList,
@@ -258,5 +283,5 @@ def attend(
 ) -> None:
     """Run a work list. The jobs that it splits are left in `partials`."""
     grid = (work.items.shape[0] * context.k.heads.value,)
-    arguments = out, partials, rows(q), context, rule, logits, selection, work
+    arguments = out, partials, rows(q), context, visibility, logits, selection, work
     launch(attend_kernel, grid, tile, *arguments, tile.rows, tile.keys, tile.peel, tile.lds)

@@ -69,7 +69,7 @@ def candidates_end(position: tl.tensor, rule: Rule) -> tl.tensor:
 
 @triton.jit
 def list_number(item: Item, kv_head: tl.tensor, context: Context) -> tl.tensor:
-    return item.selection.to(tl.int64) * context.k.heads + kv_head
+    return item.list_index.to(tl.int64) * context.k.heads + kv_head
 
 
 @triton.jit
@@ -83,13 +83,14 @@ def extend_list(
     own: tl.tensor,
 ) -> tl.tensor:
     """Append the blocks [n] that are `kept` [choices, n] or `own`. Gives the new `end`."""
-    PAGE_BLOCKS: tl.constexpr = context.k.page_size // (1 if context.span else context.block)
+    BLOCK_KEYS: tl.constexpr = 1 if context.means_per_key else context.block
+    PAGE_BLOCKS: tl.constexpr = context.k.page_size // BLOCK_KEYS
     members = tl.sum(kept.to(tl.int32) << tl.arange(0, kept.shape[0])[:, None], 0)
     listed = (members != 0) | own
     page = tl.load(pages_of(context, item.request) + block // PAGE_BLOCKS, listed)
-    at = end + tl.cumsum(listed.to(tl.int32)) - 1
-    tl.store(selection.blocks + at, block, listed)
-    tl.store(selection.cache_blocks + at, page * PAGE_BLOCKS + block % PAGE_BLOCKS, listed)
+    nth = tl.cumsum(listed.to(tl.int32)) - 1
+    tl.store(selection.blocks + end + nth, block, listed)
+    tl.store(selection.cache_blocks + end + nth, page * PAGE_BLOCKS + block % PAGE_BLOCKS, listed)
     if selection.members is not None:
-        tl.store(selection.members + at, members, listed)
+        tl.store(selection.members + end + nth, members, listed)
     return end + tl.sum(listed.to(tl.int32))

@@ -36,6 +36,7 @@ def pool_kernel(
     """One program pools one KV head of the block that its slot ends, if it ends one.
 
     Beside the keys' mean it stores that of the `VALUES`, or else those of the keys' quarters.
+    They depend on what the block holds alone, so rewriting it leaves no trace.
     """
     BLOCK: tl.constexpr = keys.page_size // mean_keys.page_size
     slot, kv_head = tl.load(slots + tl.program_id(0)), tl.program_id(1)

@@ -12,11 +12,10 @@ import triton.language as tl
 
 from .addressing import Context, Rows, pages_of, rows
 from .lists import Selection, candidates_end
-from .scan import estimate, load_probes
+from .scan import Estimates, estimate, load_probes
 from .sketch import BLOCK, Sketches
 from .softmax import FLOOR, Logits
 from .tiles import Tile, launch
-from .topk import Estimates
 from .worklist import WorkList, chunk_range, item_rows, load_item
 
 PROBES = tl.constexpr(16)
@@ -36,7 +35,7 @@ def prompt_scan_kernel(
     end_team: int,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
-    LDS: tl.constexpr,
+    LDS_KEY: tl.constexpr,  # unread: see `launch`
 ) -> None:
     """One program sums `ROWS` of the probes' rows for a chunk of one team's blocks and a KV head.
 
@@ -44,7 +43,7 @@ def prompt_scan_kernel(
     """
     index, kv_head = tl.program_id(0) // context.k.heads, tl.program_id(0) % context.k.heads
     item = load_item(work.items, index)
-    in_round = (item.selection >= first_team) & (item.selection < end_team)
+    in_round = (item.list_index >= first_team) & (item.list_index < end_team)
     if (index >= tl.load(work.counts)) | ~in_round:
         return
 
@@ -67,7 +66,7 @@ def prompt_scan_kernel(
         peak = new_peak
     anchored = tl.where(lane < PROBES * context.group, peak + tl.log2(mass), float("inf"))
 
-    row = ((item.selection - first_team) * context.k.heads + kv_head) * tl.num_programs(1)
+    row = ((item.list_index - first_team) * context.k.heads + kv_head) * tl.num_programs(1)
     out = estimates.base + (row + tl.program_id(1)) * estimates.blocks
     end = candidates_end(position, selection.rule)
     first_tile, end_tile = chunk_range(item, 0, tl.cdiv(end, BLOCKS))

@@ -11,8 +11,18 @@ from .lists import Selection, candidates_end
 from .sketch import BLOCK, CODE_ROWS, HALF_MAX, Sketches, hadamard, sketch_pointers
 from .softmax import LOG2_E, Logits, alibi, soft_capped
 from .tiles import Tile, launch
-from .topk import Estimates
 from .worklist import Item, WorkList, chunk_range, item_rows, load_item
+
+
+class Estimates(NamedTuple):
+    """Scratch, [lists, kv_heads, rows, blocks] float32. More lists are scored in several rounds.
+
+    A query's rows are each head's largest logits. A team's are parts of the sum that is its score.
+    """
+
+    base: tl.tensor
+    blocks: int
+    rows: tl.constexpr
 
 
 class Probes(NamedTuple):
@@ -78,23 +88,23 @@ def estimate(
     PAGE_BLOCKS: tl.constexpr = context.k.page_size // BLOCK
     first, end, spare = blocks
     channel = tl.arange(0, context.k.padded_dim)[None, :]
-    code_row = tl.arange(0, BLOCKS * CODE_ROWS)
-    block = first + code_row // CODE_ROWS
+    block = first + tl.arange(0, BLOCKS)
     block = tl.where(block < end, block, spare)
     page = tl.load(table + block // PAGE_BLOCKS)
-    codes_at = sketch_pointers(store, page, block % PAGE_BLOCKS, kv_head, context.k.dim)[0]
+    _, mean_at, step_at = sketch_pointers(store, page, block % PAGE_BLOCKS, kv_head, context.k.dim)
+    mean, step = load_tile(mean_at[:, None] + channel, None, context.k), tl.load(step_at)
+
+    code_row = tl.arange(0, BLOCKS * CODE_ROWS)
+    owner = first + code_row // CODE_ROWS
+    owner = tl.where(owner < end, owner, spare)
+    page = tl.load(table + owner // PAGE_BLOCKS)
+    codes_at = sketch_pointers(store, page, owner % PAGE_BLOCKS, kv_head, context.k.dim)[0]
     codes_at += code_row % CODE_ROWS * context.k.dim
     codes = load_tile(codes_at[:, None] + channel, None, context.k)
     best = _largest_products(codes, probes.codes.T, probes.code_sum)
     best = tl.max(tl.reshape(best, [BLOCKS, CODE_ROWS, best.shape[1]]), 1)
     spread = (best - 96 * probes.code_sum[None, :]).to(tl.float32) * (probes.unit / 64)[None, :]
-
-    block = first + tl.arange(0, BLOCKS)
-    block = tl.where(block < end, block, spare)
-    page = tl.load(table + block // PAGE_BLOCKS)
-    _, mean_at, step_at = sketch_pointers(store, page, block % PAGE_BLOCKS, kv_head, context.k.dim)
-    mean = load_tile(mean_at[:, None] + channel, None, context.k)
-    logit = (tl.dot(mean, probes.half.T) + tl.load(step_at)[:, None] * spread) * probes.factor
+    logit = (tl.dot(mean, probes.half.T) + step[:, None] * spread) * probes.factor
 
     if logits.softcap is not None:
         logit = soft_capped(logit, logits.softcap)
@@ -117,7 +127,7 @@ def scan_kernel(
     end_query: int,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
-    LDS: tl.constexpr,
+    LDS_KEY: tl.constexpr,  # unread: see `launch`
 ) -> None:
     """One program scores a chunk of one query's blocks for one KV head, `BLOCKS` at a time.
 
@@ -126,13 +136,13 @@ def scan_kernel(
     """
     index, kv_head = tl.program_id(0) // context.k.heads, tl.program_id(0) % context.k.heads
     item = load_item(work.items, index)
-    in_round = (item.selection >= first_query) & (item.selection < end_query)
+    in_round = (item.list_index >= first_query) & (item.list_index < end_query)
     if (index >= tl.load(work.counts)) | ~in_round:
         return
 
     lane = tl.arange(0, ROWS)
     probes = load_probes(q, context, logits, item, lane, kv_head)
-    row = (item.selection - first_query) * context.k.heads * context.group + probes.head
+    row = (item.list_index - first_query) * context.k.heads * context.group + probes.head
     out, table = estimates.base + row * estimates.blocks, pages_of(context, item.request)
     end = candidates_end(item_rows(item, 0, kv_head, context.group)[2], selection.rule)
     first_tile, end_tile = chunk_range(item, 0, tl.cdiv(end, BLOCKS))

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from .addressing import Context, Rows, cache_pointers, load_tile, pages_of, rows
-from .attend import load_queries
 from .choose import choose
 from .lists import Selection, candidates_end
 from .output import row_number
+from .softmax import load_queries
 from .tiles import Tile, launch
 from .worklist import Item, WorkList, chunk_range, item_rows, load_item
 
@@ -91,9 +91,10 @@ def _score_chunk(
 
     table, end = pages_of(context, item.request), candidates_end(tl.max(position), selection.rule)
     first_tile, end_tile = chunk_range(item, 0, tl.cdiv(end, KEYS))
-    if context.span == 1:
+    if context.means_per_key == 1:
         for tile in range(first_tile, end_tile):
-            block = tile * KEYS + tl.arange(0, KEYS)
+            # Backwards, as the means that the compressed branch read last are still in L2.
+            block = (first_tile + end_tile - 1 - tile) * KEYS + tl.arange(0, KEYS)
             products = _products(q.T, context, table, kv_head, tl.minimum(block, end - 1), 0)
             score = _group_sums(products * factor - log_mass, scoring.lanes)
             tl.store(out[None, :] + block[:, None], score, block[:, None] < end)
@@ -123,16 +124,17 @@ def score_kernel(
     sparse_count: tl.tensor,
     KEYS: tl.constexpr,
     STEP: tl.constexpr,
-    LDS: tl.constexpr,
+    LDS_KEY: tl.constexpr,  # unread: see `launch`
 ) -> None:
-    """Programs take turns at the items and KV heads, so scratch does not grow with the queries.
+    """One program scores one item and KV head after another, so scratch does not grow with them.
 
-    A job is a team. Unless it is split, its scores become its list at once.
+    A job is a team. Unless it is split, its scores lie in the program's own slot and become its
+    list at once. The chunks of a split job write different blocks of a slot that they share.
     """
     turn = tl.program_id(0)
     while turn < tl.load(work.counts) * context.k.heads:
         item, kv_head = load_item(work.items, turn // context.k.heads), turn % context.k.heads
-        if item.selection >= 0:
+        if item.list_index >= 0:
             out = _rows_of(scores, item, kv_head, context, selection.team)
             _score_chunk(out, scoring, context, selection, item, kv_head, KEYS)
             if item.chunks == 1:
@@ -151,7 +153,7 @@ def choose_kernel(
     sparse_count: tl.tensor,
     STEP: tl.constexpr,
 ) -> None:
-    """One program lists the blocks of one split job and KV head."""
+    """One program lists the blocks of one split job and KV head, once `score_kernel` has ended."""
     item, kv_head = load_item(work.finishers, tl.program_id(0)), tl.program_id(1)
     if tl.program_id(0) < tl.load(work.counts + 1):
         out = _rows_of(scores, item, kv_head, context, selection.team)

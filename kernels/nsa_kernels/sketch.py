@@ -54,19 +54,25 @@ def sketch_pointers(
 
 
 @triton.jit
+def _swapped(pairs: tl.tensor) -> tl.tensor:
+    """Swap along the middle axis of float32 [m, 2, n]. A sum needs no trip through LDS."""
+    bits = pairs.to(tl.int32, bitcast=True)
+    return (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def hadamard(x: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """Rotate each run of channels of x [n, padded_dim], and stretch it by sqrt(run).
 
     A run is the largest power of two that divides `DIM`, so padding stays zero.
     """
     RUN: tl.constexpr = DIM & -DIM
-    RUNS: tl.constexpr = x.numel // RUN
-    y = tl.reshape(x, [RUNS, RUN])
-    for bit in tl.static_range(10):
+    sign = 1.0 - 2 * tl.arange(0, 2)[None, :, None]
+    for bit in tl.static_range(9):
         if (1 << bit) < RUN:
-            even, odd = tl.split(tl.reshape(y, [RUNS, RUN // 2, 2]))
-            y = tl.reshape(tl.permute(tl.join(even + odd, even - odd), [0, 2, 1]), [RUNS, RUN])
-    return tl.reshape(y, x.shape)
+            pairs = tl.reshape(x, [x.numel // (2 << bit), 2, 1 << bit])
+            x = tl.reshape(_swapped(pairs) + sign * pairs, x.shape)
+    return x
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip_cdna3
 
+from .addressing import Paged, Rows, load_tile, row_pointers, scaled
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Stands for minus infinity in a running maximum, so that a row with no key yet makes no NaN.
 FLOOR = tl.constexpr(-1e30)
@@ -22,9 +24,21 @@ class Logits(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    peak: tl.tensor  # [rows] the largest logit so far
+    peak: tl.tensor  # [rows] what is taken off the logits: as a rule, the largest so far
     mass: tl.tensor  # [rows] the sum of 2 ** (logit - peak)
     total: tl.tensor  # [rows, dim] the values, weighted likewise
+
+
+@triton.jit
+def load_queries(q: Rows, token: tl.tensor, head: tl.tensor, keys: Paged, scale: float) -> tuple:
+    """Rows of q in the dtype that products take, and the factor from q . k to a base-2 logit."""
+    tile = load_tile(row_pointers(q, token, head, keys.padded_dim), None, keys)
+    factor = scaled(scale * LOG2_E, keys)
+    if tile.dtype == tl.bfloat16 and keys.base.dtype.element_ty != tl.bfloat16:
+        # fp8 widens to float16 far more cheaply than to bfloat16. The queries shrink if they must.
+        shrink = tl.maximum(tl.max(tl.abs(tile.to(tl.float32))) / 32768, 1.0)
+        tile, factor = (tile * (1 / shrink)).to(tl.float16), factor * shrink
+    return tile, factor
 
 
 @triton.jit
@@ -46,7 +60,9 @@ def alibi(logits: Logits, head: tl.tensor, distance: tl.tensor) -> tl.tensor:
 def soft_capped(logits: tl.tensor, softcap: float) -> tl.tensor:
     """cap * tanh(logits / cap), with the logits and the result in base 2."""
     cap = softcap * LOG2_E
-    return cap - 2 * cap / (tl.exp2(logits * (2 / softcap)) + 1)
+    x = logits * (1 / cap)
+    capped = cap - 2 * cap / (tl.exp2(x * (2 * LOG2_E)) + 1)  # near 0, this would cancel
+    return tl.where(x * x < 2**-10, logits * (1 - x * x * (1 / 3)), capped)
 
 
 @triton.jit
@@ -57,6 +73,21 @@ def rounded_by_hand(weights: tl.tensor) -> tl.tensor:
     """
     nudged = (weights.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
     return nudged.to(tl.bfloat16, fp_downcast_rounding="rtz")
+
+
+@triton.jit
+def empty(ROWS: tl.constexpr, DIM: tl.constexpr) -> Softmax:
+    zeros = tl.zeros([ROWS], tl.float32)
+    return Softmax(zeros + FLOOR, zeros, tl.zeros([ROWS, DIM], tl.float32))
+
+
+@triton.jit
+def _plus_weighted(total: tl.tensor, weights: tl.tensor, values: tl.tensor) -> tl.tensor:
+    if values.dtype == tl.bfloat16 and is_hip_cdna3():
+        narrow = rounded_by_hand(weights)
+    else:
+        narrow = weights.to(values.dtype)
+    return tl.dot(narrow, values, total, input_precision="ieee")
 
 
 @triton.jit
@@ -74,13 +105,41 @@ def absorb(
         peak, offset = tl.where(taken, peak, state.peak), tl.where(taken, peak, float("inf"))
     weights = tl.exp2(scores * factor - offset[:, None])
     decay = tl.exp2(state.peak - peak)
-    total = state.total * decay[:, None]
-    if values.dtype == tl.bfloat16 and is_hip_cdna3():
-        narrow = rounded_by_hand(weights)
-    else:
-        narrow = weights.to(values.dtype)
-    total = tl.dot(narrow, values, total, input_precision="ieee")
+    total = _plus_weighted(state.total * decay[:, None], weights, values)
     return Softmax(peak, state.mass * decay + tl.sum(weights, 1), total)
+
+
+@triton.jit
+def absorb_unshifted(
+    state: Softmax, scores: tl.tensor, factor: tl.tensor, values: tl.tensor
+) -> Softmax:
+    """`absorb` with a peak of 0, so with no maximum and no rescaling. `settle` must follow.
+
+    A softmax is the same whatever is taken off its logits. The peak only keeps the weights in
+    range, and in bfloat16 and float32 they have room to spare for the logits of most layers.
+    """
+    weights = tl.exp2(scores * factor)
+    total = _plus_weighted(state.total, weights, values)
+    return Softmax(state.peak, state.mass + tl.sum(weights, 1), total)
+
+
+@triton.jit
+def settle(state: Softmax) -> tuple:
+    """Whether every row's unshifted weights stayed in range, and the state: as it is, or empty.
+
+    In range, no weight has overflowed, and any that has underflowed is under 2**-62 of the mass.
+    """
+    sound = tl.min(((state.mass > 2.0**-64) & (state.mass < 2.0**64)).to(tl.int32)) > 0
+    peak, mass = tl.where(sound, 0.0, state.peak), tl.where(sound, state.mass, 0.0)
+    return sound, Softmax(peak, mass, tl.where(sound, state.total, 0.0))
+
+
+@triton.jit
+def with_sink(state: Softmax, sink: tl.tensor) -> Softmax:
+    """Add one more logit to each row, with a value of zero."""
+    peak = tl.maximum(state.peak, sink)
+    decay = tl.exp2(state.peak - peak)
+    return Softmax(peak, state.mass * decay + tl.exp2(sink - peak), state.total * decay[:, None])
 
 
 @triton.jit

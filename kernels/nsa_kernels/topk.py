@@ -1,7 +1,5 @@
 """Choose the blocks of each query or team from what a scan estimated."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -9,22 +7,12 @@ import triton.language as tl
 from .addressing import Context
 from .choose import choose
 from .lists import Selection, candidates_end
+from .scan import Estimates
 from .softmax import FLOOR
 from .tiles import Tile, launch
 from .worklist import WorkList, item_rows, load_item
 
 _STEP = 2048
-
-
-class Estimates(NamedTuple):
-    """Scratch, [lists, kv_heads, rows, blocks] float32. More lists are scored in several rounds.
-
-    A query's rows are each head's largest logits. A team's are parts of the sum that is its score.
-    """
-
-    base: tl.tensor
-    blocks: int
-    rows: tl.constexpr
 
 
 @triton.jit
@@ -86,7 +74,10 @@ def topk_kernel(
     LANES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """One program lists the blocks of one query or team, for one KV head."""
+    """One program lists the blocks of one query or team, for one KV head.
+
+    It overwrites only its own first row of estimates. Whatever they hold, the list is full.
+    """
     query, kv_head, kv_heads = first_query + tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     item = load_item(work.finishers, query)
     if query >= tl.load(work.counts + 1):

@@ -28,7 +28,7 @@ def unite_kernel(
     the past is simply never found.
     """
     item, kv_head = load_item(work.items, tl.program_id(0)), tl.program_id(1)
-    if (tl.program_id(0) >= tl.load(work.counts)) | (item.selection < 0):
+    if (tl.program_id(0) >= tl.load(work.counts)) | (item.list_index < 0):
         return
 
     token, position = team_of(item, kv_head, context, selection.team)

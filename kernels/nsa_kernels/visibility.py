@@ -19,22 +19,23 @@ class Visibility(NamedTuple):
 
 @triton.jit
 def visible_keys(
-    rule: Visibility, context: Context, item: Item, token: tl.tensor, position: tl.tensor
+    visibility: Visibility, context: Context, item: Item, token: tl.tensor, position: tl.tensor
 ) -> tuple:
     """The first and the last key of each row. A span holds its own query, so it leaves no gap."""
     first, ahead = position * 0, position * 0 + item.seq_len - 1
-    if rule.window > 0:
-        first = tl.maximum(position - rule.window + 1, 0)
-        ahead = position + tl.minimum(ahead - position, rule.window - 1)
-    if rule.causal_requests is not None:
-        last = tl.where(tl.load(rule.causal_requests + item.request) != 0, position, ahead)
+    if visibility.window > 0:
+        first = tl.maximum(position - visibility.window + 1, 0)
+        ahead = position + tl.minimum(ahead - position, visibility.window - 1)
+    if visibility.causal_requests is not None:
+        last = tl.where(tl.load(visibility.causal_requests + item.request) != 0, position, ahead)
     else:
-        last = position if rule.causal else ahead
-    if rule.spans is not None:
-        span_first, span_last = tl.load(rule.spans + 2 * token), tl.load(rule.spans + 2 * token + 1)
+        last = position if visibility.causal else ahead
+    if visibility.spans is not None:
+        span = visibility.spans + 2 * token
+        span_first, span_last = tl.load(span), tl.load(span + 1)
         last = tl.maximum(last, tl.minimum(span_last, item.seq_len - 1))
-        if not rule.spans_in_window:
+        if not visibility.spans_in_window:
             first = tl.where(span_first >= 0, tl.minimum(first, span_first), first)
-    if context.span:  # only complete blocks have means
-        last = (last + 1) // context.block - context.span
+    if context.means_per_key:  # only complete blocks have means
+        last = (last + 1) // context.block - context.means_per_key
     return first, last

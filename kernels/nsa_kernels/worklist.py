@@ -26,6 +26,7 @@ PROMPT_SCAN = tl.constexpr(3)  # and for the teams of prompt tokens that do
 PROMPT_TEAM = tl.constexpr(128)  # the prompt tokens that share a choice of blocks
 SHORT_PROMPT = tl.constexpr(8)  # a chunk of at most this many makes none
 _STEP = tl.constexpr(256)
+_LEAST_TILES = tl.constexpr(2)  # of a chunk
 
 
 class Item(NamedTuple):
@@ -38,7 +39,7 @@ class Item(NamedTuple):
     chunk: tl.tensor
     chunks: tl.tensor
     partial: tl.tensor  # where a chunk leaves its result, when there are several
-    selection: tl.tensor  # the number of its query's or its team's list of blocks, or -1
+    list_index: tl.tensor  # of its query's or its team's list of blocks, or -1
 
 
 _FIELDS = tl.constexpr(len(Item._fields))
@@ -66,11 +67,18 @@ class Cut(NamedTuple):
     rows: int  # of a job
     keys: int  # of a tile
     reach: int  # the most keys that one exact job can see
-    target: int  # items to aim for; chunks of jobs that are split never number more
     budget: int = 0  # the keys that a generating query attends to, if it selects
     selects_from: int = 0  # the shortest context at which one does, or 0 if none does
     prompts_from: int = 0  # the same for the first query of a team of prompt tokens
     team: int = 0  # or else, if every query has a list, how many share one
+
+
+class Order(NamedTuple):
+    """What the host asks of one stage's list."""
+
+    cut: Cut
+    max_jobs: int
+    target: int  # the items to aim for. With 1, no job is split
 
 
 class _Share(NamedTuple):
@@ -79,8 +87,8 @@ class _Share(NamedTuple):
     query_start: tl.tensor
     query_len: tl.tensor
     seq_len: tl.tensor
-    span: tl.tensor  # rows that may share a job: all, or those that share a list
-    lists: tl.tensor  # how many of its last spans have one
+    team_rows: tl.tensor  # the rows that share a list, or all. No job crosses from one to the next
+    lists: tl.tensor  # how many of its last teams have one
     jobs: tl.tensor
     tiles: tl.tensor  # of its longest job
 
@@ -117,14 +125,14 @@ def _share(batch: Batch, request: tl.tensor, sizes: tl.tuple, CUT: tl.constexpr)
         keys = tl.where(teams > 0, CUT.prompts_from, keys)
 
     if CUT.team > 0:
-        span, lists = CUT.team, tl.where(taken & (seq_len > 0), tl.cdiv(query_len, CUT.team), 0)
+        team, lists = CUT.team, tl.where(taken & (seq_len > 0), tl.cdiv(query_len, CUT.team), 0)
     elif CUT.stage == PREFILL or CUT.stage == PROMPT_SCAN:
-        span, lists = tl.where(teams > 0, PROMPT_TEAM, tl.maximum(query_len, 1)), teams
+        team, lists = tl.where(teams > 0, PROMPT_TEAM, tl.maximum(query_len, 1)), teams
     else:
-        span, lists = tl.where(selects, 1, tl.maximum(query_len, 1)), selecting
-    jobs = query_len // span * tl.cdiv(span * CUT.group, CUT.rows)
-    jobs = tl.where(taken, jobs + tl.cdiv(query_len % span * CUT.group, CUT.rows), 0)
-    return _Share(start, query_len, seq_len, span * CUT.group, lists, jobs, tl.cdiv(keys, CUT.keys))
+        team, lists = tl.where(selects, 1, tl.maximum(query_len, 1)), selecting
+    jobs = query_len // team * tl.cdiv(team * CUT.group, CUT.rows)
+    jobs = tl.where(taken, jobs + tl.cdiv(query_len % team * CUT.group, CUT.rows), 0)
+    return _Share(start, query_len, seq_len, team * CUT.group, lists, jobs, tl.cdiv(keys, CUT.keys))
 
 
 @triton.jit
@@ -161,67 +169,81 @@ def item_rows(item: Item, lane: tl.tensor, kv_head: tl.tensor, GROUP: tl.constex
 
 @triton.jit
 def chunk_range(item: Item, begin: tl.tensor, end: tl.tensor) -> tuple:
-    """The item's even part of the tiles [begin, end)."""
+    """The item's even part of the tiles [begin, end). The first chunks share the remainder."""
     tiles = tl.maximum(end - begin, 0)
-    first = begin + tiles * item.chunk // item.chunks
-    return first, begin + tiles * (item.chunk + 1) // item.chunks
+    each, spare = tiles // item.chunks, tiles % item.chunks
+    first = begin + each * item.chunk + tl.minimum(item.chunk, spare)
+    return first, first + each + (item.chunk < spare)
 
 
 @triton.jit
-def _list_request(work: WorkList, batch: Batch, sizes: tl.tuple, CUT: tl.constexpr) -> None:
+def _chunks(share: _Share, rate: tl.tensor) -> tl.tensor:
+    return tl.maximum((share.tiles * rate).to(tl.int32), 1)
+
+
+@triton.jit
+def _list_request(
+    work: WorkList, batch: Batch, sizes: tl.tuple, target: float, CUT: tl.constexpr
+) -> None:
+    """Each job gets its share of `target` chunks, rounded down, or one if that is none.
+
+    So the jobs that are split have at most `target` chunks in all, and number at most half of that.
+    The capacity of every list, and of the scratch for partial results, rests on this.
+    """
     request, requests = tl.program_id(0), sizes[0]
     lane = tl.arange(0, _STEP)
 
-    load = tl.zeros([_STEP], tl.int64)
+    load = tl.zeros([_STEP], tl.float32)
     for first in range(0, requests, _STEP):
         other = _share(batch, first + lane, sizes, CUT)
-        load += other.jobs.to(tl.int64) * other.tiles
-    chunk_tiles = tl.minimum(tl.cdiv(tl.sum(load), CUT.target), _UNBOUNDED).to(tl.int32)
-    chunk_tiles = tl.maximum(chunk_tiles, 2)
+        load += other.jobs.to(tl.float32) * other.tiles
+    # Chunks for each tile. With the half, rounding can neither lose a chunk nor add one.
+    rate = tl.minimum((target + 0.5) / tl.maximum(tl.sum(load), 1.0), 1 / _LEAST_TILES)
 
-    first_item, first_partial, first_merge, first_selection = 0, 0, 0, 0
+    first_item, first_partial, first_merge, first_list = 0, 0, 0, 0
     for first in range(0, request, _STEP):
         other = _share(batch, first + lane, sizes, CUT)
         before = first + lane < request
-        other_chunks = tl.maximum(other.tiles // chunk_tiles, 1)
+        other_chunks = _chunks(other, rate)
         split_jobs = tl.where(before & (other_chunks > 1), other.jobs, 0)
         first_item += tl.sum(tl.where(before, other.jobs * other_chunks, 0))
         first_partial += tl.sum(split_jobs * other_chunks)
         first_merge += tl.sum(split_jobs)
-        first_selection += tl.sum(tl.where(before, other.lists, 0))
+        first_list += tl.sum(tl.where(before, other.lists, 0))
 
     own = _share(batch, request, sizes, CUT)
-    chunks = tl.maximum(own.tiles // chunk_tiles, 1)
-    rows, jobs_per_span = own.query_len * CUT.group, tl.cdiv(own.span, CUT.rows)
+    chunks = _chunks(own, rate)
+    rows, jobs_per_team = own.query_len * CUT.group, tl.cdiv(own.team_rows, CUT.rows)
     for first in range(0, own.jobs * chunks, _STEP):
         index = first + lane
         live, chunk = index < own.jobs * chunks, index % chunks
         job = own.jobs - 1 - index // chunks  # the last queries see most keys, so they start first
-        span, offset = job // jobs_per_span, job % jobs_per_span * CUT.rows
-        nth = span - (tl.cdiv(rows, own.span) - own.lists)
-        selection = tl.where(nth >= 0, first_selection + nth, -1)
+        team, offset = job // jobs_per_team, job % jobs_per_team * CUT.rows
+        nth = team - (tl.cdiv(rows, own.team_rows) - own.lists)
+        list_index = tl.where(nth >= 0, first_list + nth, -1)
+        in_team = tl.minimum(rows - team * own.team_rows, own.team_rows)
         item = Item(
             request,
             own.query_start,
             own.query_len,
             own.seq_len,
-            span * own.span + offset,
-            tl.minimum(tl.minimum(rows - span * own.span, own.span) - offset, CUT.rows),
+            team * own.team_rows + offset,
+            tl.minimum(in_team - offset, CUT.rows),
             chunk,
             chunks,
             first_partial + index,
-            selection,
+            list_index,
         )
         _store_items(work.items, first_item + index, item, live)
         live &= chunk == 0
         if CUT.stage >= SCAN:
-            _store_items(work.finishers, selection, item, live & (offset == 0) & (selection >= 0))
+            _store_items(work.finishers, list_index, item, live & (offset == 0) & (nth >= 0))
         else:
             _store_items(work.finishers, first_merge + job, item, live & (chunks > 1))
 
     if request == requests:
         tl.store(work.counts, first_item + own.jobs)
-        tl.store(work.counts + 1, first_selection if CUT.stage >= SCAN else first_merge)
+        tl.store(work.counts + 1, first_list if CUT.stage >= SCAN else first_merge)
 
 
 @triton.constexpr_function
@@ -232,6 +254,7 @@ def _nth(cuts: tuple[Cut, ...], index: int) -> Cut:
 @triton.jit(do_not_specialize=["requests", "tokens", "short_len", "generating_len"])
 def plan_kernel(
     lists: tl.tuple,
+    targets: tl.tuple,
     batch: Batch,
     requests: int,
     tokens: int,
@@ -246,30 +269,32 @@ def plan_kernel(
     for stage in tl.static_range(len(lists)):
         if tl.program_id(1) == stage:
             sizes = (requests, tokens, short_len, generating_len)
-            _list_request(lists[stage], batch, sizes, _nth(CUTS, stage))
+            _list_request(lists[stage], batch, sizes, targets[stage], _nth(CUTS, stage))
 
 
-def _allocate(cut: Cut, max_jobs: int, device: torch.device) -> WorkList:
-    finishers = max_jobs if cut.stage >= SCAN else min(max_jobs, cut.target // 2)
-    shapes = (max_jobs + cut.target, _FIELDS.value), (finishers, _FIELDS.value), (2,)
+def _allocate(order: Order, device: torch.device) -> WorkList:
+    cut, max_jobs, target = order
+    finishers = max_jobs if cut.stage >= SCAN else min(max_jobs, target // 2)
+    shapes = (max_jobs + target, _FIELDS.value), (finishers, _FIELDS.value), (2,)
     return WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
 
 
 def plan(
     batch: Batch,
     tokens: int,
-    max_jobs: Sequence[tuple[Cut, int]],
+    orders: Sequence[Order],
     short_len: int,
     generating_len: int,
     tile: Tile,
 ) -> tuple[WorkList, ...]:
-    """List each stage's items. The host supplies a bound on its jobs, and reads nothing back.
+    """List each stage's items, and read nothing back.
 
     Runs of at most `short_len` queries go to `DECODE`. None over `generating_len` selects.
     """
     requests, device = batch.seq_lens.shape[0], batch.seq_lens.device
-    lists = tuple(_allocate(cut, jobs, device) for cut, jobs in max_jobs)
+    lists = tuple(_allocate(order, device) for order in orders)
+    targets = tuple(float(order.target) for order in orders)  # Triton would specialise on an int
     sizes = requests, tokens, short_len, generating_len
-    cuts = tuple(cut for cut, _ in max_jobs)
-    launch(plan_kernel, (requests + 1, len(lists)), tile, lists, batch, *sizes, cuts)
+    cuts = tuple(order.cut for order in orders)
+    launch(plan_kernel, (requests + 1, len(lists)), tile, lists, targets, batch, *sizes, cuts)
     return lists

@@ -17,6 +17,7 @@ from nsa_kernels import gpus
 from nsa_kernels.gpus import Gpu
 from nsa_kernels.tiles import ATTENTION_ROLES, SCORE_ROLES, Need, Tile
 
+from .._config import NSAConfig
 from .._tuning import trying
 from .cases import Case, Problem
 from .ours import Ours
@@ -79,9 +80,9 @@ def compile_job(job: Job) -> list[CompiledKernel]:
     """In a worker. The kernels also land in Triton's cache on disk, where real launches look."""
     kernel = dict.fromkeys(ATTENTION_ROLES, "attend") | dict.fromkeys(SCORE_ROLES, "score")
     name = job.role and kernel.get(job.role, job.role) + "_kernel"
-    nth = {"compressed": 0, "normaliser": 0, "union": 1, "prompt": 1, "window": 2}.get(
-        job.role or ""
-    )
+    windowed = isinstance(job.case.sparse, NSAConfig) and job.case.sparse.window > 0
+    order = {"compressed": 0, "normaliser": 0, "window": 1, "union": 1 + windowed, "prompt": 1}
+    nth = order.get(job.role or "")
     with compiling_for(job.gpu, name, nth) as compiled, trying(job.tiles):
         problem = Problem(job.case, torch.device("meta"))
         Ours(problem)(problem.new_output())
