@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 
 import torch
+import triton.language as tl
 
 from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
 
 from . import _tuning
-from ._checks import check_plain_logits
+from ._checks import MAX_CONTEXT, check_plain_logits
 from ._config import AnyConfig, TrainedConfig
 from ._layer import Layer
 from ._settings import ServerConfig
@@ -33,6 +34,13 @@ def require_names(engine: str, supported: str, needed: Mapping[str, Sequence[str
                     f"({error}). Install {engine} {supported}, or a release of nsa-rocm that "
                     "supports this one."
                 ) from None
+
+
+def check_max_length(tokens: int, flag: str) -> None:
+    if tokens > MAX_CONTEXT:
+        raise ValueError(
+            f"nsa_rocm serves contexts of at most {MAX_CONTEXT} tokens, not {tokens}: lower {flag}"
+        )
 
 
 def check_trained_model(kv_heads: int, ranks: int, window: int | None) -> None:
@@ -64,6 +72,18 @@ def start_up_lines(config: ServerConfig, device: torch.device) -> list[str]:
         gpu = gpu_of(torch.empty(0, device=device).device)  # an engine names no index
         lines.append(f"nsa_rocm uses {_tuning.describe(gpu)}.")
     return lines
+
+
+def make_logits(
+    scale: float,
+    softcap: float | None,
+    sinks: torch.Tensor | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    alibi_sqrt: bool = False,
+) -> Logits:
+    """A cap of 0 is none."""
+    cap = float(softcap) if softcap else None
+    return Logits(float(scale), cap, alibi_slopes, sinks, tl.constexpr(alibi_sqrt))
 
 
 def make_layer(

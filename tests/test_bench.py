@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import oracle_trained
-from nsa_backend import NSAConfig
+from nsa_backend import NSAConfig, SparseConfig
 from nsa_backend._cli import main
-from nsa_backend._tools import bench, oracle, peers
+from nsa_backend._tools import bench, floor, oracle, peers
 from nsa_backend._tools.cases import Case, Problem
 from nsa_backend._tools.ours import Ours
 
@@ -49,20 +49,37 @@ def test_operations_count_causal_pairs():
     assert Case("", ((2, 3), (1, 10)), heads=1, head_dim=1).operations == 4 * (2 + 3 + 10)
 
 
+def test_the_floor_is_the_longer_of_bytes_and_products():
+    case = Case("", ((1, 1000),), heads=4, kv_heads=2, head_dim=32)
+    moved, products = (1000 * 2 + 4) * 64 * 2, 1000 * 4 * 64 * 2
+    assert floor.microseconds(case, floor.Ceilings(1e6, 1e9)) == pytest.approx(moved)
+    assert floor.microseconds(case, floor.Ceilings(1e9, 1e6)) == pytest.approx(products)
+
+
+def test_the_floor_of_a_sparse_call_counts_what_it_attends_to():
+    sparse = Case("", ((1, 65536),), 1, 1, 128, SparseConfig(budget=4096))
+    assert floor.cache_bytes(sparse) == 4096 * 512 + 1024 * (18 * 128 + 4)
+    assert floor.operations(sparse) == 4096 * 512
+    nsa = Case("", ((1, 65536),), 1, 1, 128, NSAConfig(64, 16, 512))
+    assert floor.operations(nsa) == (1024 + 16 * 64 + 512) * 512
+
+
 def test_a_wrong_peer_gets_no_ratio():
     times = {"nsa_rocm": 10.0, "right": 25.0}
-    row = {"name": "row", "memory_limit_microseconds": 9.0, "microseconds": times}
+    row = {"name": "row", "floor_microseconds": 9.0, "microseconds": times}
     row["relative_error"] = {"nsa_rocm": 0.0, "right": 0.0, "wrong": None}
     line = bench.format_row(row, ["right", "wrong", "not for this row"])
-    assert line.split() == ["row", "9.0", "10.0", "25.0", "2.50x", "WRONG", "-", "-", "-"]
+    assert line.split() == ["row", "9.0", "10.0", "90%", "25.0", "2.50x", "WRONG", "-", "-", "-"]
 
 
 def test_a_prompt_takes_the_sum_of_its_chunks_unless_one_is_wrong():
     rest = {"name": "row", "memory_limit_microseconds": 1, "exact_operations": 5}
+    rest["floor_microseconds"] = 2
     first = {"microseconds": {"a": 1, "b": 2}, "relative_error": {"a": 0.002, "b": 0.0}, **rest}
     second = {"microseconds": {"a": 3}, "relative_error": {"a": 0.001, "b": None}, **rest}
     row = bench.total([first, second])
     assert (row["microseconds"], row["relative_error"]) == ({"a": 4}, {"a": 0.002, "b": None})
+    assert row["floor_microseconds"] == 4
 
 
 @pytest.mark.host

@@ -9,13 +9,18 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from nsa_backend import PagedKVCache, SparseConfig, _dispatch
-from nsa_backend._adapting import make_layer, refuse_options, selection_stats, start_up_lines
+from nsa_backend._adapting import (
+    make_layer,
+    make_logits,
+    refuse_options,
+    selection_stats,
+    start_up_lines,
+)
 from nsa_backend._checks import check_runnable
 from nsa_backend._config import AnyConfig
 from nsa_backend._layer import Layer
 from nsa_backend._settings import SETTINGS_KEY
 from nsa_backend._step import Step
-from nsa_kernels.softmax import Logits
 
 from . import _pool
 from ._batch import Batches, PoolStep, mark_generating
@@ -113,7 +118,7 @@ class NSARocmBackend(AttentionBackend):
     def _layer_for(
         self, layer: RadixAttention, q: torch.Tensor, sinks: torch.Tensor | None
     ) -> Layer:
-        logits = Logits(float(layer.scaling), float(layer.logit_cap or 0) or None, None, sinks)
+        logits = make_logits(layer.scaling, layer.logit_cap, sinks)
         if (ours := self._layers.get((layer, layer.layer_id))) is None:
             self._check(layer)
             sparse = self._selection_for(layer)

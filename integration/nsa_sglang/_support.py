@@ -8,7 +8,12 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
-from nsa_backend._adapting import check_trained_model, refuse_options, require_names
+from nsa_backend._adapting import (
+    check_max_length,
+    check_trained_model,
+    refuse_options,
+    require_names,
+)
 from nsa_backend._config import TrainedConfig
 from nsa_backend._settings import SETTINGS_VARIABLE, ServerConfig, is_nsa
 from nsa_backend._summaries import check_sparse_shape
@@ -67,6 +72,7 @@ def server_config(model: Any) -> ServerConfig:
 def check_server(arguments: Any, model: Any) -> None:
     """Takes the resolved arguments, before any weights load."""
     _check_model(model)
+    check_max_length(model.context_len, "--context-length")
     check_flags(arguments)  # again, as a model can turn some on
     if BACKEND_NAME not in (backends := attention_backends_of(arguments)):
         raise ValueError(f"SGLang runs this model on {backends[0]}: leave out --attention-backend")

@@ -37,7 +37,7 @@ from .softmax import (
 )
 from .tiles import Tile, launch
 from .visibility import Visibility, visible_keys
-from .worklist import Item, WorkList, chunk_range, item_rows, load_item
+from .worklist import WorkList, chunk_range, item_rows, load_item
 
 # The kinds of tile. In the last two every row sees every key.
 _MASKED, _WHOLE, _UNSHIFTED = map(tl.constexpr, range(3))

@@ -15,8 +15,9 @@ import torch
 import triton
 
 from .._config import InfLLMConfig, NSAConfig, SparseConfig
+from .._step import GENERATING_LEN
 from .._summaries import check_sparse_shape
-from . import measure, oracle
+from . import floor, measure, oracle
 from .cases import Case, K, Problem, decodes
 from .ours import Ours
 from .peers import Peer, Run, find_peers
@@ -77,7 +78,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _run_case(problem: Problem, peers: Mapping[str, Peer], bandwidth: float) -> dict[str, Any]:
+def _run_case(
+    problem: Problem, peers: Mapping[str, Peer], ceilings: floor.Ceilings
+) -> dict[str, Any]:
     """A contender whose output is wrong gets no time."""
     case, ours = problem.case, Ours(problem)
     runs: dict[str, Run | None] = {OURS: ours} | {
@@ -93,23 +96,24 @@ def _run_case(problem: Problem, peers: Mapping[str, Peer], bandwidth: float) -> 
         errors[name] = error if math.isfinite(error) else None
         if error <= oracle.TOLERANCE:
             calls[name] = partial(run, out)
-    rounds = 51 if case.max_query_len <= 8 else 15 if case.operations < 5e13 else 5
+    rounds = 51 if case.max_query_len <= GENERATING_LEN else 15 if case.operations < 5e13 else 5
     return {
         "name": case.name,
         "microseconds": measure.median_microseconds(calls, rounds),
         "relative_error": errors,
-        "memory_limit_microseconds": ours.bytes_read() / bandwidth * 1e6,
+        "memory_limit_microseconds": floor.cache_bytes(case) / ceilings.bytes * 1e6,
+        "floor_microseconds": floor.microseconds(case, ceilings),
         "exact_operations": case.operations,
     }
 
 
-def _run_row(case: Case, peers: Mapping[str, Peer], bandwidth: float) -> dict[str, Any]:
+def _run_row(case: Case, peers: Mapping[str, Peer], ceilings: floor.Ceilings) -> dict[str, Any]:
     """A prompt in chunks takes the sum of their times, and has the worst of their errors."""
     calls = [case]
     if case.chunk:
         ends = range(case.chunk, case.max_seq_len + 1, case.chunk)
         calls = [replace(case, lengths=((case.chunk, end),)) for end in ends]
-    rows = [_run_case(Problem(call, torch.device("cuda", 0)), peers, bandwidth) for call in calls]
+    rows = [_run_case(Problem(call, torch.device("cuda", 0)), peers, ceilings) for call in calls]
     return total(rows)
 
 
@@ -120,10 +124,8 @@ def total(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         errors[name] = None if None in each else max(each)
         if all(name in row["microseconds"] for row in rows):
             times[name] = sum(row["microseconds"][name] for row in rows)
-    sums = {
-        key: sum(row[key] for row in rows)
-        for key in ("memory_limit_microseconds", "exact_operations")
-    }
+    summed = "memory_limit_microseconds", "floor_microseconds", "exact_operations"
+    sums = {key: sum(row[key] for row in rows) for key in summed}
     return {"name": rows[0]["name"], "microseconds": times, "relative_error": errors, **sums}
 
 
@@ -132,18 +134,19 @@ def _width(peer: str) -> int:
 
 
 def format_header(peers: list[str]) -> str:
-    return f"{'work':38}{'limit µs':>9}{OURS + ' µs':>13}" + "".join(
+    return f"{'work':38}{'floor µs':>9}{OURS + ' µs':>13}{'share':>7}" + "".join(
         f"{name + ' µs':>{_width(name)}}{'ratio':>8}" for name in peers
     )
 
 
 def format_row(row: Mapping[str, Any], peers: list[str]) -> str:
-    """A ratio is the peer's time over ours, so above 1 we are faster."""
+    """A ratio is the peer's time over ours, so above 1 we are faster. The share is the floor's."""
     times = row["microseconds"]
     text = {
         name: f"{times[name]:.1f}" if name in times else "WRONG" for name in row["relative_error"]
     }
-    line = f"{row['name']:38}{row['memory_limit_microseconds']:9.1f}{text[OURS]:>13}"
+    share = f"{row['floor_microseconds'] / times[OURS]:.0%}" if OURS in times else "-"
+    line = f"{row['name']:38}{row['floor_microseconds']:9.1f}{text[OURS]:>13}{share:>7}"
     for name in peers:
         ratio = f"{times[name] / times[OURS]:.2f}x" if {name, OURS} <= times.keys() else "-"
         line += f"{text.get(name, '-'):>{_width(name)}}{ratio:>8}"
@@ -178,7 +181,7 @@ def run(options: argparse.Namespace) -> int:
     """Exits with 1 if any output is wrong."""
     cases = _checked_cases(options)
     peers, missing = _checked_peers(options)
-    bandwidth = measure.memory_bytes_per_second()
+    ceilings = measure.ceilings()
     rows: list[dict[str, Any]] = []
     report = {
         "format_version": FORMAT_VERSION,
@@ -190,16 +193,18 @@ def run(options: argparse.Namespace) -> int:
         },
         "dtype": options.dtype,
         "page_size": options.page_size,
-        "memory_bytes_per_second": bandwidth,
+        "memory_bytes_per_second": ceilings.bytes,
+        "operations_per_second": ceilings.operations,
         "missing_peers": missing,
         "rows": rows,
     }
-    print(f"{report['gpu']}, {options.dtype}, memory limit {bandwidth / 1e12:.2f} TB/s")
+    rates = f"{ceilings.bytes / 1e12:.2f} TB/s and {ceilings.operations / 1e12:.0f} TFLOP/s"
+    print(f"{report['gpu']}, {options.dtype}, at most {rates}")
     for name, reason in missing.items():
-        print(f"{name} is not installed: {reason}")
+        print(f"{name} cannot run: {reason}")
     print(format_header(list(peers)))
     for case in cases:
-        rows.append(_run_row(case, peers, bandwidth))
+        rows.append(_run_row(case, peers, ceilings))
         torch.cuda.empty_cache()
         print(format_row(rows[-1], list(peers)), flush=True)
         options.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from .floor import Ceilings
+
 _FLUSH_BYTES = 512 << 20
 
 
@@ -39,3 +41,14 @@ def memory_bytes_per_second() -> float:
     copy = torch.empty_like(source)
     times = median_microseconds({"read": source.sum, "copy": lambda: copy.copy_(source)}, rounds=9)
     return source.nbytes * max(1 / times["read"], 2 / times["copy"]) * 1e6
+
+
+def _operations_per_second(size: int = 8192) -> float:
+    """Of a large bfloat16 matrix product."""
+    a, b, out = torch.randn(3, size, size, device="cuda", dtype=torch.bfloat16)
+    times = median_microseconds({"product": lambda: torch.mm(a, b.T, out=out)}, rounds=9)
+    return 2 * size**3 / times["product"] * 1e6
+
+
+def ceilings() -> Ceilings:
+    return Ceilings(memory_bytes_per_second(), _operations_per_second())

@@ -6,11 +6,10 @@ from nsa_kernels.gpus import gpu_of
 
 from .. import _dispatch
 from .._cache import PagedKVCache
-from .._config import NSAConfig, SparseConfig, TrainedConfig
+from .._config import SparseConfig, TrainedConfig
 from .._kernel_path import KernelPlan
 from .._kernel_trained import ChosenPlan, TrainedPlan
 from .._step import GENERATING_LEN, Step
-from .._summaries import summary_bytes
 from .cases import Problem
 from .chosen import chosen_blocks, prompt_blocks
 
@@ -77,18 +76,3 @@ class Ours:
             lists = dense.select_for_prompts(q, self.cache, logits).blocks
             return prompt_blocks(self.problem.case, rule, lists)
         return self.problem.chosen
-
-    def bytes_read(self) -> int:
-        """The least that a call must read from the cache."""
-        case, cache, config = self.problem.case, self.cache, self.step.sparse
-        tokens, summaries = sum(context for _, context in case.lengths), 0
-        if config is not None:
-            summaries = tokens // case.block * summary_bytes(config, cache._dims, cache.dtype)
-            seen = config._rule.kept * case.block
-            if isinstance(config, NSAConfig):  # the window holds two of the selected blocks
-                seen += max(config.window - 2 * case.block, 0)
-            runs = case.lengths
-            tokens = sum(
-                min(context, seen * (n if n > GENERATING_LEN else 1)) for n, context in runs
-            )
-        return case.kv_heads * (tokens * sum(cache._dims) * cache.dtype.itemsize + summaries)

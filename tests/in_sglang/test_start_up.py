@@ -96,6 +96,11 @@ def test_mla_is_refused_with_the_name_of_sglangs_own_nsa(resolve):
         resolve(kind="deepseek_v3", architectures=["DeepseekV3ForCausalLM"])
 
 
+def test_a_context_past_the_limit_is_refused(resolve):
+    with pytest.raises(ValueError, match="at most 16777216 tokens, not 16777217: lower --context"):
+        resolve(max_position_embeddings=2**24 + 1, **QWEN)
+
+
 def test_chunked_local_attention_is_refused(resolve):
     with pytest.raises(ValueError, match="uses attention_chunk_size"):
         resolve(attention_chunk_size=128, **QWEN)

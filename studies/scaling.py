@@ -1,0 +1,48 @@
+"""Print the time and the scratch of one request's call, at contexts from 100k to 1M tokens."""
+
+from functools import partial
+
+import torch
+
+from nsa_backend import NSAConfig, SparseConfig
+from nsa_backend._tools import floor, measure, oracle
+from nsa_backend._tools.cases import Case, Problem
+from nsa_backend._tools.ours import Ours
+
+CONTEXTS = (100_000, 300_000, 1_000_000)
+CHUNK = 2048
+WORK = {
+    "Exact decode": (1, {}),
+    "Sparse decode": (1, {"sparse": SparseConfig()}),
+    "NSA decode": (1, {"sparse": NSAConfig(), "heads": 128}),
+    "Exact prefill": (CHUNK, {}),
+    "Sparse prefill": (CHUNK, {"sparse": SparseConfig(prefill=True)}),
+    "NSA prefill": (CHUNK, {"sparse": NSAConfig(), "heads": 128}),
+}
+
+
+def case_of(name: str, context: int) -> Case:
+    queries, options = WORK[name]
+    return Case(name, ((queries, context),), **options)
+
+
+def cell(case: Case, ceilings: floor.Ceilings) -> str:
+    ours = Ours(problem := Problem(case, torch.device("cuda", 0)))
+    out = problem.new_output()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ours(out)
+    scratch = torch.cuda.max_memory_allocated() - before
+    error = oracle.attention_error(problem, out, ours.selected_blocks(), samples=2)
+    if not error <= oracle.TOLERANCE:
+        raise RuntimeError(f"{case.name} at {case.max_seq_len} is wrong, by {error:.2g}")
+    time = measure.median_microseconds({"ours": partial(ours, out)}, rounds=9)["ours"]
+    share = floor.microseconds(case, ceilings) / time
+    return f"{time:.0f} µs, {share:.0%}, {scratch / 2**20:.0f} MiB"
+
+
+if __name__ == "__main__":
+    ceilings = measure.ceilings()
+    print("time, floor over time, scratch", *CONTEXTS, sep=" | ")
+    for name in WORK:
+        print(name, *(cell(case_of(name, size), ceilings) for size in CONTEXTS), sep=" | ")
