@@ -294,6 +294,15 @@ def test_a_run_recommends_a_budget_and_is_never_overwritten(evaluate, tmp_path, 
     assert "already has results" in capsys.readouterr().err
 
 
+def test_secrets_reach_the_server_and_not_the_results(evaluate, tmp_path):
+    line = "--hf-token {0} --seed 1 --api_key {0} {0} -tp 2 --hf_token={0} --api-key={0} "
+    line += "--admin-api-key {0} --hf-tok {0} --hf-token --dtype=float32"
+    given = line.format("hush=").split()
+    assert evaluate("--budgets=512", "--documents=1", "--", *given) == 0
+    assert evaluate.started == [given] * 2
+    assert results(tmp_path)["engine_arguments"] == line.format("<redacted>").split()
+
+
 @pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt, 130), (ServerError("died"), 2)])
 def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, error, code):
     def sparse_queries(reader):

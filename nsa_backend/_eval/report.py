@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import platform
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,7 +14,22 @@ from .rows import Row
 from .verdict import judge, recommend
 
 FORMAT_VERSION = 1
-_OPTIONS = ("model", "engine_arguments", "seed", "documents", "tasks", "depths", "steps")
+_OPTIONS = ("model", "seed", "documents", "tasks", "depths", "steps")
+_SECRET_FLAGS = ("--hf-token", "--api-key", "--admin-api-key", "--ssl-keyfile-password")
+_REDACTED = "<redacted>"
+
+
+def _redacted(arguments: Sequence[str]) -> Iterator[str]:
+    """The engines take abbreviated flags, and vLLM takes several keys after one."""
+    secret = False
+    for argument in arguments:
+        if argument.startswith("--"):
+            flag, equals, _ = argument.partition("=")
+            secret = any(name.startswith(flag.replace("_", "-")) for name in _SECRET_FLAGS)
+            yield f"{flag}={_REDACTED}" if secret and equals else argument
+        else:
+            secret = secret and not argument.startswith("-")
+            yield _REDACTED if secret else argument
 
 
 def check_folder(folder: Path) -> None:
@@ -40,6 +56,7 @@ class Report:
             "format_version": FORMAT_VERSION,
             "versions": versions | {"python": platform.python_version()},
             **{name: getattr(options, name) for name in _OPTIONS},
+            "engine_arguments": list(_redacted(options.engine_arguments)),
             "text": text,
         }
 
