@@ -335,6 +335,7 @@ def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, err
         ('--settings {"prefill_budget":512}', "no effect without --sparse all"),
         ('--settings {"exact_layers":32}', "no layer of this model would select"),
         ("-- --attention_backend=FLASH_ATTN", "sets --attention-backend itself"),
+        ("-- --worker_extension_cls=json.JSONDecoder", "sets --worker-extension-cls itself"),
         ("--text missing.txt", "missing.txt"),
         ("--text model/config.json", "give more text"),
         ("--text photo", "plain text"),
@@ -350,6 +351,12 @@ def test_bad_arguments_start_no_server(evaluate, tmp_path, capsys, arguments, me
         evaluate(*arguments.split())
     assert message in capsys.readouterr().err
     assert not evaluate.started
+
+
+@pytest.mark.parametrize("name", ["nsa_vllm.stats.WorkerStats", "worker_probe.Probe"])
+def test_a_worker_extension_that_counts_is_allowed(name):
+    arguments = ["--worker-extension-cls", name, "--revision=main"]
+    assert plan.ENGINES["vllm"].read_arguments(arguments).revision == "main"
 
 
 def test_what_cannot_be_evaluated_is_named(evaluate, tmp_path, monkeypatch, capsys):

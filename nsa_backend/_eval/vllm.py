@@ -1,8 +1,11 @@
 """All that the evaluation knows of vLLM: its arguments, and one of its routes."""
 
+import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import ClassVar
 
 from .._server import VllmServer
@@ -15,6 +18,20 @@ class Vllm(Engine):
     package = "vllm"
     _loading_flags: ClassVar = {name: "--" + name.replace("_", "-") for name in Loading._fields}
     _reserved_flags = "--additional-config", "--max-logprobs"
+
+    @classmethod
+    def read_arguments(cls, arguments: Sequence[str]) -> Loading:
+        """vLLM takes one worker extension, so the user's would replace the one that counts."""
+        parser = argparse.ArgumentParser("nsa-rocm eval ... --", add_help=False, allow_abbrev=False)
+        parser.add_argument("--worker-extension-cls", "--worker_extension_cls", dest="name")
+        name = parser.parse_known_args(arguments)[0].name
+        with suppress(ImportError, AttributeError):  # the server may find what this process cannot
+            if name is not None and not hasattr(resolve_name(name), "nsa_rocm_stats"):
+                raise ValueError(
+                    "the evaluation sets --worker-extension-cls itself, to count sparse queries: "
+                    f"leave it out, or derive {name} from nsa_vllm.stats.WorkerStats"
+                )
+        return super().read_arguments(arguments)
 
     @classmethod
     def _launch(
