@@ -18,6 +18,7 @@ from nsa_backend._eval.divergence import Prediction, divergence
 from nsa_backend._eval.prose import encode, paragraphs
 from nsa_backend._eval.rows import make_row
 from nsa_backend._eval.setting import Setting, sparse_settings
+from nsa_backend._eval.table import format_results
 from nsa_backend._eval.tasks import MAX_QUESTIONS, TASKS, Question, make_document
 from nsa_backend._eval.text import make_passages, read_text
 from nsa_backend._eval.trial import Trial
@@ -204,7 +205,8 @@ def row(budget=1024, length=8192, lost=(0,) * 8, known=20, shifts=(0.02,) * 8, s
 
     def trial(correct, shift):
         prediction = Prediction.of({0: math.log(0.5 + shift), 1: math.log(0.5 - shift)})
-        return Trial([{"correct": n < correct} for n in range(24)], [prediction], selected, 100)
+        answers = [{"correct": n < correct, "task": "one_key", "depth": 0.5} for n in range(24)]
+        return Trial(answers, [prediction], selected, 100)
 
     trials = [trial(known - loss, shift) for loss, shift in zip(lost, shifts, strict=False)]
     return make_row(Setting("decode", budget), length, trials, [trial(known, 0)] * len(trials))
@@ -234,6 +236,19 @@ def test_the_recommendation_holds_at_every_length_with_no_failure_above_it():
     assert recommend([row(512), row(512, 16384, **thin), row(1024)]) == {"decode": 1024}
     assert recommend([row(512), row(1024, **bad), row(2048)]) == {"decode": 2048}
     assert recommend([row(512, **thin), row(1024, **bad)]) == {"decode": None}
+
+
+@pytest.mark.parametrize(("given", "prefill"), [("{}", 1024), ('{"prefill_budget": 2048}', 2048)])
+def test_the_advice_names_every_budget_that_was_measured(given, prefill):
+    rows = [
+        row(setting.budget, lost=[5 * (setting.budget == 512)] * 8)
+        | {"sparse": setting.mode, "settings": setting.server_settings}
+        for setting in sparse_settings(["decode", "all"], [512, 1024], given)
+    ]
+    assert format_results(rows).splitlines()[-2:] == [
+        'For "decode", use a budget of 1024.',
+        f'For "all", use a budget of 1024 and a prefill_budget of {prefill}.',
+    ]
 
 
 class Reader:

@@ -42,15 +42,19 @@ def _counts(row: Row) -> list[str]:
     return [*_name(row), kept, *counts]
 
 
+def _advice(rows: Sequence[Row], mode: str, budget: int | None) -> str:
+    if budget is None:
+        return f'For "{mode}", no budget is shown to hold.'
+    ran = next(row["settings"] for row in rows if (row["sparse"], row["budget"]) == (mode, budget))
+    sizes = [f"a {key} of {ran[key]}" for key in ("budget", "prefill_budget") if key in ran]
+    return f'For "{mode}", use {" and ".join(sizes)}.'
+
+
 def format_results(rows: Sequence[Row]) -> str:
     rows = sorted(rows, key=lambda row: row["length"])
     counts = ["of exact", "correct", *TASKS, "first third", "middle", "last third"]
     scores = ["accuracy %", "change", "KL", "sparse queries", "verdict"]
-    advice = [
-        f'For "{mode}", '
-        + (f"use a budget of {budget}." if budget else "no budget is shown to hold.")
-        for mode, budget in recommend(rows).items()
-    ]
+    advice = [_advice(rows, mode, budget) for mode, budget in recommend(rows).items()]
     return "\n\n".join(
         [
             _aligned([["setting", "length", *counts], *map(_counts, rows)]),
