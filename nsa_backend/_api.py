@@ -23,6 +23,9 @@ def on_device(device: torch.device) -> AbstractContextManager:
 def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     """Store new keys and values, and summarise each block whose last slot is among them.
 
+    So write a block in order. After changing an earlier slot of a complete block, call
+    `refresh_summaries` with its last slot.
+
     Args:
         k: [tokens, kv_heads, head_dim], with any strides.
         v: [tokens, kv_heads, v_head_dim], likewise.
@@ -39,7 +42,7 @@ def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch
 
 
 def refresh_summaries(cache: PagedKVCache, slots: torch.Tensor) -> None:
-    """Summarise each block whose last slot is in `slots`, after other code wrote its keys."""
+    """Summarise each block whose last slot is in `slots`, from what the cache now holds."""
     if cache.summaries is None:
         raise ValueError("this cache has no summaries: allocate it with sparse=SparseConfig(...)")
     _checks.check_slots(slots, cache, "tokens")

@@ -186,3 +186,16 @@ def test_refresh_after_other_code_wrote_the_keys(path):
     assert not torch.equal(batch.cache.summaries, written)
     refresh_summaries(batch.cache, batch.slots(0))
     assert torch.equal(batch.cache.summaries, written)
+
+
+def test_a_change_within_a_complete_block_waits_for_a_refresh(path):
+    changed, rewritten = (Batch(path, [(1, 64)], sparse=SMALL) for _ in range(2))
+    k, v, slots = changed.k[0].clone(), changed.v[0], changed.slots(0)
+    k[5] *= -3
+    before = changed.cache.summaries.clone()
+    write_kv(changed.cache, k[5:6], v[5:6], slots[5:6])
+    assert torch.equal(changed.cache.summaries, before)
+    refresh_summaries(changed.cache, slots[-1:])
+    write_kv(rewritten.cache, k, v, slots)
+    assert torch.equal(changed.cache.summaries, rewritten.cache.summaries)
+    assert not torch.equal(changed.cache.summaries, before)
