@@ -170,6 +170,16 @@ def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
     assert "2.00x" in (report := capsys.readouterr().out) and "1 dropped" in report
 
 
+def test_a_shipped_config_that_wins_leaves_no_entry(table):
+    gpu = KNOWN_GPUS["gfx942"]
+    ours, other = _tuning.setup_of(gpu), Setup("gfx950", 256, "3.8")
+    selection, prefill = DECODE._replace(role="selection"), Need("prefill", DECODE.shape)
+    _tuning.write(table, {(ours, DECODE): SMALL, (other, DECODE): SMALL})
+    unbeaten = {need: shipped_tile(gpu, need) for need in (DECODE, prefill)}
+    tune.store(table, gpu, unbeaten | {selection: SMALL})
+    assert _tuning.read(table) == {(other, DECODE): SMALL, (ours, selection): SMALL}
+
+
 def case_of(folder, *arguments):
     parser = argparse.ArgumentParser()
     tune.add_arguments(parser)
@@ -209,7 +219,22 @@ def test_every_candidate_for_a_trained_model_can_be_stored(tmp_path, table, arch
             assert _tuning.read(table) == entries
 
 
-def test_tune_takes_a_trained_model(gpu, table, tmp_path):
+@pytest.fixture
+def shipped_loses(monkeypatch):
+    """Slows the shipped config's clock, since only a config that wins is stored."""
+
+    def times(need, tiles, work):
+        shipped = shipped_tile(gpu_of(torch.device("cuda", 0)), need)
+        return {
+            tile: time * (100 if tile == shipped else 1)
+            for tile, time in real(need, tiles, work).items()
+        }
+
+    real = tune._microseconds
+    monkeypatch.setattr(tune, "_microseconds", times)
+
+
+def test_tune_takes_a_trained_model(gpu, table, tmp_path, shipped_loses):
     save_nsa_config(tmp_path)
     assert main(["tune", str(tmp_path), "--only", "score"]) == 0
     assert [need[::2] for _, need in _tuning.read(table)] == [("score", 16), ("score", 64)]
@@ -223,7 +248,7 @@ def test_a_model_that_cannot_be_tuned_is_named(tmp_path):
         case_of(tmp_path)
 
 
-def test_tune_adds_to_the_table(gpu, table, tmp_path, capsys):
+def test_tune_adds_to_the_table(gpu, table, tmp_path, capsys, shipped_loses):
     table.write_text(VERSION_1)
     before = _tuning.read(table)
     transformers.LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)

@@ -3,7 +3,7 @@
 import argparse
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -150,6 +150,17 @@ def _stored(path: Path) -> _tuning.Table:
     return _tuning.read(path) if path.exists() else {}
 
 
+def store(path: Path, gpu: Gpu, chosen: Mapping[Need, Tile]) -> None:
+    """A shipped config gets no entry, which would shadow a later release's."""
+    table, setup = _stored(path), _tuning.setup_of(gpu)
+    for need, tile in chosen.items():
+        if tile == configs.shipped_tile(gpu, need):
+            table.pop((setup, need), None)
+        else:
+            table[setup, need] = tile
+    _tuning.write(path, table)
+
+
 def run(options: argparse.Namespace) -> int:
     path, base = _checked_path(options), attention_case(options)
     if not torch.cuda.is_available():
@@ -163,10 +174,10 @@ def run(options: argparse.Namespace) -> int:
     for need, cases in workloads(gpu, base, 1 + options.speculative_tokens).items():
         if options.only in (None, need.role):
             work = [Ours(Problem(case, device)) for case in cases]
-            chosen[_tuning.setup_of(gpu), need] = best_tile(gpu, need, work)
+            chosen[need] = best_tile(gpu, need, work)
             del work
     if not chosen:
         raise ValueError(f"{options.model} makes no {options.only} launch")
-    _tuning.write(path, _stored(path) | chosen)
+    store(path, gpu, chosen)
     print(f"Wrote {path}")
     return 0
