@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 
 import triton
 
-from nsa_kernels.configs import SHORT_ROWS, decode_rows, scan_rows, shipped_tile, trained_rows
+from nsa_kernels.configs import (
+    SHORT_ROWS,
+    decode_rows,
+    ptxas_may_miscompile,
+    scan_rows,
+    shipped_tile,
+    trained_rows,
+)
 from nsa_kernels.gpus import Gpu
 from nsa_kernels.tiles import BRANCH_ROLES, LDS_LAYOUTS, SCAN_ROLES, SCORE_ROLES, Need, Shape, Tile
 
@@ -89,7 +96,18 @@ def owners_table() -> Table:
 
 @cache
 def tuned_tiles(gpu: Gpu) -> dict[Need, Tile]:
-    return {need: tile for (setup, need), tile in owners_table().items() if setup == setup_of(gpu)}
+    tiles = {}
+    for number, ((setup, need), tile) in enumerate(owners_table().items(), 1):
+        if setup != setup_of(gpu):
+            continue
+        if gpu.arch.startswith("sm9") and ptxas_may_miscompile(need, tile):
+            raise ValueError(
+                f"cannot use the tuning table {table_path()}: ptxas can miscompile entry {number} "
+                f"({need.role}, heads of {need.shape.key_dim} and {need.shape.value_dim}, {tile}) "
+                f"for {gpu.arch}. Remove it, or give it fewer than 4 warps."
+            )
+        tiles[need] = tile
+    return tiles
 
 
 def describe(gpu: Gpu) -> str:

@@ -20,7 +20,7 @@ from nsa_backend._tools.needs import needs_of
 from nsa_backend._tools.ours import Ours
 from nsa_backend._tuning import Setup
 from nsa_kernels.configs import AMD_WIDTHS, shipped_tile
-from nsa_kernels.gpus import KNOWN_GPUS, gpu_of
+from nsa_kernels.gpus import KNOWN_GPUS, Gpu, gpu_of
 from nsa_kernels.tiles import Need, Shape, Tile
 
 VERSION_1 = (Path(__file__).parent / "data" / "tuning-v1.json").read_text()
@@ -50,7 +50,8 @@ def test_version_1_opens_whole(table):
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 def test_every_config_that_tune_may_choose_can_be_stored(table, arch):
-    gpu, setups = KNOWN_GPUS[arch], (Setup(arch, units, "3.6") for units in range(1, 1 << 16))
+    gpu = KNOWN_GPUS[arch]
+    setups = (_tuning.setup_of(gpu._replace(units=units)) for units in range(1, 1 << 16))
     entries = {
         (next(setups), need): tile
         for dim in (32, *AMD_WIDTHS)
@@ -61,6 +62,10 @@ def test_every_config_that_tune_may_choose_can_be_stored(table, arch):
     }
     _tuning.write(table, entries)
     assert _tuning.read(table) == entries
+    if not gpu.is_amd:
+        for (setup, need), tile in entries.items():
+            if tile.rows >= 64:  # where Hopper refuses some
+                assert _tuning.tile_for(gpu._replace(units=setup.units), need) == tile
 
 
 def test_launches_use_the_table(kernels, table, monkeypatch):
@@ -78,6 +83,17 @@ def test_a_timing_from_another_set_up_is_not_used_and_the_log_says_so(table, oth
     _tuning.write(table, {(_tuning.setup_of(gpu)._replace(**other), DECODE): SMALL})
     assert _tuning.tile_for(gpu, DECODE) == shipped_tile(gpu, DECODE)
     assert f"{table} has none for gfx942" in _tuning.describe(gpu)
+
+
+def test_an_entry_that_ptxas_may_miscompile_stops_only_its_own_gpu(table):
+    hopper, others = KNOWN_GPUS["sm90"], [KNOWN_GPUS["gfx942"], Gpu("sm80", 108, 163 << 10)]
+    need, tile = Need("prefill", Shape(32, 32, 2, 2)), Tile(64, 64, warps=4, per_unit=2)
+    _tuning.write(table, {(_tuning.setup_of(gpu), need): tile for gpu in (hopper, *others)})
+    with pytest.raises(
+        ValueError, match=rf"{re.escape(str(table))}: .* entry 3 \(prefill, .*64x64"
+    ):
+        _tuning.describe(hopper)
+    assert [_tuning.tile_for(gpu, need) for gpu in others] == [tile, tile]
 
 
 def test_only_the_default_table_may_be_absent(table, tmp_path, monkeypatch):
