@@ -55,10 +55,17 @@ def cost(need: Need, tile: Tile, code: Code) -> tuple[float, ...]:
     return -min(code.waves_per_simd, 2), slots
 
 
+def least_waves(need: Need, code: Code) -> int:
+    """The waves per SIMD that hide memory's latency. The widest heads leave room for only one."""
+    if need.shape.width > 256:
+        return 1
+    return 2 if code.lds_buffers or rules.is_tall(need) else 4
+
+
 def acceptable(gpu: Gpu, need: Need, tile: Tile, code: Code | None, fp16: Code | None) -> bool:
     if code is None or rules.faults(gpu, need, tile, code, fp16):
         return False
-    return code.waves_per_simd >= rules.least_waves(need, code)
+    return code.waves_per_simd >= least_waves(need, code)
 
 
 class Search:

@@ -1,4 +1,4 @@
-"""What the AMD code of a config must not have, and how busy it must keep a SIMD."""
+"""What the AMD code of a config must not have, and what its loop costs."""
 
 from nsa_kernels.configs import SHORT_ROWS
 from nsa_kernels.gpus import Gpu
@@ -47,13 +47,6 @@ def faults(gpu: Gpu, need: Need, tile: Tile, code: Code, fp16: Code | None = Non
             for ours, theirs in zip(code.loops, fp16.loops, strict=False)
         )
     return [fault for fault, present in found.items() if present]
-
-
-def least_waves(need: Need, code: Code) -> int:
-    """The waves per SIMD that hide memory's latency. The widest heads leave room for only one."""
-    if need.shape.width > 256:
-        return 1
-    return 2 if code.lds_buffers or is_tall(need) else 4
 
 
 def instructions_per_pair(tile: Tile, code: Code) -> float:
