@@ -5,15 +5,21 @@ from functools import cached_property
 
 from nsa_kernels.lists import Rule
 from nsa_kernels.prompt_scan import ANCHORS
+from nsa_kernels.sketch import BLOCK
 from nsa_kernels.worklist import PROMPT_TEAM
 
-BLOCK_SIZE = 64
+BLOCK_SIZE: int = BLOCK.value
 """Tokens in a block, the unit of selection. NSA may have smaller ones."""
 
 
 def require_count(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
         raise ValueError(f"{name} must be an integer from {least} to 2**31 - 1, not {value!r}")
+
+
+def require_block_size(value: object) -> None:
+    if type(value) is not int or value not in (16, 32, 64):
+        raise ValueError(f"block_size must be 16, 32 or 64, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -90,8 +96,7 @@ class NSAConfig:
     force_current_only: bool = False
 
     def __post_init__(self) -> None:
-        if type(self.block_size) is not int or self.block_size not in (16, 32, 64):
-            raise ValueError(f"block_size must be 16, 32 or 64, not {self.block_size!r}")
+        require_block_size(self.block_size)
         if type(self.block_count) is not int or not 4 <= self.block_count <= 128:
             raise ValueError(f"block_count must be from 4 to 128, not {self.block_count!r}")
         require_count("window", self.window, 0)

@@ -9,7 +9,7 @@ from . import _checks, _dispatch
 from ._api import checked_logits, on_device, paged_attention, write_kv
 from ._cache import FLOAT_DTYPES, PagedKVCache
 from ._checks import check_tensor
-from ._config import BLOCK_SIZE, NSAConfig
+from ._config import BLOCK_SIZE, NSAConfig, require_block_size
 from ._step import Step
 from ._summaries import check_trained_heads
 
@@ -109,7 +109,7 @@ def selection_attention(
         The output, and the natural log-sum-exp of its logits as [batch, queries, heads] float32.
         A query that sees no key gets zeros and -inf.
     """
-    NSAConfig(block_size)
+    require_block_size(block_size)
     _check_qkv(q, k, v)
     shape = *q.shape[:2], k.shape[2], "count"
     check_tensor("block_indices", block_indices, shape, [torch.int32, torch.int64], q.device)
