@@ -31,6 +31,8 @@ def _check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     check_tensor("q", q, [batch, "queries", "heads", dim], [k.dtype], k.device)
     if q.numel() == 0 or k.numel() == 0:
         raise ValueError(f"q {list(q.shape)} and k {list(k.shape)} must not be empty")
+    if keys > _checks.MAX_CONTEXT:
+        raise ValueError(f"k has {keys} keys; the limit is {_checks.MAX_CONTEXT}")
     if q.shape[1] > keys:
         raise ValueError(f"q's {q.shape[1]} queries must be the last positions of the {keys} keys")
     _checks.check_heads(q.shape[2], kv_heads)

@@ -7,7 +7,8 @@ import oracle
 import oracle_trained
 from batches import Batch
 from conftest import GPU_PATHS, TORCH
-from nsa_backend import NSAConfig, nsa_forward, selection_attention
+from nsa_backend import NSAConfig, PagedKVCache, nsa_forward, selection_attention
+from nsa_backend._checks import MAX_CONTEXT
 from test_trained import NSA, expected_output, gates_for
 
 
@@ -110,3 +111,14 @@ def test_bad_input(change, message):
 def test_bad_indices(indices, block, message):
     with pytest.raises(ValueError, match=message):
         selection_attention(*stacked(Batch(TORCH, [(2, 8)])), indices, block)
+
+
+def test_too_many_keys_are_refused_before_any_copy(monkeypatch):
+    monkeypatch.setattr(PagedKVCache, "allocate", lambda *_, **__: pytest.fail("it made pages"))
+    q, gate = torch.zeros(1, 1, 1, 32), torch.ones(1, 1, 1)
+    k = q.expand(1, MAX_CONTEXT + 1, 1, 32)
+    message = f"k has {MAX_CONTEXT + 1} keys; the limit is {MAX_CONTEXT}"
+    with pytest.raises(ValueError, match=message):
+        nsa_forward(q, k, k, gate, gate, gate, NSA)
+    with pytest.raises(ValueError, match=message):
+        selection_attention(q, k, k, torch.zeros(1, 1, 1, 1).int())
