@@ -25,6 +25,30 @@ _KEYS = ("sparse", *_DENSE_KEYS, "force_current_only")
 _INFLLM_ARCHITECTURE = "MiniCPMForCausalLM"
 _INFLLM_FIXED = dict(kernel_size=32, kernel_stride=16, block_size=BLOCK_SIZE, use_nope=False)
 
+# What flash-linear-attention takes a key that an NSA checkpoint's config lacks to mean.
+NSA_DEFAULTS: dict[str, Any] = {
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "num_hidden_layers": 24,
+    "num_heads": 64,
+    "num_kv_heads": 4,
+    "head_dim": 32,
+    "qkv_bias": False,
+    "block_size": 64,
+    "block_counts": 16,
+    "window_size": 512,
+    "rope_theta": 10000.0,
+    "max_position_embeddings": 2048,
+    "hidden_ratio": 4,
+    "intermediate_size": None,
+    "hidden_act": "swish",
+    "norm_eps": 1e-6,
+    "attnres_block_size": None,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
 
 @dataclass(frozen=True)
 class ServerConfig:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from batches import Batch
-from nsa_backend import _stages, _tuning
+from nsa_backend import NSAConfig, _stages, _tuning
 from nsa_backend._cli import main
 from nsa_backend._tools import candidates, tune
 from nsa_backend._tools.cases import Case, Problem
@@ -219,6 +219,16 @@ def save_nsa_config(folder):
     sizes = dict(num_heads=64, num_kv_heads=4, head_dim=64, block_size=32, block_counts=8)
     config = {"model_type": "nsa", "window_size": 256, "dtype": "float16", **sizes}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    ("given", "heads"), [({}, (64, 4)), ({"num_heads": 16, "num_kv_heads": None}, (16, 16))]
+)
+def test_what_an_nsa_config_leaves_out_is_as_in_serving(tmp_path, given, heads):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "nsa", **given}))
+    case = case_of(tmp_path)
+    assert (case.heads, case.kv_heads, case.head_dim) == (*heads, 32)
+    assert case.sparse == NSAConfig(64, 16, 512)
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)

@@ -9,16 +9,17 @@ import torch
 
 from .._cache import HEAD_DIMS
 from .._config import AnyConfig, require_count
-from .._settings import ServerConfig, is_nsa
+from .._settings import NSA_DEFAULTS, ServerConfig, is_nsa
 from .cases import Case
 
 
-def _text_config(name: str, trust_remote_code: bool) -> Any:
+def read_text_config(name: str, trust_remote_code: bool) -> Any:
+    """The config of the model's language part, as a server reads it."""
     from transformers import AutoConfig, PreTrainedConfig
 
     try:
         saved = PreTrainedConfig.get_config_dict(name)[0]
-        if is_nsa(config := SimpleNamespace(**saved)):  # which transformers does not know
+        if is_nsa(config := SimpleNamespace(**NSA_DEFAULTS | saved)):  # unknown to transformers
             config.num_attention_heads = config.num_heads
             config.num_key_value_heads, config.dtype = config.num_kv_heads, _saved_dtype(saved)
             return config
@@ -45,7 +46,7 @@ def _trained_rule(config: Any) -> AnyConfig | None:
 
 def attention_case(options: argparse.Namespace) -> Case:
     """A case with no requests yet. Heads are divided among GPUs as vLLM divides them."""
-    config = _text_config(options.model, options.trust_remote_code)
+    config = read_text_config(options.model, options.trust_remote_code)
     heads, ranks = getattr(config, "num_attention_heads", None), options.tensor_parallel_size
     if not isinstance(heads, int) or getattr(config, "kv_lora_rank", None):
         raise ValueError(f"{options.model} has no GQA attention, so nsa_rocm cannot serve it")

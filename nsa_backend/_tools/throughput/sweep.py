@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..._settings import SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig
-from ..model import _text_config
+from ..model import read_text_config
 from .points import Point, parse_points
 
 MODES = {"exact": "off", "decode": "decode", "all": "all"}
@@ -50,7 +50,7 @@ def plan_sweep(
     points = [point for spec in specs or [DEFAULT_POINTS] for point in parse_points(spec)]
     _require_distinct("point", [str(point) for point in points])
     _require_distinct("backend", backends)
-    config = _text_config(model, "--trust-remote-code" in flags)
+    config = read_text_config(model, "--trust-remote-code" in flags)
     settings = {name: _settings(name, name == backends[0], config) for name in backends}
 
     if limit := None if "--hf-overrides" in flags else _length_limit(config):
