@@ -105,7 +105,7 @@ class ServerConfig:
             return self._as_trained(_read_nsa(checkpoint, self.force_current_only))
         if "force_current_only" in self.given:
             raise ValueError("force_current_only is only for NSA checkpoints: leave it out")
-        if getattr(checkpoint, "sparse_config", None) and self.mode != "off":
+        if is_trained_sparse(checkpoint) and self.mode != "off":
             return self._as_trained(_read_infllm(checkpoint))
         return self
 
@@ -149,6 +149,10 @@ class ServerConfig:
 
 def is_nsa(checkpoint: Any) -> bool:
     return getattr(checkpoint, "model_type", None) == "nsa"
+
+
+def is_trained_sparse(checkpoint: Any) -> bool:
+    return is_nsa(checkpoint) or bool(getattr(checkpoint, "sparse_config", None))
 
 
 def _read_nsa(checkpoint: Any, force_current_only: bool) -> NSAConfig:

@@ -17,10 +17,16 @@ from nsa_backend._tools.throughput.load import LoadGenerator, summarise
 from nsa_backend._tools.throughput.plot import draw
 from nsa_backend._tools.throughput.points import Point, parse_points
 from nsa_backend._tools.throughput.report import Report
-from nsa_backend._tools.throughput.sweep import plan_sweep
+from nsa_backend._tools.throughput.sweep import DEFAULT_PEER, plan_sweep
 
 LLAMA = str(FOLDER / "llama-8b-shape")
 SECONDS = {"PEER": 0.4, "exact": 0.5, "decode": 0.1}
+NSA = {"model_type": "nsa"}
+INFLLM = {
+    "model_type": "llama",
+    "architectures": ["MiniCPMForCausalLM"],
+    "sparse_config": {"topk": 8},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -133,6 +139,37 @@ def test_servers_differ_only_in_their_attention(monkeypatch):
     assert plan.server_arguments("FLASH_ATTN") == [*common, "--attention-backend=FLASH_ATTN"]
     assert plan.server_arguments("decode") == [*common, "--attention-backend=nsa_rocm"]
     assert json.loads(plan.server_env("decode")["NSA_ROCM"]) == {"sparse": "decode", "budget": 2048}
+
+
+@pytest.mark.parametrize(
+    ("config", "modes", "refused"),
+    [
+        (
+            {"model_type": "llama"},
+            {DEFAULT_PEER: None, "exact": "off", "decode": "decode", "all": "all"},
+            ["trained"],
+        ),
+        (INFLLM, {DEFAULT_PEER: None, "exact": "off", "trained": "auto"}, ["decode", "all"]),
+        (NSA, {"trained": "auto"}, ["FLEX_ATTENTION", "exact", "decode", "all"]),
+    ],
+)
+def test_the_checkpoint_decides_which_backends_run(tmp_path, config, modes, refused):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    backends = plan_sweep(str(tmp_path), None, None, []).backends
+    assert list(backends.items()) == [
+        (name, mode and {"sparse": mode}) for name, mode in modes.items()
+    ]
+    for name in refused:
+        with pytest.raises(ValueError, match=f"{name} cannot run .* from {', '.join(modes)}$"):
+            plan_sweep(str(tmp_path), [name], None, [])
+
+
+def test_an_nsa_checkpoint_is_timed_with_no_options(fake, tmp_path, saved, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(NSA))
+    monkeypatch.setitem(SECONDS, "trained", 0.2)
+    assert main(["throughput", str(tmp_path)]) == 0
+    rows = Report.read(saved).rows
+    assert [(row["backend"], row["first_token_ms"]) for row in rows] == [("trained", 200)] * 2
 
 
 @pytest.mark.parametrize(

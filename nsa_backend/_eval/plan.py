@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
-from .._settings import SETTINGS_VARIABLE, ServerConfig, is_nsa
+from .._settings import SETTINGS_VARIABLE, ServerConfig, is_trained_sparse
 from .engine import Engine, Loading
 from .prose import Tokenizer, encode, paragraphs
 from .setting import Setting, sparse_settings
@@ -83,7 +83,7 @@ def _load(model: str, loading: Loading) -> tuple[dict[str, Any], Tokenizer]:
     config, _ = PretrainedConfig.get_config_dict(model, revision=loading.revision)
     if not config:
         raise ValueError(f"{model} has no config.json")
-    if is_nsa(SimpleNamespace(**config)) or config.get("sparse_config"):
+    if is_trained_sparse(SimpleNamespace(**config)):
         raise ValueError(f"{model} was trained sparse: it has no budget to choose")
     tokenizer = AutoTokenizer.from_pretrained(
         loading.tokenizer or model,

@@ -15,7 +15,7 @@ from ..._server import ServerError, StandbyServer, VllmServer
 from .load import LoadGenerator, measure
 from .points import SYNTAX
 from .report import Report
-from .sweep import DEFAULT_BACKENDS, DEFAULT_POINTS, Sweep, plan_sweep
+from .sweep import DEFAULT_PEER, DEFAULT_POINTS, MODES, Sweep, plan_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backends",
         nargs="+",
-        default=DEFAULT_BACKENDS,
         metavar="NAME",
-        help=f"ratios are to the first (default: {' '.join(DEFAULT_BACKENDS)})",
+        help=f"ratios are to the first (default: those of {DEFAULT_PEER} {' '.join(MODES)} "
+        "that can run the model)",
     )
     parser.add_argument(
         "--points",

@@ -15,6 +15,7 @@ _STYLES = {
     "exact": ("nsa_rocm, exact", "#0072b2"),
     "decode": ("nsa_rocm, sparse decode", "#e69f00"),
     "all": ("nsa_rocm, sparse prefill and decode", "#009e73"),
+    "trained": ("nsa_rocm, sparse as trained", "#cc79a7"),
 }
 
 

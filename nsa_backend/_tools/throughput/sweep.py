@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from ..._settings import SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig
+from ..._settings import SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig, is_nsa, is_trained_sparse
 from ..model import read_text_config
 from .points import Point, parse_points
 
-MODES = {"exact": "off", "decode": "decode", "all": "all"}
-DEFAULT_BACKENDS = ("TRITON_ATTN" if torch.version.hip else "FLASH_ATTN", *MODES)
+MODES = {"exact": "off", "decode": "decode", "all": "all", "trained": "auto"}
+DEFAULT_PEER = "TRITON_ATTN" if torch.version.hip else "FLASH_ATTN"
 DEFAULT_POINTS = "1k,4k,16k,64k:128:1,8"
 _REFUSED = {
     "--attention-backend": "use --backends",
@@ -44,13 +44,17 @@ class Sweep:
 
 
 def plan_sweep(
-    model: str, backends: Sequence[str], specs: Sequence[str] | None, arguments: Sequence[str]
+    model: str,
+    backends: Sequence[str] | None,
+    specs: Sequence[str] | None,
+    arguments: Sequence[str],
 ) -> Sweep:
     flags = _checked_flags(arguments)
     points = [point for spec in specs or [DEFAULT_POINTS] for point in parse_points(spec)]
     _require_distinct("point", [str(point) for point in points])
-    _require_distinct("backend", backends)
     config = read_text_config(model, "--trust-remote-code" in flags)
+    backends = backends or _backends_for(config)
+    _require_distinct("backend", backends)
     settings = {name: _settings(name, name == backends[0], config) for name in backends}
 
     if limit := None if "--hf-overrides" in flags else _length_limit(config):
@@ -87,14 +91,30 @@ def _require_distinct(kind: str, names: Sequence[str]) -> None:
             raise ValueError(f"{kind} {name} is given twice")
 
 
+def _backends_for(config: Any) -> tuple[str, ...]:
+    """Those that can run the checkpoint. The default peer stands for all of vLLM's own."""
+    if is_nsa(config):
+        return ("trained",)
+    if is_trained_sparse(config):
+        return DEFAULT_PEER, "exact", "trained"
+    return DEFAULT_PEER, "exact", "decode", "all"
+
+
 def _settings(backend: str, is_first: bool, config: Any) -> dict[str, Any] | None:
-    if backend not in MODES:
-        if is_first and backend.isupper() and backend != "NSA_ROCM":
-            return None
+    is_peer = is_first and backend.isupper() and backend != "NSA_ROCM"
+    if not is_peer and backend not in MODES:
         raise ValueError(
             f"{backend!r} is not one of {', '.join(MODES)}. The first backend may also be one of "
-            f"vLLM's own, such as {DEFAULT_BACKENDS[0]}"
+            f"vLLM's own, such as {DEFAULT_PEER}"
         )
+    if (DEFAULT_PEER if is_peer else backend) not in (usable := _backends_for(config)):
+        kind = "sparse" if is_trained_sparse(config) else "dense"
+        raise ValueError(
+            f"{backend} cannot run this checkpoint, which was trained {kind}: "
+            f"choose --backends from {', '.join(usable)}"
+        )
+    if is_peer:
+        return None
     variable = os.environ.get(SETTINGS_VARIABLE, "").strip() or "{}"
     if "sparse" in ServerConfig.load(None, variable).given:
         raise ValueError(f'leave "sparse" out of {SETTINGS_VARIABLE}: --backends sets it')
