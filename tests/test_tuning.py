@@ -19,7 +19,7 @@ from nsa_backend._tools.model import attention_case
 from nsa_backend._tools.needs import needs_of
 from nsa_backend._tools.ours import Ours
 from nsa_backend._tuning import Setup
-from nsa_kernels.configs import AMD_WIDTHS, shipped_tile
+from nsa_kernels.configs import AMD_WIDTHS, ptxas_may_miscompile, shipped_tile
 from nsa_kernels.gpus import KNOWN_GPUS, Gpu, gpu_of
 from nsa_kernels.tiles import Need, Shape, Tile
 
@@ -50,8 +50,7 @@ def test_version_1_opens_whole(table):
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 def test_every_config_that_tune_may_choose_can_be_stored(table, arch):
-    gpu = KNOWN_GPUS[arch]
-    setups = (_tuning.setup_of(gpu._replace(units=units)) for units in range(1, 1 << 16))
+    gpu, setups = KNOWN_GPUS[arch], (Setup(arch, units, "3.6") for units in range(1, 1 << 16))
     entries = {
         (next(setups), need): tile
         for dim in (32, *AMD_WIDTHS)
@@ -62,10 +61,14 @@ def test_every_config_that_tune_may_choose_can_be_stored(table, arch):
     }
     _tuning.write(table, entries)
     assert _tuning.read(table) == entries
-    if not gpu.is_amd:
-        for (setup, need), tile in entries.items():
-            if tile.rows >= 64:  # where Hopper refuses some
-                assert _tuning.tile_for(gpu._replace(units=setup.units), need) == tile
+
+
+def test_no_config_that_tune_may_choose_is_refused_for_ptxas():
+    gpu = KNOWN_GPUS["sm90"]
+    for need in needs_of(gpu, 32, "bf16", _tuning.TUNED_ROLES):
+        for shape in shipped_tile(gpu, need), *candidates.shapes(gpu, need):
+            for tile in candidates.variations(gpu, shape):
+                assert not ptxas_may_miscompile(need, tile), (need, tile)
 
 
 def test_launches_use_the_table(kernels, table, monkeypatch):
