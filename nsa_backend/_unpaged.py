@@ -9,7 +9,7 @@ from . import _checks, _dispatch
 from ._api import checked_logits, on_device, paged_attention, write_kv
 from ._cache import FLOAT_DTYPES, PagedKVCache
 from ._checks import check_tensor
-from ._config import BLOCK_SIZE, NSAConfig
+from ._config import BLOCK_SIZE, NSAConfig, require_block_size
 from ._step import Step
 from ._summaries import check_trained_heads
 
@@ -31,6 +31,8 @@ def _check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     check_tensor("q", q, [batch, "queries", "heads", dim], [k.dtype], k.device)
     if q.numel() == 0 or k.numel() == 0:
         raise ValueError(f"q {list(q.shape)} and k {list(k.shape)} must not be empty")
+    if keys > _checks.MAX_CONTEXT:
+        raise ValueError(f"k has {keys} keys; the limit is {_checks.MAX_CONTEXT}")
     if q.shape[1] > keys:
         raise ValueError(f"q's {q.shape[1]} queries must be the last positions of the {keys} keys")
     _checks.check_heads(q.shape[2], kv_heads)
@@ -109,7 +111,7 @@ def selection_attention(
         The output, and the natural log-sum-exp of its logits as [batch, queries, heads] float32.
         A query that sees no key gets zeros and -inf.
     """
-    NSAConfig(block_size)
+    require_block_size(block_size)
     _check_qkv(q, k, v)
     shape = *q.shape[:2], k.shape[2], "count"
     check_tensor("block_indices", block_indices, shape, [torch.int32, torch.int64], q.device)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from batches import Batch
-from nsa_backend import _stages, _tuning
+from nsa_backend import NSAConfig, _stages, _tuning
 from nsa_backend._cli import main
 from nsa_backend._tools import candidates, tune
 from nsa_backend._tools.cases import Case, Problem
@@ -19,8 +19,8 @@ from nsa_backend._tools.model import attention_case
 from nsa_backend._tools.needs import needs_of
 from nsa_backend._tools.ours import Ours
 from nsa_backend._tuning import Setup
-from nsa_kernels.configs import AMD_WIDTHS, shipped_tile
-from nsa_kernels.gpus import KNOWN_GPUS, gpu_of
+from nsa_kernels.configs import AMD_WIDTHS, ptxas_may_miscompile, shipped_tile
+from nsa_kernels.gpus import KNOWN_GPUS, Gpu, gpu_of
 from nsa_kernels.tiles import Need, Shape, Tile
 
 VERSION_1 = (Path(__file__).parent / "data" / "tuning-v1.json").read_text()
@@ -63,6 +63,14 @@ def test_every_config_that_tune_may_choose_can_be_stored(table, arch):
     assert _tuning.read(table) == entries
 
 
+def test_no_config_that_tune_may_choose_is_refused_for_ptxas():
+    gpu = KNOWN_GPUS["sm90"]
+    for need in needs_of(gpu, 32, "bf16", _tuning.TUNED_ROLES):
+        for shape in shipped_tile(gpu, need), *candidates.shapes(gpu, need):
+            for tile in candidates.variations(gpu, shape):
+                assert not ptxas_may_miscompile(need, tile), (need, tile)
+
+
 def test_launches_use_the_table(kernels, table, monkeypatch):
     gpu, launched, attend = gpu_of(torch.device(kernels.device, 0)), [], _stages.attend
     _tuning.write(table, {(_tuning.setup_of(gpu), DECODE): SMALL})
@@ -78,6 +86,17 @@ def test_a_timing_from_another_set_up_is_not_used_and_the_log_says_so(table, oth
     _tuning.write(table, {(_tuning.setup_of(gpu)._replace(**other), DECODE): SMALL})
     assert _tuning.tile_for(gpu, DECODE) == shipped_tile(gpu, DECODE)
     assert f"{table} has none for gfx942" in _tuning.describe(gpu)
+
+
+def test_an_entry_that_ptxas_may_miscompile_stops_only_its_own_gpu(table):
+    hopper, others = KNOWN_GPUS["sm90"], [KNOWN_GPUS["gfx942"], Gpu("sm80", 108, 163 << 10)]
+    need, tile = Need("prefill", Shape(32, 32, 2, 2)), Tile(64, 64, warps=4, per_unit=2)
+    _tuning.write(table, {(_tuning.setup_of(gpu), need): tile for gpu in (hopper, *others)})
+    with pytest.raises(
+        ValueError, match=rf"{re.escape(str(table))}: .* entry 3 \(prefill, .*64x64"
+    ):
+        _tuning.describe(hopper)
+    assert [_tuning.tile_for(gpu, need) for gpu in others] == [tile, tile]
 
 
 def test_only_the_default_table_may_be_absent(table, tmp_path, monkeypatch):
@@ -170,6 +189,16 @@ def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
     assert "2.00x" in (report := capsys.readouterr().out) and "1 dropped" in report
 
 
+def test_a_shipped_config_that_wins_leaves_no_entry(table):
+    gpu = KNOWN_GPUS["gfx942"]
+    ours, other = _tuning.setup_of(gpu), Setup("gfx950", 256, "3.8")
+    selection, prefill = DECODE._replace(role="selection"), Need("prefill", DECODE.shape)
+    _tuning.write(table, {(ours, DECODE): SMALL, (other, DECODE): SMALL})
+    unbeaten = {need: shipped_tile(gpu, need) for need in (DECODE, prefill)}
+    tune.store(table, gpu, unbeaten | {selection: SMALL})
+    assert _tuning.read(table) == {(other, DECODE): SMALL, (ours, selection): SMALL}
+
+
 def case_of(folder, *arguments):
     parser = argparse.ArgumentParser()
     tune.add_arguments(parser)
@@ -195,6 +224,16 @@ def save_nsa_config(folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+@pytest.mark.parametrize(
+    ("given", "heads"), [({}, (64, 4)), ({"num_heads": 16, "num_kv_heads": None}, (16, 16))]
+)
+def test_what_an_nsa_config_leaves_out_is_as_in_serving(tmp_path, given, heads):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "nsa", **given}))
+    case = case_of(tmp_path)
+    assert (case.heads, case.kv_heads, case.head_dim) == (*heads, 32)
+    assert case.sparse == NSAConfig(64, 16, 512)
+
+
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 def test_every_candidate_for_a_trained_model_can_be_stored(tmp_path, table, arch):
     save_nsa_config(tmp_path)
@@ -209,7 +248,22 @@ def test_every_candidate_for_a_trained_model_can_be_stored(tmp_path, table, arch
             assert _tuning.read(table) == entries
 
 
-def test_tune_takes_a_trained_model(gpu, table, tmp_path):
+@pytest.fixture
+def shipped_loses(monkeypatch):
+    """Slows the shipped config's clock, since only a config that wins is stored."""
+
+    def times(need, tiles, work):
+        shipped = shipped_tile(gpu_of(torch.device("cuda", 0)), need)
+        return {
+            tile: time * (100 if tile == shipped else 1)
+            for tile, time in real(need, tiles, work).items()
+        }
+
+    real = tune._microseconds
+    monkeypatch.setattr(tune, "_microseconds", times)
+
+
+def test_tune_takes_a_trained_model(gpu, table, tmp_path, shipped_loses):
     save_nsa_config(tmp_path)
     assert main(["tune", str(tmp_path), "--only", "score"]) == 0
     assert [need[::2] for _, need in _tuning.read(table)] == [("score", 16), ("score", 64)]
@@ -223,7 +277,7 @@ def test_a_model_that_cannot_be_tuned_is_named(tmp_path):
         case_of(tmp_path)
 
 
-def test_tune_adds_to_the_table(gpu, table, tmp_path, capsys):
+def test_tune_adds_to_the_table(gpu, table, tmp_path, capsys, shipped_loses):
     table.write_text(VERSION_1)
     before = _tuning.read(table)
     transformers.LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)
