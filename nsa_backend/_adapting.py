@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 
 import torch
-import triton.language as tl
 
 from nsa_kernels.gpus import gpu_of
 from nsa_kernels.softmax import Logits
+from nsa_kernels.tiles import constant
 
 from . import _tuning
 from ._checks import MAX_CONTEXT, check_plain_logits
@@ -83,7 +83,7 @@ def make_logits(
 ) -> Logits:
     """A cap of 0 is none."""
     cap = float(softcap) if softcap else None
-    return Logits(float(scale), cap, alibi_slopes, sinks, tl.constexpr(alibi_sqrt))
+    return Logits(float(scale), cap, alibi_slopes, sinks, constant(alibi_sqrt))
 
 
 def make_layer(

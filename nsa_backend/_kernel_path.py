@@ -15,7 +15,7 @@ from nsa_kernels.prompt_scan import parts_of, prompt_scan
 from nsa_kernels.scan import Estimates, scan
 from nsa_kernels.sketch import BLOCK
 from nsa_kernels.softmax import Logits
-from nsa_kernels.tiles import Need, Shape, Tile
+from nsa_kernels.tiles import Need, Shape, Tile, constant
 from nsa_kernels.topk import topk
 from nsa_kernels.worklist import (
     DECODE,
@@ -226,7 +226,7 @@ class KernelPlan:
         max_blocks = context.block_table.shape[1] * cache.page_size // BLOCK_SIZE
         per_round, width = _round_size(self._kv_heads * height, max_blocks, count)
         scratch = q.new_empty((per_round, self._kv_heads, height, width), dtype=torch.float32)
-        estimates = Estimates(scratch, width, tl.constexpr(height))
+        estimates = Estimates(scratch, width, constant(height))
         for first in range(0, count, per_round):
             some = range(first, min(first + per_round, count))
             run_scan(estimates, q, cache._sketches, context, logits, lists, work, some, tile)
@@ -235,4 +235,4 @@ class KernelPlan:
     def _context(self, cache: PagedKVCache) -> Context:
         table = self._step.block_table
         stride = 0 if table is None else table.stride(0)
-        return Context(*cache._paged, table, stride, tl.constexpr(self._group), BLOCK)
+        return Context(*cache._paged, table, stride, constant(self._group), BLOCK)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 
 from nsa_kernels import worklist
 from nsa_kernels.addressing import Context, Paged, rows
@@ -23,7 +22,7 @@ from nsa_kernels.lists import LARGEST_TEAM, Rule, Selection, team_lists
 from nsa_kernels.output import Output
 from nsa_kernels.score import Scores, score
 from nsa_kernels.softmax import FLOOR, LOG2_E, Logits
-from nsa_kernels.tiles import SCORE_ROLES, Shape, Tile
+from nsa_kernels.tiles import SCORE_ROLES, Shape, Tile, constant
 from nsa_kernels.unite import unite
 from nsa_kernels.worklist import DECODE, PREFILL, UNBOUNDED, Batch, Cut, Order
 
@@ -160,7 +159,7 @@ class _TeamPlan:
         return cut._replace(rows=team * group, team=team) if role in SCORE_ROLES else cut
 
     def _context(self, keys: tuple[Paged, Paged], means_per_key: int = 0) -> Context:
-        constants = map(tl.constexpr, (self._group, self._rule.block, means_per_key))
+        constants = map(constant, (self._group, self._rule.block, means_per_key))
         return Context(*keys, self._table, self._table.stride(0), *constants)
 
     def _lists(self, runs: Runs, members: bool) -> Selection:
@@ -190,7 +189,7 @@ class TrainedPlan(_TeamPlan):
         def branch(number: int) -> Output:
             if gates is None:
                 return Output(rows(out) if number else None)
-            return Output(rows(out), None, rows(gates[..., number:]), tl.constexpr(number > 0))
+            return Output(rows(out), None, rows(gates[..., number:]), constant(number > 0))
 
         attend, context = self._launcher.attend, self._context(cache._paged)
         for runs in self.runs:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from nsa_kernels import configs
 from nsa_kernels.addressing import Context
@@ -16,7 +15,7 @@ from nsa_kernels.lists import EVERY_BLOCK, Selection
 from nsa_kernels.merge import Partials, merge
 from nsa_kernels.output import Output
 from nsa_kernels.softmax import Logits
-from nsa_kernels.tiles import Need, Shape, Tile
+from nsa_kernels.tiles import Need, Shape, Tile, constant
 from nsa_kernels.visibility import Visibility
 from nsa_kernels.worklist import WorkList
 
@@ -45,8 +44,8 @@ def partial_rows(gpu: Gpu, tile: Tile, kv_heads: int) -> int:
 
 def visibility_of(step: Step) -> Visibility:
     by_request = step.causal if isinstance(step.causal, torch.Tensor) else None
-    window, causal = tl.constexpr(step.window or 0), tl.constexpr(step.causal is True)
-    return Visibility(window, causal, by_request, step.spans, tl.constexpr(step.spans_in_window))
+    window, causal = constant(step.window or 0), constant(step.causal is True)
+    return Visibility(window, causal, by_request, step.spans, constant(step.spans_in_window))
 
 
 @functools.cache

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .tiles import constant
+
 
 class Paged(NamedTuple):
     """The keys or the values of a paged cache.
@@ -59,7 +61,7 @@ def paged(view: torch.Tensor, scale: torch.Tensor | None) -> Paged:
     dim = dim_runs * dim_pack
     constants = (token_stride, dim_stride, token_pack, dim_pack, token_runs * token_pack, heads)
     sizes = (dim, triton.next_power_of_2(dim))
-    return Paged(view, scale, page_stride, head_stride, *map(tl.constexpr, constants + sizes))
+    return Paged(view, scale, page_stride, head_stride, *map(constant, constants + sizes))
 
 
 def rows(tensor: torch.Tensor) -> Rows:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from .addressing import Context, pages_of
+from .tiles import constant
 from .worklist import Item
 
 LARGEST_TEAM = 32  # the bits of an entry of `members`
@@ -46,8 +47,8 @@ def full_lists(rule: Rule, queries: int, kv_heads: int, device: torch.device) ->
     """For single queries, each of which drops some blocks."""
     shape = queries, kv_heads, rule.kept
     blocks, cache_blocks = (torch.empty(shape, dtype=torch.int32, device=device) for _ in range(2))
-    constants = Rule(*map(tl.constexpr, rule))
-    return Selection(blocks, cache_blocks, None, None, constants.kept, constants, tl.constexpr(1))
+    constants = Rule(*map(constant, rule))
+    return Selection(blocks, cache_blocks, None, None, constants.kept, constants, constant(1))
 
 
 def team_lists(
@@ -57,7 +58,7 @@ def team_lists(
         return torch.empty(sizes, dtype=torch.int32, device=device)
 
     lists = new(shape), new(shape), new(shape) if members else None, new(shape[:2])
-    return Selection(*lists, shape[2], Rule(*map(tl.constexpr, rule)), tl.constexpr(team))
+    return Selection(*lists, shape[2], Rule(*map(constant, rule)), constant(team))
 
 
 @triton.jit

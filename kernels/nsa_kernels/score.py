@@ -11,7 +11,7 @@ from .choose import choose
 from .lists import Selection, candidates_end
 from .output import row_number
 from .softmax import load_queries
-from .tiles import Tile, launch
+from .tiles import Tile, constant, launch
 from .worklist import Item, WorkList, chunk_range, item_rows, load_item
 
 _STEPS = {1: 1024, 2: 256, 4: 128}  # the blocks that one step of choosing takes, by team
@@ -172,7 +172,7 @@ def score(
     tiles: tuple[Tile, Tile],
 ) -> None:
     """Make every team's list. `tiles` are for scoring, and for choosing in split jobs."""
-    lanes = tl.constexpr(triton.next_power_of_2(context.group.value))
+    lanes = constant(triton.next_power_of_2(context.group.value))
     scoring, rest = Scoring(rows(q), log_masses, scale, lanes), (context, work, sparse_count)
     tile, step = tiles[0], _STEPS.get(selection.team.value, 64)
     arguments = selection, scores, scoring, *rest, tile.keys, step, tile.lds

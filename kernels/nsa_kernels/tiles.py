@@ -1,8 +1,10 @@
 """A launch config, what one is chosen for, and how a kernel is launched with it."""
 
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import triton
+import triton.language as tl
 
 # What a launch is for. These run the attention kernel: for dense checkpoints, and for trained ones.
 DENSE_ROLES = ("prefill", "invariant", "decode", "selection", "prompt")
@@ -65,11 +67,16 @@ class Tile(NamedTuple):
         return " ".join(words)
 
 
-def launch(kernel: triton.JITFunction, grid: tuple[int, ...], tile: Tile, *arguments: Any) -> None:
-    """A kernel whose tile names an LDS layout must take that name as a constant as well.
-
-    Triton has no launch option for it, and would otherwise reuse the code of another layout.
+@lru_cache(maxsize=None, typed=True)
+def constant(value: int) -> tl.constexpr:
+    """For a field of a kernel's argument. Triton compares those at each launch, in Python, unless
+    they are the very objects that it saw before.
     """
+    return tl.constexpr(value)
+
+
+@cache
+def _options(tile: Tile) -> dict[str, int]:
     options = {
         "num_warps": tile.warps,
         "num_stages": tile.stages,
@@ -78,13 +85,20 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], tile: Tile, *argum
         "matrix_instr_nonkdim": tile.mfma,
         "kpack": tile.kpack,
     }
-    options = {name: value for name, value in options.items() if value}
+    return {name: value for name, value in options.items() if value}
+
+
+def launch(kernel: triton.JITFunction, grid: tuple[int, ...], tile: Tile, *arguments: Any) -> None:
+    """A kernel whose tile names an LDS layout must take that name as a constant as well.
+
+    Triton has no launch option for it, and would otherwise reuse the code of another layout.
+    """
     # Not `knobs.amd.scope`, which also edits the environment and takes tens of microseconds.
     switches = vars(triton.knobs.amd)
     before = switches.copy()
     switches.update(LDS_LAYOUTS.get(tile.lds, {}))
     try:
-        kernel[grid](*arguments, **options)
+        kernel[grid](*arguments, **_options(tile))
     finally:
         switches.clear()
         switches.update(before)
