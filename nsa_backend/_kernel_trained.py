@@ -8,7 +8,6 @@ Short runs of queries and long ones go through those stages apart, with tiles of
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -28,7 +27,7 @@ from nsa_kernels.worklist import DECODE, PREFILL, UNBOUNDED, Batch, Cut, Order
 
 from ._cache import PagedKVCache
 from ._config import NSAConfig, TrainedConfig
-from ._stages import Launcher, Stage, meanwhile, partial_rows, shape_of, target, visibility_of
+from ._stages import Launcher, Stage, fork, partial_rows, shape_of, target, visibility_of
 from ._step import Step
 
 SCORE_BYTES = 256 << 20
@@ -93,6 +92,7 @@ def scratch_bytes(
 class Runs(NamedTuple):
     """The short runs of queries in a step, or the long ones."""
 
+    short: bool
     team: int
     teams: int  # a bound
     stages: dict[str, Stage]
@@ -123,17 +123,17 @@ class _TeamPlan:
         for short in kinds:
             team = _team(self._group, short)
             teams = requests if short and len(kinds) == 2 else tokens // team + requests + 1
-            self.runs.append(runs := Runs(team, min(teams, tokens), {}))
+            self.runs.append(runs := Runs(short, team, min(teams, tokens), {}))
             for role in roles:
                 tile = self._launcher.tile(role, trained_rows(role, short))
-                wanted.append((runs, role, tile, self._order(role, tile, runs, short, tokens)))
+                wanted.append((runs, role, tile, self._order(role, tile, runs, tokens)))
         batch, orders = Batch(step.query_start, step.seq_lens, None), [row[3] for row in wanted]
         lists = worklist.plan(batch, tokens, orders, short_len, 0, self._launcher.tile("plan"))
         for (runs, role, tile, _), work in zip(wanted, lists, strict=True):
             runs.stages[role] = Stage(tile, work)
 
-    def _order(self, role: str, tile: Tile, runs: Runs, short: bool, tokens: int) -> Order:
-        gpu, group, team = self._launcher.gpu, self._group, runs.team
+    def _order(self, role: str, tile: Tile, runs: Runs, tokens: int) -> Order:
+        gpu, group, short, team = self._launcher.gpu, self._group, runs.short, runs.team
         cut = self._cut(role, tile, team, short)
         jobs = runs.teams * triton.cdiv(team * group, cut.rows)
         if not cut.team and not short:
@@ -194,11 +194,11 @@ class TrainedPlan(_TeamPlan):
         attend, context = self._launcher.attend, self._context(cache._paged)
         for runs in self.runs:
             log_masses = self.attend_to_means(runs, branch(0), q, cache, logits)
-            window = None
-            if stage := runs.stages.get("window"):
-                window = partial(attend, stage, branch(2), q, context, self._window, logits)
-            with meanwhile(window, q.device):  # choosing leaves the memory idle
+            with fork(q.device, runs.short and "window" in runs.stages) as aside:
                 selection = self.select(runs, log_masses, q, cache, logits, sparse_count)
+                if "window" in runs.stages:
+                    with aside:  # while the blocks are chosen, which leaves the memory idle
+                        attend(runs.stages["window"], branch(2), q, context, self._window, logits)
             attend(runs.stages["union"], branch(1), q, context, self._causal, logits, selection)
             del selection
 

@@ -1,8 +1,8 @@
 """What the plans of the Triton path share: a stage, and how one that attends is launched."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -54,21 +54,17 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
-def meanwhile(launch: Callable[[], None] | None, device: torch.device) -> Iterator[None]:
-    """Call `launch`, whose kernels must be independent of the body's. In a graph they overlap.
+def fork(device: torch.device, wanted: bool) -> Iterator[AbstractContextManager]:
+    """Gives a context whose kernels run beside the others of this one, if a graph is captured.
 
-    An eager step waits on Python and not on the GPU, so there it keeps to one stream.
+    An eager step waits on Python and not on the GPU, so it keeps to one stream.
     """
-    if launch is None or device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
-        yield
-        if launch is not None:
-            launch()
+    if not (wanted and device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        yield nullcontext()
         return
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(main)
-    yield
-    with torch.cuda.stream(side):
-        launch()
+    yield torch.cuda.stream(side)
     main.wait_stream(side)
 
 

@@ -9,41 +9,41 @@ from .worklist import Item, item_rows
 
 
 @triton.jit
-def _ranks(scores: tl.tensor, block: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """30-bit integers in the order of the scores, and -1 outside [begin, end). Even NaN has one."""
-    competes = (block[None, :] >= begin) & (block[None, :] < end[:, None])
-    bits = tl.load(scores[:, None] + block[None, :], competes).to(tl.int32, bitcast=True)
-    return tl.where(competes, (bits & 0x7FFFFFFF) >> 1, -1)
+def load_scores(rows: tl.tensor, block: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """[rows, blocks], of which those from `end` on may hold anything.
+
+    Rows are padded to a multiple of 16, and a mask on that boundary keeps the loads wide.
+    """
+    return tl.load(rows[:, None] + block[None, :], block[None, :] < tl.cdiv(end, 16) * 16)
 
 
 @triton.jit
-def _tally(ranks: tl.tensor, base: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """Three counters of 21 bits in one integer: of ranks that reach base + 1, 2 and 3 units."""
-    digit = tl.minimum(tl.maximum(ranks - base[:, None], 0), 3 * unit)
-    tally = (digit >= unit).to(tl.int64) + ((digit >= 2 * unit).to(tl.int64) << 21)
-    return tally + ((digit >= 3 * unit).to(tl.int64) << 42)
+def _ranks(scores: tl.tensor, block: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """30-bit integers in the order of the scores, and -1 outside [begin, end). Even NaN has one."""
+    competes = (block[None, :] >= begin) & (block[None, :] < end[:, None])
+    bits = load_scores(scores, block, tl.max(end)).to(tl.int32, bitcast=True)
+    return tl.where(competes, (bits & 0x7FFFFFFF) >> 1, -1)
 
 
 @triton.jit
 def _cutoff(
     scores: tl.tensor, wanted: tl.tensor, begin: tl.tensor, end: tl.tensor, STEP: tl.constexpr
 ) -> tuple:
-    """A rank, found two bits at a time, and how many blocks of just that rank are `wanted` too."""
+    """A rank, found bit by bit, and how many blocks of just that rank are `wanted` too."""
     lane, last_end = tl.arange(0, STEP), tl.max(end)
     first_ranks = _ranks(scores, lane, begin, end)
-    cutoff, above, unit = wanted * 0, wanted * 0, 1 << 28
-    while unit > 0:
-        tallies = _tally(first_ranks, cutoff, unit)
+    cutoff, above, bit = wanted * 0, wanted * 0, 1 << 29
+    while bit > 0:
+        trial = cutoff + bit
+        reach = (first_ranks >= trial[:, None]).to(tl.int32)
         for first in range(STEP, last_end, STEP):
-            tallies += _tally(_ranks(scores, first + lane, begin, end), cutoff, unit)
-        tally = tl.sum(tallies, 1)
-        for counter in tl.static_range(2, -1, -1):
-            count = (tally >> 21 * counter).to(tl.int32) & 0x1FFFFF
-            cutoff += tl.where(count > wanted, unit, 0)
-            above = tl.where(count > wanted, above, count)
+            reach += _ranks(scores, first + lane, begin, end) >= trial[:, None]
+        count = tl.sum(reach, 1)
+        cutoff = tl.where(count > wanted, trial, cutoff)
+        above = tl.where(count > wanted, above, count)
         if tl.max(wanted - above) == 0:  # nothing ties, so any rank below those will do
-            cutoff, unit = cutoff + unit - 1, unit * 0
-        unit >>= 2
+            cutoff, bit = cutoff + bit - 1, bit * 0
+        bit >>= 1
     return cutoff, wanted - above
 
 

@@ -116,13 +116,16 @@ def _nvidia_tile(gpu: Gpu, need: Need) -> Tile:
     role, shape, rows = need
     if role in SCORE_ROLES:  # its programs stay, so all must fit at once
         keys = 64 * 128 // max(shape.width, 128)
+        if rows == SHORT_ROWS and role == "score":  # it competes with the window for memory
+            return Tile(rows, 2 * keys, warps=4, stages=5, per_unit=1)
         if rows == SHORT_ROWS:
-            return Tile(rows, keys, warps=4, stages=5, per_unit=1 if role == "score" else 2)
+            return Tile(rows, keys, warps=4, stages=5, per_unit=2)
         return Tile(rows, keys, warps=4, stages=5, per_unit=3, max_registers=168)
     if role in BRANCH_ROLES and rows:
         # Few chunks, each with several tiles in flight: the loops are too short to pay for a merge.
         tall, stages = rows > SHORT_ROWS, 5 if shape.width <= 128 else 3
-        tile = Tile(rows, 64, warps=4, stages=stages, per_unit=1 + tall, peel=tall)
+        keys = 128 if role == "compressed" and shape.width <= 128 else 64
+        tile = Tile(rows, keys, warps=4, stages=stages, per_unit=1 + tall, peel=tall)
         return _fit(gpu, need, tile, programs=1)
     if role in (*BRANCH_ROLES, "prompt"):
         role = "prefill"
@@ -150,7 +153,7 @@ def _nvidia_tile(gpu: Gpu, need: Need) -> Tile:
         return Tile(rows, keys, warps=4, stages=5, per_unit=4)
     if role == "scan":
         return Tile(rows, 512 * 128 // max(shape.key_dim, 128), warps=4, stages=5, per_unit=4)
-    return Tile(warps=8 if role in ("summarise", "topk", "choose") else 4, stages=3)
+    return Tile(warps={"summarise": 8, "choose": 8, "merge": 2}.get(role, 4), stages=3)
 
 
 def _shared_bytes(shape: Shape, tile: Tile) -> int:

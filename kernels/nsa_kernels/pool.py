@@ -35,7 +35,7 @@ def pool_kernel(
 ) -> None:
     """One program pools one KV head of the block that its slot ends, if it ends one.
 
-    Beside the keys' mean it stores that of the `VALUES`, or else those of the keys' quarters.
+    With `VALUES` a second program pools those. Otherwise the keys' quarters get means too.
     They depend on what the block holds alone, so rewriting it leaves no trace.
     """
     BLOCK: tl.constexpr = keys.page_size // mean_keys.page_size
@@ -45,11 +45,13 @@ def pool_kernel(
 
     page, block = slot // keys.page_size, (slot % keys.page_size // BLOCK).to(tl.int32)
     token = block * BLOCK + tl.arange(0, BLOCK)
-    k = load_tile(cache_pointers(keys, page, token, kv_head), None, keys)
     if VALUES:
-        v = load_tile(cache_pointers(values, page, token, kv_head), None, values)
-        _store_means(mean_values, v, page, block, 1)
-    else:
+        if tl.program_id(2) == 1:
+            v = load_tile(cache_pointers(values, page, token, kv_head), None, values)
+            _store_means(mean_values, v, page, block, 1)
+            return
+    k = load_tile(cache_pointers(keys, page, token, kv_head), None, keys)
+    if not VALUES:
         _store_means(mean_keys, k, page, block, QUARTERS)
     _store_means(mean_keys, k, page, block, 1)
 
@@ -61,4 +63,4 @@ def pool(
     values: bool,
     tile: Tile,
 ) -> None:
-    launch(pool_kernel, (slots.shape[0], cache[0].heads.value), tile, *means, *cache, slots, values)
+    launch(pool_kernel, (slots.shape[0], cache[0].heads.value, 1 + values), tile, *means, *cache, slots, values)

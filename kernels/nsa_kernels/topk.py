@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .addressing import Context
-from .choose import choose
+from .choose import choose, load_scores
 from .lists import Selection, candidates_end
 from .scan import Estimates
 from .softmax import FLOOR
@@ -20,7 +20,7 @@ def _load_logits(
     rows: tl.tensor, block: tl.tensor, begin: tl.constexpr, end: tl.tensor
 ) -> tl.tensor:
     competes = (block >= begin) & (block < end)
-    return tl.load(rows[:, None] + block[None, :], competes[None, :], other=-float("inf"))
+    return tl.where(competes[None, :], load_scores(rows, block, end), -float("inf"))
 
 
 @triton.jit
@@ -56,8 +56,7 @@ def _add_up(
 ) -> None:
     for first in range(0, end, STEP):
         block = first + tl.arange(0, STEP)
-        parts = tl.load(rows[:, None] + block[None, :], live[:, None] & (block < end), other=0.0)
-        score = tl.sum(parts, 0)
+        score = tl.sum(tl.where(live[:, None], load_scores(rows, block, end), 0.0), 0)
         tl.debug_barrier()  # `scores` is one of the rows
         tl.store(scores + block, score, block < end)
     tl.debug_barrier()
