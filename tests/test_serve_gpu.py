@@ -71,6 +71,24 @@ def test_logprobs_are_the_peers_within_rounding(serve, tmp_path, kind, dtype):
     assert_within_rounding(ours, peer, truth, most=truth.std() / 10)
 
 
+def test_vllm_is_unchanged_when_the_backend_is_not_chosen(serve, tmp_path):
+    checkpoint(tmp_path, "qwen3", torch.float16)
+    arguments = tmp_path, *ARGUMENTS, "--enforce-eager"
+    servers = [
+        serve(*arguments, backend="auto", env=env, wait=False) for env in ({}, {"VLLM_PLUGINS": ""})
+    ]
+    # One request at a time, so that both servers form the same batches.
+    installed, absent = (
+        [complete(server.__enter__(), [prompt], 16) for prompt in prompts(300, 1)]
+        for server in servers
+    )
+    assert installed == absent
+
+    logs = [server.log.read_text() for server in servers]
+    assert ["attention backend: NSA_ROCM" in log for log in logs] == [True, False]
+    assert "nsa_rocm runs" not in logs[0] and "nsa_rocm_host is activated" not in logs[0]
+
+
 def test_a_hybrid_whose_page_size_is_set_by_its_state(serve, tmp_path):
     """vLLM's state-space kernels do not run on the CPU."""
     mamba = dict(mamba_d_ssm=256, mamba_n_heads=4, mamba_d_state=128, mamba_chunk_size=64)

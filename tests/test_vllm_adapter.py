@@ -2,7 +2,9 @@
 
 import importlib
 import json
+import logging
 import pickle
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 from transformers import AutoConfig
+from vllm import ModelRegistry, plugins
 from vllm.config import AttentionConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.layers.attention import Attention
@@ -85,6 +88,38 @@ def test_the_host_platform_yields_to_any_other(name):
     ):
         assert _plugin.host_platform() is None
         assert not environment
+
+
+def test_the_host_platform_does_not_hide_a_gpu_that_vllm_missed(monkeypatch):
+    with (
+        mock.patch.dict("vllm.platforms.builtin_platform_plugins", clear=True),
+        mock.patch.dict("os.environ", clear=True) as environment,
+    ):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        assert _plugin.host_platform() is None
+        assert not environment
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        assert _plugin.host_platform().endswith("HostPlatform")
+
+
+def test_a_vllm_that_the_plugin_cannot_register_with_still_loads_its_plugins(monkeypatch):
+    monkeypatch.delattr("vllm.v1.attention.backends.registry.register_backend")
+    monkeypatch.setattr(plugins, "plugins_loaded", False)
+    with mock.patch.object(logging.getLogger("vllm.nsa_rocm"), "warning") as warn:
+        plugins.load_general_plugins()
+    text, *values = warn.call_args.args
+    assert re.search(r"could not register .*register_backend.* install vLLM", text % tuple(values))
+
+
+@pytest.mark.parametrize(
+    ("configs", "models"), [({"nsa": "theirs"}, {}), ({}, {"NSAForCausalLM": "theirs"})]
+)
+def test_another_plugins_nsa_model_is_left_alone(monkeypatch, configs, models):
+    before = dict(configs), dict(models)
+    monkeypatch.setattr("vllm.transformers_utils.config._CONFIG_REGISTRY", configs)
+    monkeypatch.setattr(ModelRegistry, "models", models)
+    _plugin._register_model()
+    assert (configs, models) == before
 
 
 def test_vllm_counts_summaries_only_when_sparse(settings):
@@ -365,5 +400,5 @@ def test_an_nsa_checkpoints_cache_scales_reach_the_attention_layer(name):
 def test_a_missing_api_is_named(monkeypatch):
     _compat.check_vllm()
     monkeypatch.delattr("vllm.v1.attention.backend.AttentionBackend.customize_spec")
-    with pytest.raises(RuntimeError, match=r"AttentionBackend\.customize_spec.*Install vLLM 0\.35"):
+    with pytest.raises(RuntimeError, match=r"AttentionBackend\.customize_spec.*Install vLLM 0\.34"):
         _compat.check_vllm()

@@ -2,7 +2,7 @@
 
 from nsa_backend._adapting import require_names
 
-TESTED = "0.35"
+from ._plugin import SUPPORTED
 
 _NEEDED = {
     "vllm.config": ["get_current_vllm_config_or_none"],
@@ -19,4 +19,4 @@ _NEEDED = {
 
 
 def check_vllm() -> None:
-    require_names("vLLM", TESTED, _NEEDED)
+    require_names("vLLM", SUPPORTED, _NEEDED)

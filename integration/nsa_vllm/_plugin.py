@@ -1,9 +1,27 @@
 """Entry points. vLLM loads them in every process, chosen or not, so they import little."""
 
+import logging
 import os
+from importlib.metadata import entry_points, version
 from typing import Any
 
 BACKEND_NAME = "NSA_ROCM"
+SUPPORTED = "0.34 or 0.35"
+_ARCHITECTURE = "NSAForCausalLM"
+
+
+def load() -> None:
+    """vLLM dies of a plugin's exception, whichever backend was chosen, so this raises none."""
+    try:
+        register()
+    except Exception as error:
+        logging.getLogger("vllm.nsa_rocm").warning(
+            "nsa_rocm could not register with vLLM %s (%r). Other backends are not affected. "
+            "To use this one, install vLLM %s.",
+            version("vllm"),
+            error,
+            SUPPORTED,
+        )
 
 
 def register() -> Any:
@@ -24,21 +42,24 @@ def _register_model() -> None:
 
     from ._model.config import NSAModelConfig
 
+    if NSAModelConfig.model_type in _CONFIG_REGISTRY or _ARCHITECTURE in ModelRegistry.models:
+        return  # another plugin serves these checkpoints, and ours would refuse its backend
     # vLLM hands this class to transformers only as it loads such a checkpoint. So ours wins then,
     # and until then flash-linear-attention's own, if the process has it, is left alone.
     _CONFIG_REGISTRY[NSAModelConfig.model_type] = NSAModelConfig
-    ModelRegistry.register_model("NSAForCausalLM", "nsa_vllm._model.causal_lm:NSAForCausalLM")
+    ModelRegistry.register_model(_ARCHITECTURE, f"nsa_vllm._model.causal_lm:{_ARCHITECTURE}")
 
 
 def host_platform() -> str | None:
     """Offer the CPU as a platform, but only where vLLM would otherwise have none."""
-    from importlib.metadata import entry_points
-
+    import torch
     from vllm.platforms import builtin_platform_plugins
 
     if len(entry_points(group="vllm.platform_plugins")) > 1:
         return None
     if any(_detects(probe) for probe in builtin_platform_plugins.values()):
+        return None
+    if torch.cuda.device_count():  # one that vLLM missed, as it does when amdsmi is absent
         return None
     # vLLM's bookkeeping kernels need Triton's interpreter, and vLLM only keeps Triton on without
     # a driver if no device is visible.
