@@ -6,6 +6,7 @@ import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -72,6 +73,7 @@ def test_logprobs_are_the_peers_within_rounding(serve, tmp_path, kind, dtype):
 
 
 def test_vllm_is_unchanged_when_the_backend_is_not_chosen(serve, tmp_path):
+    assert "nsa_rocm" in entry_points(group="vllm.general_plugins").names
     checkpoint(tmp_path, "qwen3", torch.float16)
     arguments = tmp_path, *ARGUMENTS, "--enforce-eager"
     servers = [
@@ -85,8 +87,9 @@ def test_vllm_is_unchanged_when_the_backend_is_not_chosen(serve, tmp_path):
     assert installed == absent
 
     logs = [server.log.read_text() for server in servers]
-    assert ["attention backend: NSA_ROCM" in log for log in logs] == [True, False]
-    assert "nsa_rocm runs" not in logs[0] and "nsa_rocm_host is activated" not in logs[0]
+    assert "nsa_rocm runs" not in logs[0]
+    first, second = (re.search(r"LLM engine .* with config: (.*)", log)[1] for log in logs)
+    assert first == second
 
 
 def test_a_hybrid_whose_page_size_is_set_by_its_state(serve, tmp_path):
