@@ -402,3 +402,13 @@ def test_a_missing_api_is_named(monkeypatch):
     monkeypatch.delattr("vllm.v1.attention.backend.AttentionBackend.customize_spec")
     with pytest.raises(RuntimeError, match=r"AttentionBackend\.customize_spec.*Install vLLM 0\.34"):
         _compat.check_vllm()
+
+
+@pytest.mark.parametrize(
+    ("release", "warnings"), [("0.33.0", 1), ("0.34.0", 0), ("0.35.1+rocm7", 0), ("0.36.0rc1", 1)]
+)
+def test_an_untested_release_is_warned_of(monkeypatch, release, warnings):
+    monkeypatch.setattr(_compat, "version", lambda _: release)
+    with mock.patch.object(logging.getLogger("vllm.nsa_rocm"), "warning") as warn:
+        _compat.check_vllm()
+    assert warn.call_count == warnings

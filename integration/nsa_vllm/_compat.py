@@ -1,5 +1,8 @@
 """Checks that the installed vLLM has what the adapter calls."""
 
+import logging
+from importlib.metadata import version
+
 from nsa_backend._adapting import require_names
 
 from ._plugin import SUPPORTED
@@ -19,4 +22,12 @@ _NEEDED = {
 
 
 def check_vllm() -> None:
-    require_names("vLLM", SUPPORTED, _NEEDED)
+    supported, installed = " or ".join(SUPPORTED), version("vllm")
+    require_names("vLLM", supported, _NEEDED)
+    if ".".join(installed.split(".")[:2]) not in SUPPORTED:
+        logging.getLogger("vllm.nsa_rocm").warning(
+            "nsa_rocm has not been tested with vLLM %s, where the same calls may mean something "
+            "else. Compare its answers with another backend's, or install vLLM %s.",
+            installed,
+            supported,
+        )

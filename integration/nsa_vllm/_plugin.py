@@ -6,7 +6,7 @@ from importlib.metadata import entry_points, version
 from typing import Any
 
 BACKEND_NAME = "NSA_ROCM"
-SUPPORTED = "0.34 or 0.35"
+SUPPORTED = "0.34", "0.35"
 _ARCHITECTURE = "NSAForCausalLM"
 
 
@@ -20,7 +20,7 @@ def load() -> None:
             "To use this one, install vLLM %s.",
             version("vllm"),
             error,
-            SUPPORTED,
+            " or ".join(SUPPORTED),
         )
 
 
