@@ -6,6 +6,7 @@ import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -69,6 +70,26 @@ def test_logprobs_are_the_peers_within_rounding(serve, tmp_path, kind, dtype):
 
     ours, peer, truth = logprobs(runs[0]), logprobs(runs[1]), expected(model, runs[0])
     assert_within_rounding(ours, peer, truth, most=truth.std() / 10)
+
+
+def test_vllm_is_unchanged_when_the_backend_is_not_chosen(serve, tmp_path):
+    assert "nsa_rocm" in entry_points(group="vllm.general_plugins").names
+    checkpoint(tmp_path, "qwen3", torch.float16)
+    arguments = tmp_path, *ARGUMENTS, "--enforce-eager"
+    servers = [
+        serve(*arguments, backend="auto", env=env, wait=False) for env in ({}, {"VLLM_PLUGINS": ""})
+    ]
+    # One request at a time, so that both servers form the same batches.
+    installed, absent = (
+        [complete(server.__enter__(), [prompt], 16) for prompt in prompts(300, 1)]
+        for server in servers
+    )
+    assert installed == absent
+
+    logs = [server.log.read_text() for server in servers]
+    assert "nsa_rocm runs" not in logs[0]
+    first, second = (re.search(r"LLM engine .* with config: (.*)", log)[1] for log in logs)
+    assert first == second
 
 
 def test_a_hybrid_whose_page_size_is_set_by_its_state(serve, tmp_path):
