@@ -141,7 +141,7 @@ class _TeamPlan:
         items = target(gpu, tile, self._kv_heads)
         if role in SCORE_ROLES:
             items = _score_target(gpu, tile, self._kv_heads, team, self._max_blocks)
-        elif role == "unite" or (cut.reach < UNBOUNDED and 2 * jobs > items):
+        elif role == "unite" or (short and cut.reach < UNBOUNDED and 2 * jobs > items):
             items = 1  # jobs of one short length, and too many to split: this saves the merge
         return Order(cut, jobs, items)
 

@@ -95,8 +95,9 @@ class Layer:
             empty = replace(step, query_start=starts, seq_lens=lengths, max_query_len=longest)
             if step.generating is not None:
                 empty = replace(empty, generating=zeros.bool())
-            plan = _dispatch.make_plan(self._own(empty), q, cache)
-            plan.run(out, q, cache, self.logits, self.sparse_count, gates)
+            some = slice(requests * longest)  # only a step of few tokens is sure to merge chunks
+            plan = _dispatch.make_plan(self._own(empty), q[some], cache)
+            plan.run(out[some], q[some], cache, self.logits, self.sparse_count, gates)
 
     def reserve_scratch(
         self,

@@ -203,7 +203,7 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, monkeypatch):
     cache, seen = PagedKVCache.allocate(1, 64, 1, 64, sparse=sparse), []
 
     def record(batch, tokens, jobs, *rest):
-        seen.append(tuple(cut for cut, _ in jobs))
+        seen.append(tuple(cut for cut, *_ in jobs))
         return [None] * len(jobs)
 
     def kinds(steps):

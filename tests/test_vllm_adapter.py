@@ -30,12 +30,12 @@ from vllm.v1.kv_cache_interface import (
 from batches import Batch
 from conftest import TORCH
 from nsa_backend import PagedKVCache, SparseConfig
-from nsa_backend._settings import ServerConfig
+from nsa_backend._settings import NSA_DEFAULTS, ServerConfig
 from nsa_vllm import _compat, _metadata, _plugin, _settings
 from nsa_vllm._backend import NSARocmBackend
 from nsa_vllm._model.attention import GatedAttention
 from nsa_vllm._model.causal_lm import NSAForCausalLM
-from nsa_vllm._model.config import _DEFAULTS, NSAModelConfig
+from nsa_vllm._model.config import NSAModelConfig
 from nsa_vllm._support import check_server
 
 SPEC = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.bfloat16)
@@ -233,7 +233,7 @@ def test_image_ranges_reach_the_step_and_do_not_outlive_it(settings):
 
 def test_sparse_prefill_is_refused_where_images_attend_both_ways():
     config = SimpleNamespace(kv_transfer_config=None, speculative_config=None)
-    config.model_config = SimpleNamespace(is_mm_prefix_lm=True)
+    config.model_config = SimpleNamespace(is_mm_prefix_lm=True, max_model_len=4096)
     check_server(config, ServerConfig.load({"sparse": "decode"}, None))
     with pytest.raises(ValueError, match="image tokens also attend to later ones"):
         check_server(config, ServerConfig.load({"sparse": "all"}, None))
@@ -242,6 +242,7 @@ def test_sparse_prefill_is_refused_where_images_attend_both_ways():
 def check_connector(mode, name, **extra):
     transfer = SimpleNamespace(kv_connector=name, kv_connector_extra_config=extra)
     config = SimpleNamespace(kv_transfer_config=transfer, speculative_config=None)
+    config.model_config = model_config(DENSE)
     check_server(config, ServerConfig.load({"sparse": mode}, None))
 
 
@@ -274,6 +275,7 @@ def test_offload_beyond_the_cpu_is_refused_when_sparse(name, extra):
 def model_config(checkpoint):
     return SimpleNamespace(
         hf_text_config=checkpoint,
+        max_model_len=getattr(checkpoint, "max_position_embeddings", 1 << 24),
         get_total_num_kv_heads=lambda: checkpoint.num_key_value_heads,
         get_sliding_window=lambda: getattr(checkpoint, "sliding_window", None),
     )
@@ -303,6 +305,11 @@ def build(settings, monkeypatch):
             check_server(config, _settings.server_config())
 
     return check
+
+
+def test_a_context_past_the_limit_is_refused(build):
+    with pytest.raises(ValueError, match="at most 16777216 tokens, not 16777217: lower --max-mod"):
+        build(SimpleNamespace(max_position_embeddings=2**24 + 1))
 
 
 @pytest.mark.parametrize(
@@ -380,7 +387,7 @@ def test_our_nsa_config_is_used_beside_flash_linear_attentions(tmp_path):
     AutoConfig.register("nsa", Theirs, exist_ok=True)  # as importing that package does
     (tmp_path / "config.json").write_text('{"model_type": "nsa"}')
     ours, theirs = get_config(tmp_path, trust_remote_code=False), Theirs()
-    for name in _DEFAULTS.keys() - {"intermediate_size"}:
+    for name in NSA_DEFAULTS.keys() - {"intermediate_size"}:
         assert getattr(ours, name) == getattr(theirs, name), name
 
     Theirs(hidden_size=200, hidden_ratio=6, num_heads=12, num_kv_heads=None).save_pretrained(

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch.utils.weak import WeakIdKeyDictionary
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
@@ -11,13 +10,12 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
 from nsa_backend import NSAConfig, PagedKVCache, _dispatch
-from nsa_backend._adapting import make_layer, refuse_options, start_up_lines
+from nsa_backend._adapting import make_layer, make_logits, refuse_options, start_up_lines
 from nsa_backend._checks import check_runnable
 from nsa_backend._config import BLOCK_SIZE
 from nsa_backend._layer import Layer
 from nsa_backend._summaries import check_sparse_shape
 from nsa_kernels.gpus import gpu_of
-from nsa_kernels.softmax import Logits
 
 from ._metadata import NSARocmMetadata
 from ._settings import server_config
@@ -57,7 +55,7 @@ class NSARocmImpl(AttentionImpl):
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
         self.alibi_slopes, self.sinks, self.attn_type = alibi_slopes, sinks, attn_type
-        self._softcap = float(logits_soft_cap) if logits_soft_cap else None
+        self._softcap = logits_soft_cap
         self._window, self._alibi_sqrt = sliding_window, use_alibi_sqrt
 
         vllm_config, self._config = get_current_vllm_config(), server_config()
@@ -87,9 +85,7 @@ class NSARocmImpl(AttentionImpl):
             sparse = self._config.selection_for(extract_layer_index(layer.layer_name), self._window)
         if self.alibi_slopes is not None:
             slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)
-        logits = Logits(
-            self.scale, self._softcap, slopes, self.sinks, tl.constexpr(self._alibi_sqrt)
-        )
+        logits = make_logits(self.scale, self._softcap, self.sinks, slopes, self._alibi_sqrt)
         if getattr(layer, "gates_as_key", False) != isinstance(sparse, NSAConfig):
             raise ValueError('NSA needs model_type "nsa" and the architecture NSAForCausalLM')
         spans_in_window = layer.mm_prefix_clamp_sliding_window

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nsa_backend import NSAConfig
+from nsa_backend._step import GENERATING_LEN
 from nsa_backend._tools.cases import Problem
 from nsa_backend._tools.peers import Peer, Run
 
@@ -41,7 +42,7 @@ def flash_attention_3() -> Peer:
         raise ImportError(flash.fa_version_unsupported_reason(3))
 
     def prepare(problem: Problem) -> Run:
-        in_graph = problem.case.max_query_len <= 8
+        in_graph = problem.case.max_query_len <= GENERATING_LEN
         splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph if in_graph else 0
         arguments = _common_arguments(problem) | {"fa_version": 3, "num_splits": splits}
         return lambda out: flash.flash_attn_varlen_func(out=out, **arguments)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nsa_backend._adapting import check_trained_model
+from nsa_backend._adapting import check_max_length, check_trained_model
 from nsa_backend._config import TrainedConfig
 from nsa_backend._settings import ServerConfig, is_nsa
 
@@ -58,6 +58,7 @@ def _split_page_connectors(name: str, extra: Mapping[str, Any]) -> Iterator[str]
 
 def check_server(vllm_config: Any, config: ServerConfig) -> None:
     """Refuse the combinations that vLLM's own questions to a backend do not cover."""
+    check_max_length(vllm_config.model_config.max_model_len, "--max-model-len")
     _check_draft(vllm_config.speculative_config)
     if isinstance(config.selection, TrainedConfig):
         model, ranks = served_model(vllm_config), vllm_config.parallel_config.tensor_parallel_size

@@ -63,4 +63,5 @@ def pool(
     values: bool,
     tile: Tile,
 ) -> None:
-    launch(pool_kernel, (slots.shape[0], cache[0].heads.value, 1 + values), tile, *means, *cache, slots, values)
+    grid = slots.shape[0], cache[0].heads.value, 1 + values
+    launch(pool_kernel, grid, tile, *means, *cache, slots, values)

@@ -4,29 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-# What flash-linear-attention takes a missing key to mean.
-_DEFAULTS: dict[str, Any] = {
-    "vocab_size": 32000,
-    "hidden_size": 2048,
-    "num_hidden_layers": 24,
-    "num_heads": 64,
-    "num_kv_heads": 4,
-    "head_dim": 32,
-    "qkv_bias": False,
-    "block_size": 64,
-    "block_counts": 16,
-    "window_size": 512,
-    "rope_theta": 10000.0,
-    "max_position_embeddings": 2048,
-    "hidden_ratio": 4,
-    "intermediate_size": None,
-    "hidden_act": "swish",
-    "norm_eps": 1e-6,
-    "attnres_block_size": None,
-    "tie_word_embeddings": False,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
+from nsa_backend._settings import NSA_DEFAULTS
 
 
 class NSAModelConfig(PreTrainedConfig):
@@ -37,13 +15,13 @@ class NSAModelConfig(PreTrainedConfig):
     }
 
     def __init__(self, **given: Any) -> None:
-        values = _DEFAULTS | given
+        values = NSA_DEFAULTS | given
         if values["num_kv_heads"] is None:
             values["num_kv_heads"] = values["num_heads"]
         if values["intermediate_size"] is None:
             width = int(values["hidden_size"] * (values["hidden_ratio"] or 4) * 2 / 3)
             values["intermediate_size"] = -(-width // 256) * 256
-        for name in _DEFAULTS:
+        for name in NSA_DEFAULTS:
             setattr(self, name, values.pop(name))
         super().__init__(**values)
 

@@ -1,0 +1,46 @@
+"""The planner: every row and key is in one item, and no list outgrows its room."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from nsa_kernels import worklist
+from nsa_kernels.tiles import Tile
+from nsa_kernels.worklist import DECODE, UNBOUNDED, Batch, Cut, Item, Order
+
+KEYS = 64
+
+
+def planned(path, contexts, target):
+    """The items of a decode step, and the room for them."""
+    lengths = torch.tensor(contexts, dtype=torch.int32, device=path.device)
+    starts = torch.arange(len(contexts) + 1, dtype=torch.int32, device=path.device)
+    order = Order(Cut(DECODE.value, 4, 16, KEYS, UNBOUNDED), len(contexts), target)
+    (work,) = worklist.plan(Batch(starts, lengths, None), len(contexts), [order], 4, 1, Tile())
+    items, merges = work.counts.tolist()
+    assert items <= len(work.items) and merges <= len(work.finishers)
+    return [Item(*row) for row in work.items[:items].tolist()]
+
+
+@pytest.mark.parametrize(("requests", "target"), [(1, 49), (7, 49), (8, 49), (3, 2432)])
+@pytest.mark.parametrize("tiles", [64, 12345, 1 << 18])
+def test_equal_requests_lose_no_chunk(kernels, requests, target, tiles):
+    each = min(target // requests, tiles // 2)
+    assert len(planned(kernels, [tiles * KEYS] * requests, target)) == requests * each
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_ragged_batch_keeps_to_its_room(kernels, seed):
+    draw = random.Random(seed)
+    contexts = [int(2 ** draw.uniform(0, 24)) for _ in range(draw.randint(1, 9))]
+    target = draw.choice([1, 2, 16, 49, 152, 2432])
+    items = planned(kernels, contexts, target)
+
+    partials = [item.partial for item in items if item.chunks > 1]
+    assert partials == list(range(len(partials))) and len(partials) <= target
+    by_request = itertools.groupby(items, lambda item: item.request)
+    chunks = {request: [item.chunk for item in own] for request, own in by_request}
+    assert list(chunks) == list(range(len(contexts)))
+    assert all(chunks[item.request] == list(range(item.chunks)) for item in items)
