@@ -164,7 +164,7 @@ def _inner_kind(rows: int, dtype: tl.dtype, plain: bool) -> int:
     """Short tiles wait on memory, and float16 has too little range. ALiBi and the teams' lists,
     which are not `plain`, often leave a row next to no mass, and the tiles would run twice.
     """
-    return (_UNSHIFTED if rows >= 64 and dtype != tl.float16 and plain else _WHOLE).value
+    return (_UNSHIFTED if rows >= 128 and dtype != tl.float16 and plain else _WHOLE).value
 
 
 @triton.jit

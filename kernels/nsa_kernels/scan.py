@@ -88,23 +88,23 @@ def estimate(
     PAGE_BLOCKS: tl.constexpr = context.k.page_size // BLOCK
     first, end, spare = blocks
     channel = tl.arange(0, context.k.padded_dim)[None, :]
-    block = first + tl.arange(0, BLOCKS)
+    code_row = tl.arange(0, BLOCKS * CODE_ROWS)
+    block = first + code_row // CODE_ROWS
     block = tl.where(block < end, block, spare)
     page = tl.load(table + block // PAGE_BLOCKS)
-    _, mean_at, step_at = sketch_pointers(store, page, block % PAGE_BLOCKS, kv_head, context.k.dim)
-    mean, step = load_tile(mean_at[:, None] + channel, None, context.k), tl.load(step_at)
-
-    code_row = tl.arange(0, BLOCKS * CODE_ROWS)
-    owner = first + code_row // CODE_ROWS
-    owner = tl.where(owner < end, owner, spare)
-    page = tl.load(table + owner // PAGE_BLOCKS)
-    codes_at = sketch_pointers(store, page, owner % PAGE_BLOCKS, kv_head, context.k.dim)[0]
+    codes_at = sketch_pointers(store, page, block % PAGE_BLOCKS, kv_head, context.k.dim)[0]
     codes_at += code_row % CODE_ROWS * context.k.dim
     codes = load_tile(codes_at[:, None] + channel, None, context.k)
     best = _largest_products(codes, probes.codes.T, probes.code_sum)
     best = tl.max(tl.reshape(best, [BLOCKS, CODE_ROWS, best.shape[1]]), 1)
     spread = (best - 96 * probes.code_sum[None, :]).to(tl.float32) * (probes.unit / 64)[None, :]
-    logit = (tl.dot(mean, probes.half.T) + step[:, None] * spread) * probes.factor
+
+    block = first + tl.arange(0, BLOCKS)
+    block = tl.where(block < end, block, spare)
+    page = tl.load(table + block // PAGE_BLOCKS)
+    _, mean_at, step_at = sketch_pointers(store, page, block % PAGE_BLOCKS, kv_head, context.k.dim)
+    mean = load_tile(mean_at[:, None] + channel, None, context.k)
+    logit = (tl.dot(mean, probes.half.T) + tl.load(step_at)[:, None] * spread) * probes.factor
 
     if logits.softcap is not None:
         logit = soft_capped(logit, logits.softcap)
