@@ -168,11 +168,11 @@ def test_a_bad_config_is_a_fault(tile, fault):
 @pytest.mark.parametrize("fault", ["a guarded exp", "a loop with no MFMA"])
 def test_a_bad_kernel_is_a_fault(altered_kernels, fault):
     if "exp" in fault:
-        altered_kernels("softmax.py", "tl.exp2(scores", "tl.exp(scores")
+        altered_kernels("softmax.py", "exp2(scores * factor -", "exp(scores * factor -")
     else:
         by_hand = "return tl.sum(q, 1)[:, None] * tl.sum(k.to(tl.float32), 0)  #"
         altered_kernels("attend.py", "return tl.dot(", by_hand)
-        altered_kernels("softmax.py", "total = tl.dot(", "total += tl.sum(values, 0)  #")
+        altered_kernels("softmax.py", "return tl.dot(", "return total + tl.sum(values, 0)  #")
     done = inspect("--arch", "gfx942", "--only", "decode-h64-fp16-r16")
     assert done.returncode == 1 and f"FAULT: decode-h64-fp16-r16 has {fault}" in done.stdout
 

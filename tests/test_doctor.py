@@ -23,7 +23,9 @@ def doctor(only):
     return done
 
 
-@pytest.mark.parametrize("only", [SELECTING, TRAINED, PROMPT, "sinks-fp16", "odd-heads"])
+@pytest.mark.parametrize(
+    "only", [SELECTING, TRAINED, PROMPT, "sinks-fp16", "odd-heads", "packed-bf16", "logits-bf16"]
+)
 def test_right_kernels_pass(only):
     done = doctor(only)
     assert done.returncode == 0, done.stdout

@@ -188,6 +188,7 @@ def test_an_nsa_checkpoint_is_timed_with_no_options(fake, tmp_path, saved, monke
         ("-- --enable_prefix_caching", "", "leave out --enable-prefix-caching"),
         ("-- --max-model-len=9", "", "leave out --max-model-len"),
         ("-- --additional-config.nsa_rocm.budget 64", "", "give settings in NSA_ROCM"),
+        ("-- --hf-tok=secret", "", "leave out --hf-token"),
         ("-- stray", "", "not 'stray'"),
         ("", '{"bugdet": 64}', "unknown key 'bugdet'"),
         ("", '{"sparse": "decode"}', "--backends sets it"),

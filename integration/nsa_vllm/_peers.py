@@ -22,7 +22,7 @@ def _common_arguments(problem: Problem) -> dict[str, Any]:
         "seqused_k": problem.seq_lens,
         "max_seqlen_k": problem.case.max_seq_len,
         "block_table": problem.block_table,
-        "softmax_scale": problem.case.head_dim**-0.5,
+        "softmax_scale": problem.logits.scale,
         "causal": True,
         "window_size": (problem.case.window - 1, 0) if problem.case.window else (-1, -1),
         "softcap": 0.0,

@@ -35,6 +35,7 @@ CASES = (
     Case("prefill 2k over 30k", ((2 * K, 32 * K),)),
     Case("prefill 8k, 16/8 heads of 256", ((8 * K, 8 * K),), heads=16, head_dim=256),
     Case("prefill 16k, window 4k", ((16 * K, 16 * K),), window=4 * K),
+    Case("prefill 8k, logits past 40", ((8 * K, 8 * K),), steepness=32),
     Case("decode 1 x 8k", decodes(1, 8 * K)),
     Case("decode 1 x 128k", decodes(1, 128 * K)),
     Case("decode 8 x 64k", decodes(8, 64 * K)),

@@ -27,8 +27,10 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     page_size: int = 64
     v_head_dim: int | None = None
+    steepness: int = 1  # a factor on the logits
     # These are for ours alone too.
     far: bool = False  # whether the pages lie past 2 GiB in the cache, as a server's do
+    packed: bool = False  # whether the cache is in the x-packed layout
     invariant: bool = False
     logit_options: bool = False  # whether softcap, ALiBi and sinks are on
     chunk: int = 0  # for the benchmark: a prompt's tokens in each call, if it takes several
@@ -80,7 +82,7 @@ class Problem:
         if case.fp8:  # numbers that every cache holds exactly, so one reference serves all
             pool = pool.to(gpu_of(device).fp8_dtypes[0]).to(dtype)
         self.k, self.v = pool.split(dims, dim=-1)  # [pages, page_size, kv_heads, head_dim]
-        self.logits = Logits(case.head_dim**-0.5, None, None, None)
+        self.logits = Logits(case.steepness * case.head_dim**-0.5, None, None, None)
         if case.logit_options:
             slopes, sinks = draw(case.heads).float().abs() / 256, draw(case.heads) + 4
             self.logits = Logits(self.logits.scale, 3.0, slopes, sinks)

@@ -9,6 +9,7 @@ from nsa_kernels.sketch import CODE_ROWS, sketch_bytes
 
 from .. import _torch_choice, _torch_sketch
 from .._config import BLOCK_SIZE, NSAConfig, SparseConfig, TrainedConfig
+from .._layouts import convert_cache
 from .._summaries import QUARTERS
 from .._torch_choice import as_mask
 from .._torch_trained import compress
@@ -93,7 +94,8 @@ def _attention(
 
 def _write_error(ours: Ours) -> float:
     """The number of elements that differ."""
-    pairs = (ours.cache.k, ours.problem.k), (ours.cache.v, ours.problem.v)
+    cache = convert_cache(ours.cache, "NHD") if ours.problem.case.packed else ours.cache
+    pairs = (cache.k, ours.problem.k), (cache.v, ours.problem.v)
     return sum(
         (stored[ours.first_page :].to(new.dtype) != new).sum().item() for stored, new in pairs
     )

@@ -9,6 +9,7 @@ from .._cache import PagedKVCache
 from .._config import SparseConfig, TrainedConfig
 from .._kernel_path import KernelPlan
 from .._kernel_trained import ChosenPlan, TrainedPlan
+from .._layouts import convert_cache
 from .._step import GENERATING_LEN, Step
 from .cases import Problem
 from .chosen import chosen_blocks, prompt_blocks
@@ -35,6 +36,8 @@ class Ours:
             k_scale=scale,
             v_scale=scale,
         )
+        if case.packed:
+            self.cache = convert_cache(self.cache, "packed")
         first_slot = self.first_page * case.page_size
         slots = torch.arange(first_slot, pages * case.page_size, device=device)
         _dispatch.store(self.cache, problem.k.flatten(0, 1), problem.v.flatten(0, 1), slots)

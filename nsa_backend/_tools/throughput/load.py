@@ -25,7 +25,7 @@ class LoadGenerator:
         self._pipe, theirs = Pipe()
         with theirs, log.open("w") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "nsa_vllm._load", str(theirs.fileno())],
+                [sys.executable, "-u", "-m", "nsa_vllm._load_generator", str(theirs.fileno())],
                 env={**os.environ, **PRIVATE, **_NO_PROXY},
                 stdout=output,
                 stderr=subprocess.STDOUT,

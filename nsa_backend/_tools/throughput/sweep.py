@@ -78,7 +78,7 @@ def _checked_flags(arguments: Sequence[str]) -> set[str]:
         raise ValueError(f"expected an option of `vllm serve`, not {arguments[0]!r}")
     flags = {re.split("[=.]", argument)[0].replace("_", "-") for argument in arguments}
     for flag, reason in _REFUSED.items():
-        if flag in flags:
+        if any(len(given) > 2 and flag.startswith(given) for given in flags):  # or abbreviated
             raise ValueError(f"leave out {flag}: {reason}")
     if "--additional-config" in flags and any(SETTINGS_KEY in text for text in arguments):
         raise ValueError(f"give settings in {SETTINGS_VARIABLE}, not in --additional-config")
