@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from nsa_backend import NSAConfig, SparseConfig
-from nsa_backend._tools import floor, measure, oracle
+from nsa_backend._tools import measure, oracle
 from nsa_backend._tools.cases import Case, Problem
 from nsa_backend._tools.ours import Ours
 
@@ -26,7 +26,7 @@ def case_of(name: str, context: int) -> Case:
     return Case(name, ((queries, context),), **options)
 
 
-def cell(case: Case, ceilings: floor.Ceilings) -> str:
+def cell(case: Case) -> str:
     ours = Ours(problem := Problem(case, torch.device("cuda", 0)))
     out = problem.new_output()
     torch.cuda.reset_peak_memory_stats()
@@ -37,12 +37,10 @@ def cell(case: Case, ceilings: floor.Ceilings) -> str:
     if not error <= oracle.TOLERANCE:
         raise RuntimeError(f"{case.name} at {case.max_seq_len} is wrong, by {error:.2g}")
     time = measure.median_microseconds({"ours": partial(ours, out)}, rounds=9)["ours"]
-    share = floor.microseconds(case, ceilings) / time
-    return f"{time:.0f} µs, {share:.0%}, {scratch / 2**20:.0f} MiB"
+    return f"{time:.0f} µs, {scratch / 2**20:.0f} MiB"
 
 
 if __name__ == "__main__":
-    ceilings = measure.ceilings()
-    print("time, floor over time, scratch", *CONTEXTS, sep=" | ")
+    print("time, scratch", *CONTEXTS, sep=" | ")
     for name in WORK:
-        print(name, *(cell(case_of(name, size), ceilings) for size in CONTEXTS), sep=" | ")
+        print(name, *(cell(case_of(name, size)) for size in CONTEXTS), sep=" | ")

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from nsa_kernels.worklist import PROMPT_TEAM
+
 from .._config import InfLLMConfig, NSAConfig, SparseConfig
 from .._step import GENERATING_LEN
 from .._summaries import QUARTERS, summary_bytes
@@ -26,8 +28,15 @@ def _selected_keys(case: Case) -> int:
     return (prompts or case.sparse._rule).kept * case.block
 
 
+def _choices(case: Case, queries: int) -> int:
+    """How many a run of queries makes. A short run could share one."""
+    if queries <= GENERATING_LEN:
+        return 1
+    return -(-queries // PROMPT_TEAM.value) if isinstance(case.sparse, SparseConfig) else queries
+
+
 def cache_bytes(case: Case) -> int:
-    """The least that a call must read from the cache."""
+    """What a call must read from the cache, if its choices overlap no more than they have to."""
     config, dims = case.sparse, _dims(case)
     tokens, summaries = sum(context for _, context in case.lengths), 0
     if config is not None:
@@ -35,8 +44,7 @@ def cache_bytes(case: Case) -> int:
         seen = _selected_keys(case)
         if isinstance(config, NSAConfig):  # the window holds two of the selected blocks
             seen += max(config.window - 2 * case.block, 0)
-        runs = case.lengths
-        tokens = sum(min(context, seen * (n if n > GENERATING_LEN else 1)) for n, context in runs)
+        tokens = sum(min(context, seen * _choices(case, n)) for n, context in case.lengths)
     element = 1 if case.fp8 else case.dtype.itemsize
     return case.kv_heads * (tokens * sum(dims) * element + summaries)
 
