@@ -17,7 +17,7 @@ from nsa_kernels.output import Output
 from nsa_kernels.softmax import Logits
 from nsa_kernels.tiles import Need, Shape, Tile, constant
 from nsa_kernels.visibility import Visibility
-from nsa_kernels.worklist import WorkList
+from nsa_kernels.worklist import LARGEST_TARGET, WorkList
 
 from ._cache import PagedKVCache
 from ._step import Step
@@ -35,7 +35,7 @@ def shape_of(cache: PagedKVCache, query_bytes: int) -> Shape:
 
 def target(gpu: Gpu, tile: Tile, kv_heads: int) -> int:
     """How many items fill the GPU."""
-    return max(1, gpu.units * tile.per_unit // kv_heads)
+    return min(max(1, gpu.units * tile.per_unit // kv_heads), LARGEST_TARGET)
 
 
 def partial_rows(gpu: Gpu, tile: Tile, kv_heads: int) -> int:

@@ -6,7 +6,10 @@ import random
 import pytest
 import torch
 
+from nsa_backend import _stages
+from nsa_backend._checks import MAX_CONTEXT
 from nsa_kernels import worklist
+from nsa_kernels.gpus import KNOWN_GPUS
 from nsa_kernels.tiles import Tile
 from nsa_kernels.worklist import DECODE, UNBOUNDED, Batch, Cut, Item, Order
 
@@ -29,6 +32,12 @@ def planned(path, contexts, target):
 def test_equal_requests_lose_no_chunk(kernels, requests, target, tiles):
     each = min(target // requests, tiles // 2)
     assert len(planned(kernels, [tiles * KEYS] * requests, target)) == requests * each
+
+
+def test_chunks_times_tiles_fit_32_bits():
+    """With the most programs and the smallest tile that a tuning table may ask for."""
+    tile = Tile(keys=16, per_unit=32)
+    assert _stages.target(KNOWN_GPUS["gfx942"], tile, 1) * (MAX_CONTEXT // tile.keys) < 2**31
 
 
 @pytest.mark.parametrize("seed", range(12))

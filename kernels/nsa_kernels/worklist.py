@@ -16,6 +16,7 @@ from .tiles import Tile, launch
 
 UNBOUNDED = 2**31 - 1
 _UNBOUNDED = tl.constexpr(UNBOUNDED)
+LARGEST_TARGET = 2047  # times the 2**20 tiles of the longest context, it fits `chunk_range`'s int32
 
 # The stages that take a work list.
 PREFILL = tl.constexpr(0)  # attention for long runs of queries
@@ -169,11 +170,10 @@ def item_rows(item: Item, lane: tl.tensor, kv_head: tl.tensor, GROUP: tl.constex
 
 @triton.jit
 def chunk_range(item: Item, begin: tl.tensor, end: tl.tensor) -> tuple:
-    """The item's even part of the tiles [begin, end). The first chunks share the remainder."""
+    """The item's even part of the tiles [begin, end)."""
     tiles = tl.maximum(end - begin, 0)
-    each, spare = tiles // item.chunks, tiles % item.chunks
-    first = begin + each * item.chunk + tl.minimum(item.chunk, spare)
-    return first, first + each + (item.chunk < spare)
+    first = begin + tiles * item.chunk // item.chunks
+    return first, begin + tiles * (item.chunk + 1) // item.chunks
 
 
 @triton.jit
