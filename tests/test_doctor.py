@@ -36,7 +36,7 @@ def test_right_kernels_pass(only):
 @pytest.mark.parametrize(
     ("file", "old", "new", "report"),
     [
-        ("softmax.py", "state.mass * decay +", "state.mass +", "WRONG output"),
+        ("softmax.py", "mass * decay + tl.sum", "mass + tl.sum", "WRONG output"),
         ("merge.py", "mass * decay + tl.sum(weight, 0)", "mass + CHUNKS", "WRONG output"),
         ("write.py", "live = slot >= 0", "live = slot % 999 != 0", "WRONG cache"),
         ("sketch.py", "(rotated >= 0)", "(rotated >= step)", "WRONG summaries"),
