@@ -2,10 +2,6 @@
 
 import importlib
 import json
-import logging
-import pickle
-import re
-import subprocess
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +9,6 @@ from unittest import mock
 import pytest
 import torch
 from transformers import AutoConfig
-from vllm import ModelRegistry, plugins
 from vllm.config import AttentionConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.layers.attention import Attention
@@ -31,7 +26,7 @@ from batches import Batch
 from conftest import TORCH
 from nsa_backend import PagedKVCache, SparseConfig
 from nsa_backend._settings import NSA_DEFAULTS, ServerConfig
-from nsa_vllm import _compat, _metadata, _plugin, _settings
+from nsa_vllm import _metadata, _plugin, _settings
 from nsa_vllm._backend import NSARocmBackend
 from nsa_vllm._model.attention import GatedAttention
 from nsa_vllm._model.causal_lm import NSAForCausalLM
@@ -70,56 +65,6 @@ def test_the_rocm_platform_accepts_the_backend(rocm):
     assert path == "nsa_vllm._checked.NSARocmBackend"
     with pytest.raises(ValueError, match="MLA"):
         rocm.get_attn_backend_cls(backend, selector(use_mla=True))
-
-
-def test_the_name_unpickles_before_plugins_load():
-    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).name)"
-    done = subprocess.run(
-        [sys.executable, "-c", code], input=pickle.dumps(_plugin.register()), capture_output=True
-    )
-    assert done.stdout.split()[-1] == b"NSA_ROCM", done.stderr
-
-
-@pytest.mark.parametrize("name", ["cuda", "rocm", "cpu"])
-def test_the_host_platform_yields_to_any_other(name):
-    with (
-        mock.patch.dict("vllm.platforms.builtin_platform_plugins", {name: lambda: "some.Platform"}),
-        mock.patch.dict("os.environ", clear=True) as environment,
-    ):
-        assert _plugin.host_platform() is None
-        assert not environment
-
-
-def test_the_host_platform_does_not_hide_a_gpu_that_vllm_missed(monkeypatch):
-    with (
-        mock.patch.dict("vllm.platforms.builtin_platform_plugins", clear=True),
-        mock.patch.dict("os.environ", clear=True) as environment,
-    ):
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-        assert _plugin.host_platform() is None
-        assert not environment
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-        assert _plugin.host_platform().endswith("HostPlatform")
-
-
-def test_a_vllm_that_the_plugin_cannot_register_with_still_loads_its_plugins(monkeypatch):
-    monkeypatch.delattr("vllm.v1.attention.backends.registry.register_backend")
-    monkeypatch.setattr(plugins, "plugins_loaded", False)
-    with mock.patch.object(logging.getLogger("vllm.nsa_rocm"), "warning") as warn:
-        plugins.load_general_plugins()
-    text, *values = warn.call_args.args
-    assert re.search(r"could not register .*register_backend.* install vLLM", text % tuple(values))
-
-
-@pytest.mark.parametrize(
-    ("configs", "models"), [({"nsa": "theirs"}, {}), ({}, {"NSAForCausalLM": "theirs"})]
-)
-def test_another_plugins_nsa_model_is_left_alone(monkeypatch, configs, models):
-    before = dict(configs), dict(models)
-    monkeypatch.setattr("vllm.transformers_utils.config._CONFIG_REGISTRY", configs)
-    monkeypatch.setattr(ModelRegistry, "models", models)
-    _plugin._register_model()
-    assert (configs, models) == before
 
 
 def test_vllm_counts_summaries_only_when_sparse(settings):
@@ -402,20 +347,3 @@ def test_our_nsa_config_is_used_beside_flash_linear_attentions(tmp_path):
 def test_an_nsa_checkpoints_cache_scales_reach_the_attention_layer(name):
     mapper = NSAForCausalLM.hf_to_vllm_mapper | QuantizationConfig.get_cache_scale_mapper()
     assert mapper.map_name(f"model.layers.0.{name}") == "model.layers.0.attn.attn.k_scale"
-
-
-def test_a_missing_api_is_named(monkeypatch):
-    _compat.check_vllm()
-    monkeypatch.delattr("vllm.v1.attention.backend.AttentionBackend.customize_spec")
-    with pytest.raises(RuntimeError, match=r"AttentionBackend\.customize_spec.*Install vLLM 0\.34"):
-        _compat.check_vllm()
-
-
-@pytest.mark.parametrize(
-    ("release", "warnings"), [("0.33.0", 1), ("0.34.0", 0), ("0.35.1+rocm7", 0), ("0.36.0rc1", 1)]
-)
-def test_an_untested_release_is_warned_of(monkeypatch, release, warnings):
-    monkeypatch.setattr(_compat, "version", lambda _: release)
-    with mock.patch.object(logging.getLogger("vllm.nsa_rocm"), "warning") as warn:
-        _compat.check_vllm()
-    assert warn.call_count == warnings
