@@ -8,6 +8,7 @@ import triton
 
 import oracle
 from batches import Batch, poisoned
+from conftest import TORCH
 from nsa_backend import NSAConfig, PagedKVCache, SparseConfig, _dispatch, paged_attention, write_kv
 from nsa_backend._config import InfLLMConfig
 from nsa_backend._layer import WARM_UP_STEPS, Layer, SharedStep
@@ -237,6 +238,15 @@ def test_a_graph_captured_short_replays_long(gpu, sparse):
         oracle.assert_close(out, batch.run().double())
     else:
         oracle.assert_close(out, expected_output(batch, gates) if sparse else batch.expected())
+
+
+@pytest.mark.parametrize("option", [{"batch_invariant": True}, {"causal": False}], ids=str)
+def test_a_layer_that_selects_refuses_what_only_exact_attention_can_do(option):
+    batch = Batch(TORCH, [(1, 500)], sparse=SMALL)
+    layer = Layer(4, Logits(64**-0.5, None, None, None), sparse=SMALL)
+    shared = SharedStep(Step(batch.table, batch.starts, batch.seq_lens, 1, **option))
+    with pytest.raises(ValueError, match="cannot select blocks"):
+        layer.attend(torch.empty_like(batch.q), batch.q, batch.cache, shared)
 
 
 def test_a_verify_step_is_causal(path):
