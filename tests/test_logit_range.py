@@ -31,9 +31,19 @@ def test_a_softmax_ignores_a_common_shift(wide, shift):
     shifted(wide, wide.size(32, 4500), shift).check()
 
 
+@pytest.mark.parametrize("shift", [-110, -90, 60, 90])
+def test_the_first_key_gives_no_warning(wide, shift):
+    """So the loop runs, and must find out for itself. The window hides that key from most rows."""
+    queries = wide.size(32, 4500)
+    batch = shifted(wide, queries, shift, slice(1, None))
+    batch.check()
+    batch.check(window=len(batch.k[0]) - queries + 1)
+
+
 @pytest.mark.parametrize("shift", [-110, 90])
-def test_one_chunk_of_a_split_job_is_out_of_range(wide, shift):
-    shifted(wide, 32, shift, slice(0, wide.size(128, 2048))).check()
+@pytest.mark.parametrize("first", [0, 1])
+def test_one_chunk_of_a_split_job_is_out_of_range(wide, shift, first):
+    shifted(wide, 32, shift, slice(first, wide.size(128, 2048))).check()
 
 
 @pytest.mark.parametrize("shift", [-90, 0, 90])

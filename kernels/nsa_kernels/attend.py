@@ -30,6 +30,7 @@ from .softmax import (
     empty,
     finish,
     load_queries,
+    looks_in_range,
     per_head,
     settle,
     soft_capped,
@@ -168,6 +169,26 @@ def _inner_kind(rows: int, dtype: tl.dtype, plain: bool) -> int:
 
 
 @triton.jit
+def _first_logits(queries: _Queries, sequence: _Sequence, context: Context) -> tl.tensor:
+    """Each row's logit for the first key. Where a layer's logits are very large, these are too."""
+    live = sequence.begin < sequence.end
+    page, token = _locate(sequence, sequence.begin, live, context)
+    # Each row loads the key, which then lies across the threads as q does.
+    token, live = token.broadcast_to(queries.last.shape), live.broadcast_to(queries.last.shape)
+    k = load_tile(cache_pointers(context.k, page, token, sequence.kv_head), live, context.k)
+    return tl.sum(queries.tile.to(tl.float32) * k.to(tl.float32), 1) * queries.factor
+
+
+@triton.jit
+def _enters(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """A guard for a loop. Without it, ptxas can make each matrix instruction wait for the last.
+
+    On AMD it would only take registers.
+    """
+    return is_hip() or begin < end
+
+
+@triton.jit
 def _along_list(
     selection: Selection, context: Context, number: tl.tensor, selected: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
@@ -245,15 +266,20 @@ def attend_kernel(
         outer = tl.minimum(tl.maximum((tl.min(last) + 1) // KEYS, inner), end)
         PLAIN: tl.constexpr = logits.alibi_slopes is None and selection.members is None
         KIND: tl.constexpr = _inner_kind(ROWS, q_tile.dtype, PLAIN)
-        for tile in range(inner, outer):
-            start = tile * KEYS
-            state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, KIND)
         if KIND == _UNSHIFTED:
-            sound, state = settle(state)
-            outer = tl.where(sound, outer, inner)  # or else the masked loop takes those tiles again
-    for edge in range(begin, end - (outer - inner)):
-        start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
-        state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, _MASKED)
+            hopeful = looks_in_range(_first_logits(queries, sequence, context))
+            outer = tl.where(hopeful, outer, inner)  # or else the masked loop takes those tiles
+        if _enters(inner, outer):
+            for tile in range(inner, outer):
+                start = tile * KEYS
+                state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, KIND)
+            if KIND == _UNSHIFTED:
+                sound, state = settle(state)
+                outer = tl.where(sound, outer, inner)  # or else it takes them again
+    if _enters(begin, end - (outer - inner)):
+        for edge in range(begin, end - (outer - inner)):
+            start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
+            state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, _MASKED)
 
     # Read again, so that the rows' addresses take no registers during the loops.
     tl.debug_barrier()

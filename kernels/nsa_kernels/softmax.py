@@ -11,6 +11,7 @@ from .addressing import Paged, Rows, load_tile, row_pointers, scaled
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Stands for minus infinity in a running maximum, so that a row with no key yet makes no NaN.
 FLOOR = tl.constexpr(-1e30)
+_RANGE = tl.constexpr(64)  # unshifted weights must add up to between 2**-_RANGE and 2**_RANGE
 
 
 class Logits(NamedTuple):
@@ -124,12 +125,18 @@ def absorb_unshifted(
 
 
 @triton.jit
+def looks_in_range(logits: tl.tensor) -> tl.tensor:
+    """A guess, from one logit of each row, at what `settle` will find. Only speed rests on it."""
+    return tl.max(tl.abs(logits), 0) < _RANGE
+
+
+@triton.jit
 def settle(state: Softmax) -> tuple:
     """Whether every row's unshifted weights stayed in range, and the state: as it is, or empty.
 
     In range, no weight has overflowed, and any that has underflowed is under 2**-62 of the mass.
     """
-    sound = tl.min(((state.mass > 2.0**-64) & (state.mass < 2.0**64)).to(tl.int32)) > 0
+    sound = tl.min(((state.mass > 2.0**-_RANGE) & (state.mass < 2.0**_RANGE)).to(tl.int32)) > 0
     peak, mass = tl.where(sound, 0.0, state.peak), tl.where(sound, state.mass, 0.0)
     return sound, Softmax(peak, mass, tl.where(sound, state.total, 0.0))
 
