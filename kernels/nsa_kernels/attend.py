@@ -180,12 +180,12 @@ def _first_logits(queries: _Queries, sequence: _Sequence, context: Context) -> t
 
 
 @triton.jit
-def _enters(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """A guard for a loop. Without it, ptxas can make each matrix instruction wait for the last.
+def _enters(begin: tl.tensor, end: tl.tensor, GUESSED: tl.constexpr) -> tl.tensor:
+    """A guard for a loop. After a guess, ptxas would otherwise serialise its matrix instructions.
 
     On AMD it would only take registers.
     """
-    return is_hip() or begin < end
+    return is_hip() or not GUESSED or begin < end
 
 
 @triton.jit
@@ -261,22 +261,24 @@ def attend_kernel(
     state = empty(ROWS, context.v.padded_dim)
     begin, end = chunk_range(item, sequence.begin // KEYS, tl.cdiv(sequence.end, KEYS))
     inner, outer = begin, begin
+    PLAIN: tl.constexpr = logits.alibi_slopes is None and selection.members is None
+    KIND: tl.constexpr = _inner_kind(ROWS, q_tile.dtype, PLAIN)
+    # With wider heads, no second program fits beside this one to hide the wait for a guess.
+    GUESS: tl.constexpr = PEEL and KIND == _UNSHIFTED and context.k.padded_dim <= 128
     if PEEL:
         inner = tl.minimum(tl.maximum(tl.cdiv(tl.max(first), KEYS), begin), end)
         outer = tl.minimum(tl.maximum((tl.min(last) + 1) // KEYS, inner), end)
-        PLAIN: tl.constexpr = logits.alibi_slopes is None and selection.members is None
-        KIND: tl.constexpr = _inner_kind(ROWS, q_tile.dtype, PLAIN)
-        if KIND == _UNSHIFTED:
+        if GUESS:
             hopeful = looks_in_range(_first_logits(queries, sequence, context))
             outer = tl.where(hopeful, outer, inner)  # or else the masked loop takes those tiles
-        if _enters(inner, outer):
+        if _enters(inner, outer, GUESS):
             for tile in range(inner, outer):
                 start = tile * KEYS
                 state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, KIND)
             if KIND == _UNSHIFTED:
                 sound, state = settle(state)
                 outer = tl.where(sound, outer, inner)  # or else it takes them again
-    if _enters(begin, end - (outer - inner)):
+    if _enters(begin, end - (outer - inner), GUESS):
         for edge in range(begin, end - (outer - inner)):
             start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
             state = _attend_tile(state, queries, sequence, context, logits, start, KEYS, _MASKED)
