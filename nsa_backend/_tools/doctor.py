@@ -52,8 +52,9 @@ def _checks(gpu: Gpu) -> Iterator[Check]:
         mixed = replace(case_for(need, dtype), lengths=((1, 3000), (200, 900), (1, 1), (70, 70)))
         options = replace(mixed, window=500, logit_options=True, page_size=16)
         yield Check(replace(options, name=f"window-softcap-alibi-sinks-{dtype}"), need)
-        # So steep that about half the programs foresee it, and the others run their tiles twice.
-        yield Check(replace(mixed, name=f"large-logits-{dtype}", steepness=16), need)
+        yield Check(replace(mixed, name=f"large-logits-{dtype}", steepness=32), need)
+        # In bf16, some programs fail to foresee these, and run their tiles twice.
+        yield Check(replace(mixed, name=f"borderline-logits-{dtype}", steepness=16), need)
         yield Check(replace(mixed, name=f"packed-{dtype}", packed=True, far=False), need)
     odd = replace(mixed, name="odd-heads-fp16", heads=14, kv_heads=2, head_dim=192, v_head_dim=80)
     yield Check(odd, Need("prefill", Shape(256, 128, 2, 2)))
