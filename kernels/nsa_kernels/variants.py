@@ -6,8 +6,8 @@ Each variant has launch configs of its own. The names are stored in tuning table
 
 from typing import Literal, NamedTuple
 
-SHORT_PROMPT_LEN = 8
-"""A prefill chunk of at most this many tokens does not select blocks."""
+PROMPT_END_LEN = 128
+"""This many last queries of a prefill chunk are exact, so a chunk no longer does not select."""
 
 
 class StepShape(NamedTuple):
@@ -17,7 +17,7 @@ class StepShape(NamedTuple):
     max_query_len: int
 
 
-_DECODE, _SHORT_MIXED = StepShape(1, 1), StepShape(2, SHORT_PROMPT_LEN)
+_DECODE, _SHORT_MIXED = StepShape(1, 1), StepShape(2, PROMPT_END_LEN)
 _PROMPT, _MIXED = StepShape(1, 1 << 20), StepShape(2, 1 << 20)
 
 SCORE_OPTIONS = ("softcap", "alibi", "alibi_sqrt")
@@ -31,11 +31,11 @@ class Variant(NamedTuple):
     Attributes:
         kernel: The Triton function's name, less `_kernel`.
         methods: The methods that launch the variant, by `Method.name`. The tools use the first.
-        reads: What the loop of matrix products loads, or None if the kernel has no such loop.
+        reads: What the loop of matrix products loads, or None if there is no such loop to tune.
         rows: How the rows of a tile are chosen:
             "free"         by the config
             "decode"       to hold one request's queries for one GQA group
-            "group"        to hold one GQA group
+            "group"        to hold whole GQA groups, of as many of a request's queries as fit
             "branch"       `SHORT_ROWS` for short runs of queries, and by the config for long ones
             "query_block"  `SHORT_ROWS` for short runs, and `QUERY_BLOCK_ROWS` for long ones
         steps: The kinds of step that can launch it. Writing the cache is no part of a step.
@@ -64,8 +64,8 @@ class Variant(NamedTuple):
 
     @property
     def by_width(self) -> bool:
-        """Whether each head size has an AMD config of its own, as for loops and summaries."""
-        return self.reads is not None or self.kernel in ("summarise", "pool")
+        """Whether each head size has an AMD config of its own, as all that read keys do."""
+        return self.reads is not None or self.kernel in ("summarise", "pool", "anchor", "compact")
 
     @property
     def prefill_only(self) -> bool:
@@ -89,13 +89,13 @@ VARIANTS = {variant.name: variant for variant in [
     Variant("decode", "Exact attention for short runs of queries.",
             kernel="attend", methods=("exact",), reads="kv", rows="decode",
             steps=(_DECODE, _SHORT_MIXED, _MIXED), options=_EXACT_OPTIONS, tuned=True),
-    Variant("selection", "Sparse decode: attention over each query's top-k blocks.",
+    Variant("selection", "Sparse decode: attention over each query's top-k tokens.",
             kernel="attend", methods=("sketch",), reads="kv", rows="decode",
             options=_SPARSE_OPTIONS, tuned=True),
     Variant("prompt", "Sparse prefill: attention over each query block's top-k blocks.",
             kernel="attend", methods=("sketch",), reads="kv", steps=(_PROMPT, _MIXED),
             options=_SPARSE_OPTIONS, borrows="prefill", tuned=True),
-    Variant("scan", "Scores the blocks from their sketches, for sparse decode.",
+    Variant("scan", "Scores the tokens from their sketches, for sparse decode.",
             kernel="scan", methods=("sketch",), reads="sketches", rows="group",
             options=SCORE_OPTIONS, tuned=True),
     Variant("prompt_scan", "Scores the blocks from their sketches, for sparse prefill.",
@@ -119,13 +119,17 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="score", methods=("infllm",), reads="mean_k", rows="query_block",
             borrows="score", tuned=True),
 
-    # These multiply no matrices in a loop.
+    # These have no long loop of matrix products.
+    Variant("anchor", "Weighs the forced tokens and checks the sketch's noise, for sparse decode.",
+            kernel="anchor", methods=("sketch",), options=(*SCORE_OPTIONS, "sinks")),
+    Variant("compact", "Lists each query's top-k tokens and samples its tail, for sparse decode.",
+            kernel="compact", methods=("sketch",), options=SCORE_OPTIONS),
     Variant("summarise", "Writes the sketch of each block that a step completes.",
             kernel="summarise", methods=("sketch",), steps=()),
     Variant("pool", "Writes the means of each block that a step completes.",
             kernel="pool", methods=_TRAINED, steps=()),
-    Variant("topk", "Takes the top-k blocks by the scores from sketches.",
-            kernel="topk", methods=("sketch",), typed=False),
+    Variant("topk", "Takes the top-k blocks by the scores from sketches, for sparse prefill.",
+            kernel="topk", methods=("sketch",), steps=(_PROMPT, _MIXED), typed=False),
     Variant("choose", "Takes each query's top-k blocks by the scores from means, and their union.",
             kernel="choose", methods=_TRAINED, typed=False),
     Variant("unite", "Takes the union of the blocks that the caller gave a query block's queries.",

@@ -1,1 +1,9 @@
 """The public functions. Each checks its arguments, and then delegates to a method."""
+
+from nsa_backend._core.cache import PagedKVCache
+from nsa_backend._methods.nsa import NSAConfig
+from nsa_backend._methods.sketch import SparseConfig
+
+from .layouts import convert_cache, view_cache
+from .paged import paged_attention, refresh_summaries, write_kv
+from .unpaged import nsa_forward, selection_attention

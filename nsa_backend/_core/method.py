@@ -35,7 +35,7 @@ class Plan(Protocol):
         sparse_count: torch.Tensor | None = None,
         **inputs: torch.Tensor,
     ) -> torch.Tensor | None:
-        """Attend, and add the number of queries that selected blocks to `sparse_count`.
+        """Attend, and add the number of queries that selected to `sparse_count[0]`.
 
         Args:
             out: [tokens, heads, v_head_dim], for the result.
@@ -69,6 +69,9 @@ class Method(ABC, Generic[Config]):
     reads_generating: ClassVar[bool] = False
     """Whether the engine must fill in `BatchMetadata.generating`."""
 
+    counters: ClassVar[tuple[str, ...]] = ("sparse_queries",)
+    """What a layer's `sparse_count` holds. A caller of the API gives room for the first alone."""
+
     def __init_subclass__(cls, config: type | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
         if config is not None:
@@ -93,6 +96,11 @@ class Method(ABC, Generic[Config]):
     def selects(self) -> bool:
         """Whether a query may attend to fewer keys than its mask allows."""
         return True
+
+    @property
+    def selects_from(self) -> int:
+        """No query selects in a shorter context than this."""
+        return 0
 
     def check_model(self, kv_heads: int, ranks: int, window: int | None) -> None:
         """Raise `ValueError` if the method cannot serve its own checkpoint on `ranks` GPUs."""

@@ -1,5 +1,7 @@
 """Reading, writing and summarising a cache in PyTorch."""
 
+from collections.abc import Iterator
+
 import torch
 
 from nsa_backend._core.cache import PagedKVCache
@@ -7,6 +9,8 @@ from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.cache.means import QUARTERS
 
 from .sketch import sketch
+
+_ELEMENTS_AT_ONCE = 1 << 20
 
 
 def _index(runs: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -48,9 +52,23 @@ def read_blocks(
     return read(cache._keys, cache._k_scale), read(cache._values, cache._v_scale)
 
 
+def read_tokens(cache: PagedKVCache, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same for each head's own `slots` [kv_heads, n]."""
+    heads = torch.arange(cache.kv_heads, device=cache.device)[:, None]
+    k, v = (runs[*_index(runs, slots), heads].flatten(2) for runs in (cache._keys, cache._values))
+    return scaled(k, cache._k_scale), scaled(v, cache._v_scale)
+
+
 @torch.no_grad()  # as in the kernels, the cache takes the numbers and not their history
 def write(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
-    live, k, v = slots >= 0, k[: len(slots)], v[: len(slots)]
+    step = max(1, _ELEMENTS_AT_ONCE // (cache.kv_heads * cache.head_dim))
+    for start in range(0, len(slots), step):
+        part = slice(start, min(start + step, len(slots)))
+        _write_part(cache, k[part], v[part], slots[part])
+
+
+def _write_part(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
+    live = slots >= 0
     for runs, scale, new in (cache._keys, cache._k_scale, k), (cache._values, cache._v_scale, v):
         new = new[live] if scale is None else new[live].float() / scale
         if cache.dtype.itemsize == 1:
@@ -59,29 +77,31 @@ def write(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Te
         runs[_index(runs, slots[live])] = new.to(cache.dtype).unflatten(-1, runs.shape[-2:])
 
 
-def _completed(cache: PagedKVCache, slots: torch.Tensor) -> tuple[torch.Tensor, tuple]:
-    """The slots [blocks, size] of each block that ends in `slots`, and where its summary goes."""
+def _completed(cache: PagedKVCache, slots: torch.Tensor) -> Iterator[tuple[torch.Tensor, tuple]]:
+    """The slots [blocks, size] of the blocks that end in `slots`, and where their summaries go.
+
+    They come a few at a time, since summarising takes several times their size in float32.
+    """
     size = cache._summary.block
-    ends = slots[(slots >= 0) & (slots % size == size - 1)]
-    blocks = ends[:, None] + torch.arange(1 - size, 1, device=cache.device)
-    return blocks, (ends // cache.page_size, ends % cache.page_size // size)
+    every_end = slots[(slots >= 0) & (slots % size == size - 1)]
+    step = max(1, _ELEMENTS_AT_ONCE // (size * cache.kv_heads * cache.head_dim))
+    for ends in every_end.split(step) if len(every_end) else ():
+        blocks = ends[:, None] + torch.arange(1 - size, 1, device=cache.device)
+        yield blocks, (ends // cache.page_size, ends % cache.page_size // size)
 
 
 def write_sketches(cache: PagedKVCache, slots: torch.Tensor) -> None:
-    blocks, places = _completed(cache, slots)
-    if len(blocks):
+    for blocks, places in _completed(cache, slots):
         keys = read_slots(cache._keys, blocks).float().transpose(1, 2)
         cache._summary_rows[places] = sketch(keys)
 
 
 def write_means(cache: PagedKVCache, slots: torch.Tensor, quarters: bool) -> None:
-    blocks, places = _completed(cache, slots)
-    if not len(blocks):
-        return
-    keys = read_slots(cache._keys, blocks).float().transpose(1, 2)  # [blocks, kv_heads, size, dim]
-    if quarters:
-        rest = keys.unflatten(2, (QUARTERS.value, -1)).mean(3).flatten(2)
-    else:
-        rest = read_slots(cache._values, blocks).float().mean(1)
-    means = torch.cat([keys.mean(2), rest], dim=-1)
-    cache._summary_rows[places] = means.to(cache._summary_rows.dtype)
+    for blocks, places in _completed(cache, slots):
+        keys = read_slots(cache._keys, blocks).float().transpose(1, 2)  # [blocks, heads, size, dim]
+        if quarters:
+            rest = keys.unflatten(2, (QUARTERS.value, -1)).mean(3).flatten(2)
+        else:
+            rest = read_slots(cache._values, blocks).float().mean(1)
+        means = torch.cat([keys.mean(2), rest], dim=-1)
+        cache._summary_rows[places] = means.to(cache._summary_rows.dtype)

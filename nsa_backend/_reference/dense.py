@@ -9,13 +9,13 @@ from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.common.block_indices import TopK
-from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK, SHORT_PROMPT
+from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
 from nsa_kernels.common.score_mod import ScoreMod
+from nsa_kernels.variants import PROMPT_END_LEN
 
-from .cache import scaled
 from .request import Request, requests_of
-from .sketch import largest_products
-from .topk import best_blocks, sketch_scores
+from .tokens import attend_with_tail, choose_tokens
+from .topk import best_blocks, candidates, prefill_scores
 
 
 @dataclass
@@ -36,40 +36,70 @@ class DensePlan:
     ) -> None:
         out.zero_()
         for request in requests_of(self.batch, self.layer, cache, score_mod):
-            selecting = self._selecting(request)
-            exact_end = selecting[0].start if selecting else request.tokens.stop
-            for tokens in request.pieces(exact_end):
-                out[tokens] = request.attend_exactly(q[tokens], tokens).to(out.dtype)
+            every, selecting = request.tokens, self.selecting(request)
+            begin, end = (
+                (selecting[0].start, selecting[-1].stop) if selecting else (every.stop,) * 2
+            )
+            for exact in range(every.start, begin), range(end, every.stop):
+                for tokens in request.pieces(exact):
+                    out[tokens] = request.attend_exactly(q[tokens], tokens).to(out.dtype)
+            counts = q.new_tensor([0, every.stop - end, 0, 0], dtype=torch.int64)
             for query_block in selecting:
                 tokens = torch.arange(query_block.start, query_block.stop, device=q.device)
-                position = tokens + request.to_position
-                blocks = self.select(request, q[tokens], position)
-                out[tokens] = request.attend_to_blocks(q[tokens], position, blocks).to(out.dtype)
+                result, blind = self._attend_sparsely(request, q[tokens], tokens)
+                out[tokens] = result.to(out.dtype)
+                counts += len(tokens) * torch.stack(
+                    [~blind.all(), blind.all(), (~blind).sum(), blind.sum()]
+                )
             if sparse_count is not None:
-                sparse_count += request.tokens.stop - exact_end
+                sparse_count += counts[: sparse_count.numel()].view(sparse_count.shape)
 
-    def _rule_for(self, request: Request) -> TopK | None:
-        if request.generating:
-            return self.rule
-        return self.prefill_rule if len(request.tokens) > SHORT_PROMPT.value else None
-
-    def _selecting(self, request: Request) -> list[range]:
-        """The query blocks that select, as tokens of q. They are the request's last ones."""
-        if (rule := self._rule_for(request)) is None:
+    def selecting(self, request: Request) -> list[range]:
+        """The query blocks that select, as consecutive tokens of q."""
+        rule, size, tokens = self.rule, 1, request.tokens
+        if not request.generating:
+            rule, size = self.prefill_rule, PREFILL_QUERY_BLOCK.value
+            tokens = tokens[:-PROMPT_END_LEN]
+        if rule is None or request.spared:
             return []
-        size, tokens = 1 if request.generating else PREFILL_QUERY_BLOCK.value, request.tokens
         every = (tokens[at : at + size] for at in range(0, len(tokens), size))
         return [some for some in every if some.start + request.to_position + 1 >= rule.selects_from]
 
-    def select(self, request: Request, q: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        """Choose the blocks [kv_heads, count] of one query block's queries [n, heads, dim]."""
-        cache, rule = request.cache, self._rule_for(request)
+    def _attend_sparsely(
+        self, request: Request, q: torch.Tensor, tokens: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Attention for one query block, and which of its KV heads the guard kept exact."""
+        rule = self.rule if request.generating else self.prefill_rule
         assert rule is not None
+        position = tokens + request.to_position
+        blind = request.is_blind(q[-1], candidates(first := int(position[0]), rule))
+        if request.generating:
+            result = attend_with_tail(request, q, first, choose_tokens(request, q, first, rule))
+        else:
+            result = request.attend_to_blocks(
+                q, position, choose_blocks(request, q, position, rule)
+            )
+        if blind.any():
+            exact_heads = blind.repeat_interleave(self.layer.group)[:, None]
+            result = torch.where(exact_heads, request.attend_exactly(q, tokens), result)
+        return result, blind
 
-        def estimate(queries: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-            products = largest_products(q[queries], cache._summary_rows[request.places(blocks)])
-            distance = position[queries, None] - (blocks * BLOCK_SIZE + BLOCK_SIZE - 1)
-            return request.to_logits(scaled(products, cache._k_scale), distance)
 
-        scores = sketch_scores(estimate, position, rule, prompt=not request.generating)
-        return best_blocks(scores, rule.topk)
+def block_scores(
+    request: Request, q: torch.Tensor, position: torch.Tensor, rule: TopK
+) -> torch.Tensor:
+    """The scores [kv_heads, blocks] for one query block's prompt tokens q [n, heads, dim]."""
+
+    def estimate(queries: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+        largest = request.estimated_products(q[queries], blocks).amax(-1)
+        distance = position[queries, None] - (blocks * BLOCK_SIZE + BLOCK_SIZE - 1)
+        return request.to_logits(largest, distance)
+
+    return prefill_scores(estimate, position, rule)
+
+
+def choose_blocks(
+    request: Request, q: torch.Tensor, position: torch.Tensor, rule: TopK
+) -> torch.Tensor:
+    """The best blocks [kv_heads, count] for those tokens, in ascending order."""
+    return best_blocks(block_scores(request, q, position, rule), rule.topk_at(int(position[0]) + 1))

@@ -10,8 +10,10 @@ from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.common.score_mod import ScoreMod
+from nsa_kernels.selection.guard import MAX_NOISE, STEP_SAMPLES
 
-from .cache import read_blocks, read_pages
+from .cache import read_blocks, read_pages, read_tokens, scaled
+from .sketch import noise, products
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -47,13 +49,14 @@ class Request:
             self._pages = batch.block_table[index]
         flagged = batch.generating is None or bool(batch.generating[index])
         self.generating = flagged and len(self.tokens) <= batch.generating_len
+        self.spared = batch.spared is not None and bool(batch.spared[index])
 
-    def pieces(self, end: int) -> Iterator[torch.Tensor]:
-        """The request's tokens up to `end`, few enough at a time that their logits fit memory."""
+    def pieces(self, tokens: range) -> Iterator[torch.Tensor]:
+        """Those tokens of the request, few enough at a time that their logits fit memory."""
         size = max(_SCORES_AT_ONCE // (self._layer.heads * self.length), 1)
         size = 1 if self._batch.batch_invariant else size
-        for begin in range(self.tokens.start, end, size):
-            yield torch.arange(begin, min(begin + size, end), device=self.cache.device)
+        for begin in tokens[::size]:
+            yield torch.arange(begin, min(begin + size, tokens.stop), device=self.cache.device)
 
     def _visible_keys(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The first and the last key of each token."""
@@ -102,6 +105,37 @@ class Request:
         per_page = self.cache.page_size // self.cache._summary.block
         return self._pages[blocks // per_page], blocks % per_page
 
+    def estimated_products(self, q: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+        """q . k [kv_heads, group, n, blocks, 64] as the sketches of those blocks have it."""
+        sketches = self.cache._summary_rows[self.places(blocks)]
+        return scaled(products(q, sketches), self.cache._k_scale)
+
+    def is_blind(self, q: torch.Tensor, candidates: range) -> torch.Tensor:
+        """For each KV head, whether the sketches are too noisy for the query [heads, dim]."""
+        odd = 2 * torch.arange(STEP_SAMPLES.value, device=q.device) + 1
+        blocks = candidates.start + odd * len(candidates) // (2 * len(odd))
+        found = noise(q, self.cache._summary_rows[self.places(blocks)]) * self._score_mod.scale
+        return scaled(found, self.cache._k_scale) > MAX_NOISE.value
+
+    def slots(self, keys: torch.Tensor) -> torch.Tensor:
+        """Where the tokens at those positions are in the cache."""
+        size = self.cache.page_size
+        return self._pages[keys // size].long() * size + keys % size
+
+    def gather(
+        self, q: torch.Tensor, position: int, keys: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits of one query [1, heads, dim] for `keys` [kv_heads, n], and their values."""
+        k, v = read_tokens(self.cache, self.slots(keys))
+        return self.logits(q, k, position - keys[:, None, None]), v
+
+    def with_sinks(self, logits: torch.Tensor) -> torch.Tensor:
+        """Append each head's attention sink, if the layer has them."""
+        if self._score_mod.sinks is None:
+            return logits
+        sinks = self._per_head(self._score_mod.sinks).expand(*logits.shape[:3], 1)
+        return torch.cat([logits, sinks], dim=-1)
+
     def _read_run(self, begin: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The keys and the values [kv_heads, keys, dim] of those positions."""
         size = self.cache.page_size
@@ -143,10 +177,7 @@ class Request:
             out = scaled_dot_product_attention(rows, k[None], v[None], mask, scale=options.scale)
             return out.reshape(q.shape[1], len(q), -1).transpose(0, 1)
         logits = self.logits(q, k, distance).masked_fill_(~seen, -torch.inf)
-        if self._score_mod.sinks is not None:
-            sinks = self._per_head(self._score_mod.sinks).expand(*logits.shape[:3], 1)
-            logits = torch.cat([logits, sinks], dim=-1)
-        return weighted(logits.softmax(-1)[..., : k.shape[1]], v)
+        return weighted(self.with_sinks(logits).softmax(-1)[..., : k.shape[1]], v)
 
 
 def softmax(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,6 +3,7 @@
 import torch
 
 from nsa_kernels.cache.sketch import CODE_ROWS, sketch_bytes
+from nsa_kernels.selection.guard import ROUNDING_ERROR
 
 _ROWS: int = CODE_ROWS.value
 _HALF_MAX = torch.finfo(torch.float16).max
@@ -41,21 +42,33 @@ def sketch(keys: torch.Tensor) -> torch.Tensor:
     return torch.cat([part.flatten(-2).view(torch.int8) for part in parts], dim=-1)
 
 
-def largest_products(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
-    """Estimate each block's largest q . k.
+def _parts(sketches: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
+    codes, mean, step = sketches[..., : sketch_bytes(dim)].split([_ROWS * dim, 2 * dim, 4], -1)
+    return codes, mean.view(torch.float16).float(), step.view(torch.float32)
+
+
+def products(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
+    """Estimate q . k for every token of some blocks.
 
     Takes q [n, heads, dim] and sketches [blocks, kv_heads, bytes], and gives
-    [kv_heads, group, n, blocks].
+    [kv_heads, group, n, blocks, 64].
     """
     queries, _, dim = q.shape
     q = q.float().transpose(0, 1).reshape(sketches.shape[1], -1, dim)
-    codes, mean, step = sketches[..., : sketch_bytes(dim)].split([_ROWS * dim, 2 * dim, 4], -1)
+    codes, mean, step = _parts(sketches, dim)
     codes = (codes.view(torch.uint8) ^ 0x80).unflatten(-1, (1, _ROWS, dim))
-    level = (codes >> _shifts(q.device) & 3).flatten(2, 3).float() - 1.5
+    level = (codes >> _shifts(q.device).byte() & 3).flatten(2, 3).float() - 1.5
 
     rotated = _hadamard(q)
     unit = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    spread = torch.einsum("hgd,bhtd->hgbt", (rotated / unit + 0.5).floor(), level).amax(-1) * unit
-    centre = torch.einsum("hgd,bhd->hgb", _to_half(q).float(), mean.view(torch.float16).float())
-    products = centre + spread * step.view(torch.float32).permute(1, 2, 0)
-    return products.unflatten(1, (-1, queries))
+    spread = torch.einsum("hgd,bhtd->hgbt", (rotated / unit + 0.5).floor(), level)
+    centre = torch.einsum("hgd,bhd->hgb", _to_half(q).float(), mean)
+    estimates = centre[..., None] + spread * (unit * step.permute(1, 2, 0))[..., None]
+    return estimates.unflatten(1, (-1, queries))
+
+
+def noise(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
+    """The error [kv_heads] to expect of `products`, in the worst head of q [heads, dim]."""
+    dim = q.shape[1]
+    step = _parts(sketches, dim)[2].mean((0, 2)) * _run(dim) ** 0.5
+    return ROUNDING_ERROR.value * step * q.float().norm(dim=1).view(len(step), -1).amax(1)

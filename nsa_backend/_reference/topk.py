@@ -17,21 +17,16 @@ def candidates(position: int, rule: TopK) -> range:
     return range(rule.sink_blocks, (position + 1 - rule.local) // rule.block)
 
 
-def sketch_scores(
-    estimate: Estimate, position: torch.Tensor, rule: TopK, prompt: bool
-) -> torch.Tensor:
-    """All blocks' scores [kv_heads, blocks] for a generating query, or a prompt's query block."""
+def prefill_scores(estimate: Estimate, position: torch.Tensor, rule: TopK) -> torch.Tensor:
+    """All blocks' scores [kv_heads, blocks], for a query block of prompt tokens."""
     first, competing = int(position[0]), candidates(int(position[0]), rule)
     blocks = torch.arange(competing.start, competing.stop, device=position.device)
-    if prompt:
-        parts = torch.arange(1, SAMPLED_QUERIES.value + 1, device=position.device)
-        sampled = (parts * len(position) - 1) // SAMPLED_QUERIES.value
-        near = first // rule.block
-        anchors = blocks.new_tensor([0, *range(near + 1 - ANCHORS.value, near)])
-        anchored = estimate(sampled, anchors).logsumexp(-1, keepdim=True)
-        weights = (estimate(sampled, blocks) - anchored).sigmoid()
-    else:
-        weights = estimate(blocks.new_zeros(1), blocks).softmax(-1)
+    parts = torch.arange(1, SAMPLED_QUERIES.value + 1, device=position.device)
+    sampled = (parts * len(position) - 1) // SAMPLED_QUERIES.value
+    near = first // rule.block
+    anchors = blocks.new_tensor([0, *range(near + 1 - ANCHORS.value, near)])
+    anchored = estimate(sampled, anchors).logsumexp(-1, keepdim=True)
+    weights = (estimate(sampled, blocks) - anchored).sigmoid()
     after = int(position[-1]) // rule.block + 1 - competing.stop
     return pad(weights.sum((1, 2)).nan_to_num(), (competing.start, after), value=torch.inf)
 

@@ -39,7 +39,7 @@ class TrainedPlan:
         windowed = self.layer._replace(window=window)  # only `attend_exactly` applies the window
         out.zero_()
         for request in requests_of(self.batch, windowed, cache, score_mod):
-            for tokens in request.pieces(request.tokens.stop):
+            for tokens in request.pieces(request.tokens):
                 queries, position = q[tokens], tokens + request.to_position
                 length = int(position[-1]) + 1
                 complete = torch.arange(length // rule.block, device=q.device)
@@ -80,7 +80,7 @@ class GivenPlan:
     ) -> torch.Tensor:
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         for request in requests_of(self.batch, self.layer, cache, score_mod):
-            for tokens in request.pieces(request.tokens.stop):
+            for tokens in request.pieces(request.tokens):
                 position = tokens + request.to_position
                 block = torch.arange(int(position[-1]) + 1, device=q.device) // self.rule.block
                 kept = as_mask(block_indices[tokens], int(block[-1]) + 1)[..., block].transpose(

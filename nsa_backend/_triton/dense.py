@@ -1,12 +1,13 @@
 """The plan for dense checkpoints: exact attention, or top-k selection by sketches.
 
-    decode   [scan -> topk ->] decode or selection -> merge
-    prefill  [prompt_scan -> topk ->] prefill or prompt -> merge
+    decode   [anchor -> scan -> compact ->] decode or selection -> merge
+    prefill  [prompt_scan -> topk ->] prefill or prompt -> merge  [prefill -> merge]
 
-Those are the names of kernel variants. The steps in brackets run only where queries select.
+Those are the names of kernel variants. The steps in brackets run only where queries select. The
+last of them is for the end of each chunk, which is exact.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 import triton
@@ -15,56 +16,48 @@ import triton.language as tl
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.layer_spec import LayerSpec, Limits
-from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.attention.output import Output
 from nsa_kernels.cache.sketch import BLOCK
 from nsa_kernels.common import schedule, shipped
 from nsa_kernels.common.addressing import Context, rows
-from nsa_kernels.common.block_indices import (
-    EVERY_BLOCK,
-    BlockIndices,
-    TopK,
-    indices_per_query,
-    indices_per_query_block,
-)
+from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices, TopK
 from nsa_kernels.common.gpus import Gpu, gpu_of
-from nsa_kernels.common.kernel_config import KernelConfig
+from nsa_kernels.common.kernel_config import KernelConfig, Shape
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.schedule import (
     DECODE,
     PREFILL,
     PREFILL_QUERY_BLOCK,
     PREFILL_SCORE,
+    PROMPT_END,
     SCORE,
-    SHORT_PROMPT,
     UNBOUNDED,
     Batch,
     ScheduleRequest,
     SplitParams,
 )
 from nsa_kernels.common.score_mod import ScoreMod
-from nsa_kernels.selection.prefill_scores import parts_of, score_for_prefill
-from nsa_kernels.selection.sketch_scores import Estimates, score_sketches
-from nsa_kernels.selection.sketch_topk import topk
+from nsa_kernels.selection.prefill_scores import parts_of
+from nsa_kernels.selection.token_scores import queries_per_job
+from nsa_kernels.variants import PROMPT_END_LEN
 
 from .launcher import Launch, Launcher, mask_of, packed_jobs, target_work_items
-
-ESTIMATE_BYTES = 64 << 20
-"""The cap on the workspace for block scores, unless a single query needs more."""
+from .sketch import BlockSelector, Inputs, Round, TokenSelector
 
 
-def _round_size(rows: int, max_blocks: int, lists: int) -> tuple[int, int]:
-    """How many lists one round of scoring takes, with that many rows each, and a row's width."""
-    width = triton.cdiv(max_blocks, 16) * 16
-    return min(lists, max(1, ESTIMATE_BYTES // (4 * rows * width))), width
-
-
-def _most_query_blocks(tokens: int, requests: int) -> int:
-    return tokens // PREFILL_QUERY_BLOCK.value + min(requests, tokens // SHORT_PROMPT.value + 1)
+def _most_query_blocks(tokens: int) -> int:
+    """The exact end of each chunk is no shorter than what rounds its query blocks up."""
+    return tokens // min(PREFILL_QUERY_BLOCK.value, PROMPT_END_LEN) + 1
 
 
 def _decode_variant(rule: TopK | None) -> str:
     return "decode" if rule is None else "selection"
+
+
+def scan_rows(gpu: Gpu, shape: Shape, group: int, generating_len: int) -> int:
+    """The `ConfigKey.rows` of the scan, for requests of up to that many generating queries."""
+    wanted = triton.next_power_of_2(group) * generating_len
+    return shipped.rows_holding(gpu, "scan", shape, wanted)
 
 
 def workspace_bytes(
@@ -75,27 +68,26 @@ def workspace_bytes(
     prefill_rule: TopK | None = None,
 ) -> int:
     """A bound on the temporary memory of a `DensePlan`, work lists aside."""
-    launcher, max_blocks = Launcher(gpu, layer), triton.cdiv(limits.max_len, BLOCK_SIZE)
+    launcher, max_len = Launcher(gpu, layer), limits.max_len
     configs = [launcher.config(variant) for variant in ("prefill", "invariant", "prompt")]
     heights = shipped.row_choices(gpu, "decode", launcher.shape)
     configs += [launcher.config(_decode_variant(rule), rows) for rows in heights]
-    partials = max(map(launcher.partials_size, configs))
 
-    def with_selection(rule: TopK, rows: int, lists: int) -> int:
-        per_round, width = _round_size(rows, max_blocks, lists)
-        indices = (
-            lists * layer.kv_heads * (2 * rule.topk + 1)
-        )  # `blocks`, `cache_blocks`, `dropped`
-        return max(partials, per_round * rows * width) + indices
-
-    sizes = [partials]
-    if rule is not None:
-        sizes.append(with_selection(rule, layer.heads, limits.generating))
+    selection = [0]
+    for height in shipped.row_choices(gpu, "scan", launcher.shape) if rule else ():
+        assert rule is not None
+        scan, lists = launcher.config("scan", height), limits.generating
+        queries = queries_per_job(layer.group, lists, scan)
+        tokens = TokenSelector(launcher, layer, rule, max_len, lists, queries, scan)
+        selection.append(
+            tokens.workspace_bytes(lists + target_work_items(gpu, scan, layer.kv_heads))
+        )
     if prefill_rule is not None:
-        score_rows = layer.kv_heads * parts_of(layer.group, launcher.config("prompt_scan"))
-        lists = _most_query_blocks(limits.tokens, limits.generating)
-        sizes.append(with_selection(prefill_rule, score_rows, lists))
-    return 4 * max(sizes)  # all are float32 or int32
+        lists = _most_query_blocks(limits.tokens)
+        selection.append(
+            BlockSelector(launcher, layer, prefill_rule, max_len, lists).workspace_bytes()
+        )
+    return 4 * max(map(launcher.partials_size, configs)) + max(selection)
 
 
 class DensePlan:
@@ -116,11 +108,11 @@ class DensePlan:
     ) -> None:
         requests, paged = len(batch.seq_lens), batch.block_table is not None
         self._batch, self._layer, self._rule = batch, layer, rule
-        self._prefill_rule = prefill_rule if batch.max_query_len > SHORT_PROMPT.value else None
+        self._prefill_rule = prefill_rule if batch.max_query_len > PROMPT_END_LEN else None
         self._launcher = Launcher(gpu_of(batch.seq_lens.device), layer, paged)
         self._mask = mask_of(batch, layer.window, layer.spans_in_window)
         self._selecting = min(tokens, requests * batch.generating_len) if rule else 0
-        self._query_blocks = _most_query_blocks(tokens, requests)
+        self._query_blocks = _most_query_blocks(tokens)
 
         # Runs of queries that fit one decode tile are short. A stage that would surely be empty
         # is left out, and the other then takes every request.
@@ -135,8 +127,9 @@ class DensePlan:
             short_len = 0
 
         stages = list(self._stages(short_rows, short_len, tokens))
+        flags = (batch.generating, batch.spared) if rule else (None, None)
         work_lists = schedule.plan(
-            Batch(batch.query_start, batch.seq_lens, batch.generating if rule else None),
+            Batch(batch.query_start, batch.seq_lens, *flags),
             tokens,
             [self._schedule_request(*stage) for stage in stages],
             short_len,
@@ -147,6 +140,19 @@ class DensePlan:
             stage: Launch(config, work)
             for (stage, config, _), work in zip(stages, work_lists, strict=True)
         }
+        max_len = 0 if batch.block_table is None else batch.block_table.shape[1] * layer.page_size
+        if rule is not None:
+            scan = self._launches[SCORE].config
+            self._token_selector = TokenSelector(
+                self._launcher, layer, rule, max_len, self._selecting, self._per_job(scan), scan
+            )
+        if self._prefill_rule is not None:
+            self._block_selector = BlockSelector(
+                self._launcher, layer, self._prefill_rule, max_len, self._query_blocks
+            )
+
+    def _per_job(self, scan: KernelConfig) -> int:
+        return queries_per_job(self._layer.group, self._batch.generating_len, scan)
 
     def _stages(
         self, short_rows: int, short_len: int, tokens: int
@@ -163,6 +169,8 @@ class DensePlan:
                 config,
                 packed_jobs(tokens, requests, group, config.rows) + self._query_blocks,
             )
+            config, chunks = config_of("prefill"), min(requests, tokens // PROMPT_END_LEN + 1)
+            yield PROMPT_END, config, chunks * triton.cdiv(PROMPT_END_LEN * group, config.rows)
         elif short_len < UNBOUNDED:
             config = config_of("invariant" if self._batch.batch_invariant else "prefill")
             yield PREFILL, config, packed_jobs(tokens, requests, group, config.rows)
@@ -176,8 +184,11 @@ class DensePlan:
             jobs = min(exact + self._selecting * per_query, tokens * per_query)
             yield DECODE, config_of(_decode_variant(self._rule), short_rows), jobs
         if self._rule is not None:
-            lanes = shipped.rows_holding(self._launcher.gpu, "scan", self._launcher.shape, group)
-            yield SCORE, config_of("scan", lanes), self._selecting * triton.cdiv(group, lanes)
+            longest = self._batch.generating_len
+            height = scan_rows(self._launcher.gpu, self._launcher.shape, group, longest)
+            config = config_of("scan", height)
+            jobs = requests * triton.cdiv(longest, self._per_job(config))
+            yield SCORE, config, min(jobs, self._selecting)
 
     def _schedule_request(
         self, stage: tl.constexpr, config: KernelConfig, jobs: int
@@ -185,13 +196,17 @@ class DensePlan:
         group, rule, rows, programs = self._layer.group, self._rule, config.rows, 1
         if stage == PREFILL_SCORE:  # a job is a query block, with several programs per KV head
             rows, programs = PREFILL_QUERY_BLOCK.value * group, parts_of(group, config)
+        elif stage == SCORE:
+            rows = self._per_job(config) * group
+        own_rule = self._prefill_rule if stage == PREFILL else rule
         params = SplitParams(
             stage=stage.value,
             group=group,
             rows=rows,
             keys=config.keys,
             reach=min((self._layer.window or UNBOUNDED) + rows // group, UNBOUNDED),
-            budget=rule.topk * rule.block if rule else 0,
+            budget=own_rule.topk * own_rule.block if own_rule else 0,
+            share=own_rule.share if own_rule else 0,
             selects_from=rule.selects_from if rule else 0,
             prompts_from=self._prefill_rule.selects_from if self._prefill_rule else 0,
         )
@@ -206,14 +221,19 @@ class DensePlan:
         score_mod: ScoreMod,
         sparse_count: torch.Tensor | None = None,
     ) -> None:
-        attend, output, context = self._launcher.attend, Output(rows(out)), self._context(cache)
-        if (decode := self._launches.get(DECODE)) is not None:
-            indices = self.select(q, cache, score_mod, sparse_count)
-            attend(decode, output, q, context, self._mask, score_mod, indices)
-            del indices
-        if (prefill := self._launches.get(PREFILL)) is not None:
+        launcher, launches, output = self._launcher, self._launches, Output(rows(out))
+        context, mask = self._context(cache), self._mask
+        if self._rule is not None:
+            rounds = (each[:2] for each in self.select(q, cache, score_mod, sparse_count))
+            decode, by_token = launches[DECODE], self._context(cache, constant(1))
+            launcher.attend_in_rounds(decode, output, q, by_token, mask, score_mod, rounds)
+        elif DECODE in launches:
+            launcher.attend(launches[DECODE], output, q, context, mask, score_mod)
+        if PREFILL in launches:
             indices = self.select_for_prefill(q, cache, score_mod, sparse_count)
-            attend(prefill, output, q, context, self._mask, score_mod, indices)
+            launcher.attend(launches[PREFILL], output, q, context, mask, score_mod, indices)
+        if PROMPT_END in launches:
+            launcher.attend(launches[PROMPT_END], output, q, context, mask, score_mod)
 
     def select(
         self,
@@ -221,12 +241,10 @@ class DensePlan:
         cache: PagedKVCache,
         score_mod: ScoreMod,
         sparse_count: torch.Tensor | None = None,
-    ) -> BlockIndices:
-        """Choose the blocks of each generating query that selects, in the order of the batch."""
-        if self._rule is None:
-            return EVERY_BLOCK
-        indices = indices_per_query(self._rule, self._selecting, self._layer.kv_heads, q.device)
-        return self._score_and_topk(SCORE, indices, q, cache, score_mod, sparse_count)
+    ) -> Iterator[Round]:
+        """Choose tokens for the generating queries that select, a round at a time, in order."""
+        inputs = Inputs(q, cache._summary_view, self._context(cache), score_mod, sparse_count)
+        return self._token_selector.rounds(self._launches[SCORE], inputs)
 
     def select_for_prefill(
         self,
@@ -236,50 +254,12 @@ class DensePlan:
         sparse_count: torch.Tensor | None = None,
     ) -> BlockIndices:
         """Choose the blocks of each query block of prompt tokens that selects."""
-        if (rule := self._prefill_rule) is None:
+        if self._prefill_rule is None:
             return EVERY_BLOCK
-        shape = self._query_blocks, self._layer.kv_heads, rule.topk
-        indices = indices_per_query_block(
-            rule, shape, PREFILL_QUERY_BLOCK.value, members=False, device=q.device
-        )
-        return self._score_and_topk(PREFILL_SCORE, indices, q, cache, score_mod, sparse_count)
+        inputs = Inputs(q, cache._summary_view, self._context(cache), score_mod, sparse_count)
+        return self._block_selector.select(self._launches[PREFILL_SCORE], inputs)
 
-    def _score_and_topk(
-        self,
-        stage: tl.constexpr,
-        indices: BlockIndices,
-        q: torch.Tensor,
-        cache: PagedKVCache,
-        score_mod: ScoreMod,
-        sparse_count: torch.Tensor | None,
-    ) -> BlockIndices:
-        """Fill `indices`, in as many rounds as `ESTIMATE_BYTES` calls for."""
-        (config, work), context = self._launches[stage], self._context(cache)
-        kv_heads, lists, sketches = self._layer.kv_heads, len(indices.blocks), cache._summary_view
-        score: Callable[..., None] = score_sketches
-        height = self._layer.group  # the rows of scores for each list and KV head
-        if stage is PREFILL_SCORE:
-            score, height = score_for_prefill, parts_of(height, config)
-
-        max_blocks = context.block_table.shape[1] * cache.page_size // BLOCK_SIZE
-        per_round, width = _round_size(kv_heads * height, max_blocks, lists)
-        workspace = q.new_empty((per_round, kv_heads, height, width), dtype=torch.float32)
-        estimates = Estimates(workspace, width, constant(height))
-        for first in range(0, lists, per_round):
-            in_round = range(first, min(first + per_round, lists))
-            score(estimates, q, sketches, context, score_mod, indices, work, in_round, config)
-            topk(
-                indices,
-                estimates,
-                context,
-                work,
-                in_round,
-                sparse_count,
-                self._launcher.config("topk"),
-            )
-        return indices
-
-    def _context(self, cache: PagedKVCache) -> Context:
+    def _context(self, cache: PagedKVCache, block: tl.constexpr = BLOCK) -> Context:
         table = self._batch.block_table
         stride = 0 if table is None else table.stride(0)
-        return Context(*cache._paged, table, stride, constant(self._layer.group), BLOCK)
+        return Context(*cache._paged, table, stride, constant(self._layer.group), block)

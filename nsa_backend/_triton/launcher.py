@@ -1,5 +1,6 @@
 """What the Triton plans share: looking configs up, and launching attention with split-KV."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -77,11 +78,25 @@ class Launcher:
         indices: BlockIndices = EVERY_BLOCK,
     ) -> None:
         """Run the attention kernel, and then merge the KV splits."""
+        self.attend_in_rounds(launch, out, q, context, mask, score_mod, [(None, indices)])
+
+    def attend_in_rounds(
+        self,
+        launch: Launch,
+        out: Output,
+        q: torch.Tensor,
+        context: Context,
+        mask: Mask,
+        score_mod: ScoreMod,
+        rounds: Iterable[tuple[range | None, BlockIndices]],
+    ) -> None:
+        """`attend`, with indices that hold some of the lists at a time."""
         config, work = launch
         rows, results = self._partial_rows(config), None
         if out.rows is not None:
             results = q.new_empty((rows, context.v.padded_dim.value), dtype=torch.float32)
         partials = Partials(results, q.new_empty(rows, dtype=torch.float32))
-        attend(out, q, context, mask, score_mod, indices, work, partials, config)
+        for lists, indices in rounds:
+            attend(out, q, context, mask, score_mod, indices, work, partials, config, lists)
         if len(work.merge_items):
             merge(out, partials, context, work, config.rows, self.config("merge"))

@@ -123,7 +123,7 @@ class QueryBlockPlan:
                     )
                 )
         work_lists = schedule.plan(
-            Batch(batch.query_start, batch.seq_lens, generating=None),
+            Batch(batch.query_start, batch.seq_lens, generating=None, spared=None),
             tokens,
             schedule_requests,
             short_len,

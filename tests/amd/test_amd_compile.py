@@ -187,8 +187,9 @@ def lds_of_each_kernel(gpu, name):
 def test_unusual_launches_fit_lds(arch):
     results = offline.in_workers(partial(lds_of_each_kernel, KNOWN_GPUS[arch]), list(UNUSUAL))
     for name, kernels in zip(UNUSUAL, results, strict=True):
-        trained = isinstance(UNUSUAL[name].sparse, NSAConfig)
-        assert [kernel for kernel, _ in kernels].count("attend_kernel") == 2 + trained, name
+        sparse = UNUSUAL[name].sparse  # NSA has three branches, and a sparse prompt an exact end
+        third = isinstance(sparse, NSAConfig) or getattr(sparse, "prefill", False)
+        assert [kernel for kernel, _ in kernels].count("attend_kernel") == 2 + third, name
         assert max(size for _, size in kernels) <= LDS_BYTES[arch], (name, kernels)
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from amd.test_emulated_methods import SPARSE_DECODE
 from in_vllm.test_serve_gpu import assert_within_rounding, expected, forced, logprobs
 from support.emulator.device import TARGETS, working_variants
 from support.emulator.engine import arguments_for, runs_of
@@ -54,20 +55,21 @@ def test_exact_gives_the_logprobs_of_transformers(serve, tmp_path, arch):
 
 @each_target(in_sweep="gfx942")
 def test_sparse_decode_gives_the_logprobs_of_the_pytorch_path(serve, tmp_path, arch):
-    """In float32, since in 16 bits a near-tie between blocks would hide all smaller errors.
+    """In float32, since in 16 bits a near-tie between tokens would hide all smaller errors.
 
-    The first request crosses the end of a block, and each keeps 4 blocks of 7 or more.
+    The first request crosses the end of a block. With this seed, no token's score is so near the
+    edge of a bin that the two paths choose differently.
     """
     model = checkpoint(tmp_path, "llama")
     selection = {"budget": 256, "local": 2, "exact_below": 0}
     settings = {"sparse": "decode", "exact_layers": 0, **selection}
-    batch, completions = prompts(634, 400), []
+    batch, completions = prompts(634, 400, seed=1), []
     for options in ["--num-gpu-blocks-override=64"], arguments_for(arch):
         server = serve(tmp_path, "--dtype=float32", *ARGUMENTS, *options, settings=settings)
         before = server.sparse_queries()
         completions.append(complete(server, batch, 12))
         assert server.sparse_queries() - before == 2 * 11
-    check_phases(server, arch, {"summarise", "scan", "topk", "selection", "prefill"})
+    check_phases(server, arch, SPARSE_DECODE | {"prefill"})
 
     in_pytorch, ours = completions
     assert [each.tokens for each in ours] == [each.tokens for each in in_pytorch]

@@ -22,6 +22,8 @@ from support.given import check_given_blocks
 MIXED = [(1, 900), (70, 70), (3, 130), (40, 330), (1, 1)]
 """A decode, a whole prompt, a verify step, a chunk over a prefix, and a first token."""
 
+SPARSE_DECODE = {"summarise", "anchor", "scan", "compact", "selection"}
+
 each_target = pytest.mark.parametrize(
     "target", [Path(arch, "cpu", torch.bfloat16) for arch in TARGETS], ids=TARGETS
 )
@@ -88,22 +90,36 @@ def test_exact_in_fp16_with_an_image_span(target, runs):
     assert working_variants(runs) >= {"prefill"}
 
 
-@pytest.mark.parametrize("cache", ["far bf16", "packed fp8"])
-def test_sparse_decode(target, runs, cache):
-    arguments = target, [(1, 1300), (1, 200), (3, 386)], (8, 2), 128
-    if cache == "far bf16":
-        batch = FarBatch(*arguments, sparse=SMALL)
-    else:
-        batch = Batch(*arguments, sparse=SMALL, layout="packed", **fp8(target))
-    check_sparse(batch)
-    assert working_variants(runs) >= {"summarise", "scan", "topk", "selection"}
+def test_sparse_decode_with_a_guarded_head(target, runs):
+    """One query and a group of 4, so all four planes of the codes share an accumulator."""
+    batch = FarBatch(target, [(1, 2900), (1, 200), (1, 700)], (8, 2), 128, sparse=SMALL)
+    batch.q[2, 4:] *= 16
+    _, (_, noisy) = check_sparse(batch)
+    assert noisy.kept.all(1).tolist() == [False, True]
+    assert working_variants(runs) >= SPARSE_DECODE
+
+
+def test_sparse_decode_in_packed_fp8_with_softcap_alibi_and_sinks(target, runs):
+    """With a group of 8, two planes share an accumulator."""
+    options = {}
+    for option in "softcap", "alibi", "sinks":
+        options |= per_head(target, option, heads=8)
+    batch = Batch(target, [(1, 1300)], (8, 1), 128, sparse=SMALL, layout="packed", **fp8(target))
+    check_sparse(batch, **options)
+    assert working_variants(runs) >= SPARSE_DECODE
+
+
+def test_a_sparse_verify_step(target, runs):
+    """Its queries share a scan. The last request crosses the budget."""
+    check_sparse(FarBatch(target, [(4, 1346), (1, 200), (3, 386)], (8, 2), 128, sparse=SMALL))
+    assert working_variants(runs) >= SPARSE_DECODE
 
 
 def test_sparse_prefill(target, runs):
-    lengths = [(150, 570), (1, 300), (131, 1100)]
+    lengths = [(278, 698), (1, 300), (259, 1100)]
     batch = FarBatch(target, lengths, (4, 1), 64, sparse=PROMPTS, runs=True)
     check_prompts(batch)
-    assert working_variants(runs) >= {"summarise", "prompt_scan", "topk", "prompt"}
+    assert working_variants(runs) >= {"summarise", "prompt_scan", "topk", "prompt", "prefill"}
 
 
 def test_nsa(target, runs):

@@ -12,7 +12,7 @@ from support.emulator.errors import Fault, Unsupported
 from support.emulator.parsing import Program, parse_instruction
 from support.emulator.state import SCC, Waves
 from support.emulator.storage import POISON, GlobalMemory
-from support.emulator_kernels import product_kernel
+from support.emulator_kernels import counting_kernel, product_kernel
 
 LANE = np.arange(64)
 FP8_DTYPES = {
@@ -99,6 +99,28 @@ def test_mfma_lays_matrices_out_as_the_compiler_expects(arch, dtype, size):
         launch(product_kernel, (1,), config, a.to(dtype), b.to(dtype), out, 64)
     assert any(f"_{size}x{size}x" in opcode for opcode in runs[0].executed)
     assert torch.equal(out.long(), a @ b)
+
+
+@pytest.mark.parametrize("warps", [1, 4])
+@pytest.mark.parametrize("arch", TARGETS)
+def test_a_histogram_and_its_prefix_sum_are_pytorchs(arch, warps):
+    """Several waves add their counts up in LDS."""
+    values = torch.randint(64, (512,), generator=torch.Generator().manual_seed(0)).int()
+    counts, at_least = torch.zeros(2, 64, dtype=torch.int32)
+    config = KeyedConfig(warps=warps)
+    config.key = None
+    with emulating(arch) as runs:
+        launch(counting_kernel, (1,), config, values, counts, at_least, 512, 64)
+    assert runs[0].executed["ds_add_u32"] == warps
+    expected = torch.bincount(values, minlength=64)
+    assert torch.equal(counts, expected)
+    assert torch.equal(at_least, expected.flip(0).cumsum(0).flip(0))
+
+
+def test_the_active_lanes_that_name_one_word_of_lds_all_add_to_it():
+    code = "ds_write_b32 v0, v1 offset:8; s_mov_b32 exec_hi, 0; ds_add_u32 v0, v2 offset:8;"
+    waves = execute(code + "ds_read_b32 v3, v0 offset:8", 4 * (LANE % 2), 0xFFFFFFFF, LANE)
+    assert vgpr(waves, 3)[:2].tolist() == [sum(range(0, 32, 2)) - 1, sum(range(1, 32, 2)) - 1]
 
 
 @pytest.mark.parametrize(
@@ -191,6 +213,8 @@ def test_unwritten_registers_and_lds_hold_nan(dtype):
     ("line", "error", "message"),
     [
         ("ds_read_b64 v[2:3], v0 offset:256", Fault, "8 bytes at offset 508 are outside LDS"),
+        ("ds_add_u32 v0, v1 offset:260", Fault, "4 bytes at offset 512 are outside LDS"),
+        ("ds_add_u32 v0, v1 offset:2", Fault, "not aligned"),
         ("global_load_dword v2, v[4:5], off", Fault, "in none of the launch's tensors"),
         ("scratch_load_dword v2, off, off offset:8", Fault, "outside scratch memory"),
         ("s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 1", Unsupported, "hardware register"),

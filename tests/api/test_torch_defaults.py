@@ -74,7 +74,7 @@ def test_sparse_decode_on_a_converted_and_refreshed_cache(path, unusual):
 
 def test_selection_in_a_prompt(path, unusual):
     config = replace(test_sparse_prefill.SMALL, budget=448)
-    test_sparse_prefill.check_prompts(Batch(path, [(12, 850)], heads=(2, 1), sparse=config))
+    test_sparse_prefill.check_prompts(Batch(path, [(140, 850)], heads=(2, 1), sparse=config))
 
 
 def test_plain_tensors(path, unusual):

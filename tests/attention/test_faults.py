@@ -196,7 +196,7 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
     )
     for requests in 1, 3, 16, 17:
         for length in 1, 17, 32769:
-            for queries in {min(length, longest) for longest in (1, 8, 16, 100)}:
+            for queries in {min(length, longest) for longest in (1, 8, 16, 100, 128, 129, 300)}:
                 step(requests, queries, length)
     assert not compiled
     Layer(ScoreMod(0.1, None, None, None), "cuda", window=5 + MODES.index(sparse)).attend(
@@ -228,7 +228,7 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, monkeypatch):
 
     monkeypatch.setattr(paths, "runs_kernels", lambda device: True)
     monkeypatch.setattr(schedule, "plan", record)
-    assert kinds(WARM_UP_STEPS) == kinds(itertools.product((1, 2, 9), range(1, 70)))
+    assert kinds(WARM_UP_STEPS) == kinds(itertools.product((1, 2, 9), range(1, 140)))
 
 
 @each_mode

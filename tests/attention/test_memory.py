@@ -2,11 +2,18 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from conftest import TORCH
+from methods.test_sparse import SMALL
 from methods.test_trained import gates_for
-from nsa_backend import NSAConfig, PagedKVCache, SparseConfig
+from nsa_backend import NSAConfig, PagedKVCache, SparseConfig, write_kv
+from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._core.method import method_of
+from nsa_backend._serving.layer import make_score_mod
+from nsa_backend._tools.harness.launches import recording
 from nsa_kernels.common.gpus import KNOWN_GPUS, gpu_of
 from support.batches import Batch
 
@@ -24,6 +31,19 @@ def test_summaries_take_at_most_9_percent(dim):
     assert 1 < cache_bytes(dim, SparseConfig()) / cache_bytes(dim, None) <= 1.09
 
 
+@pytest.mark.parametrize("dim", [32, 80, 128])
+def test_summaries_of_the_released_size_are_enough(dim):
+    """Callers allocate them, at 18 bytes a channel and 4 more for each block and KV head."""
+    batch = Batch(TORCH, [(1, 700)], dim=dim, layout="NHD", sparse=SMALL)
+    expected, like = batch.run(), batch.cache
+    rows = like.summaries[..., : 18 * dim + 4]
+    batch.cache = PagedKVCache(like.k, like.v, sparse=SMALL, summaries=rows)
+    like.summaries.fill_(85)
+    batch.write()
+    assert torch.equal(batch.run(), expected)
+    assert (like.summaries[..., 18 * dim + 4 :] == 85).all()
+
+
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 def test_the_workspace_is_bounded(arch):
     def workspace(sparse, max_len):
@@ -32,7 +52,52 @@ def test_the_workspace_is_bounded(arch):
         )
 
     assert workspace(None, 8192) == workspace(None, 1 << 20) < 48 << 20
-    assert workspace(SparseConfig(), 1 << 17) == workspace(SparseConfig(), 1 << 20) < 72 << 20
+    for power in range(13, 21):
+        assert workspace(SparseConfig(prefill=True), 1 << power) < 320 << 20
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most memory that new tensors hold at one time. It also counts meta tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._live = 0, {}
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if "empty" in function.__name__ or "zeros" in function.__name__:
+            storage = result.untyped_storage()
+            self._live[StorageWeakRef(storage)] = storage.nbytes()
+            live = (size for each, size in self._live.items() if not each.expired())
+            self.peak = max(self.peak, sum(live))
+        return result
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize("max_len", [1 << 13, 1 << 17, 1 << 20])
+@pytest.mark.parametrize(
+    ("requests", "generating_len", "longest"), [(1, 1, 1), (256, 1, 1), (64, 4, 4), (16, 4, 8192)]
+)
+def test_a_sparse_step_allocates_no_more_than_was_reserved(
+    arch, max_len, requests, generating_len, longest
+):
+    """On meta tensors, with the launches only recorded. ALiBi takes the most."""
+
+    def tensor(*shape, dtype=torch.int32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    gpu, method = KNOWN_GPUS[arch], method_of(config := SparseConfig(prefill=True))
+    q = tensor((requests - 1) * generating_len + longest, 32, 128, dtype=torch.bfloat16)
+    tensors = tensor(requests, max_len // 64), tensor(requests + 1), tensor(requests)
+    batch = BatchMetadata(*tensors, longest, generating_len=generating_len)
+    score_mod = make_score_mod(0.1, alibi_slopes=tensor(32, dtype=torch.float32))
+    with recording(gpu) as launches:
+        cache = PagedKVCache.allocate(8, 64, 8, 128, q.dtype, "meta", config)
+        plan = method.plan(batch, LLAMA, len(q))
+        with PeakBytes() as used:
+            plan.run(q, q, cache, score_mod)
+    limits = Limits(len(q), requests * generating_len, max_len)
+    assert launches and max_len < used.peak <= method.workspace_bytes(gpu, LLAMA, limits)
 
 
 @pytest.mark.parametrize(
@@ -69,3 +134,32 @@ def test_nsa_takes_no_more_than_was_reserved(gpu):
     before = torch.cuda.memory_allocated()
     out = batch.run(max_query_len=8191, gates=gates)
     assert torch.cuda.max_memory_allocated() - before <= out.nbytes + reserved + (2 << 20)
+
+
+class LargestTensor(torch.overrides.TorchFunctionMode):
+    """Notes the bytes of the largest tensor that is made, views aside."""
+
+    nbytes = 0
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if isinstance(result, torch.Tensor) and result._base is None:
+            self.nbytes = max(self.nbytes, result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize("sparse", [SparseConfig(), NSAConfig()], ids=["sketches", "means"])
+def test_the_pytorch_path_writes_and_summarises_a_large_cache_in_parts(sparse, monkeypatch):
+    monkeypatch.setenv("NSA_ROCM_INTERPRET", "0")
+    k, v = torch.randn(2, 400 * 64, 4, 64, dtype=torch.float16).unbind()
+    slots = torch.arange(len(k))
+    whole, by_page = (
+        PagedKVCache.allocate(400, 64, 4, 64, dtype=k.dtype, device="cpu", sparse=sparse)
+        for _ in range(2)
+    )
+    with LargestTensor() as largest:
+        write_kv(whole, k, v, slots)
+    assert 0 < largest.nbytes <= 8 << 20 < k.nbytes
+    for part in slots.split(64):
+        write_kv(by_page, k[part], v[part], part)
+    assert torch.equal(whole.v, by_page.v) and torch.equal(whole.summaries, by_page.summaries)

@@ -22,7 +22,7 @@ def planned(path, contexts, target):
     starts = torch.arange(len(contexts) + 1, dtype=torch.int32, device=path.device)
     params = SplitParams(DECODE.value, group=4, rows=16, keys=KEYS, reach=UNBOUNDED)
     request = ScheduleRequest(params, max_jobs=len(contexts), target=target)
-    batch = Batch(starts, lengths, generating=None)
+    batch = Batch(starts, lengths, generating=None, spared=None)
     (work,) = schedule.plan(
         batch, len(contexts), [request], short_len=4, generating_len=1, config=KernelConfig()
     )

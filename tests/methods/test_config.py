@@ -4,6 +4,7 @@ import pytest
 
 from nsa_backend import NSAConfig, SparseConfig
 from nsa_backend._methods.infllm import InfLLMConfig
+from nsa_backend._serving.provenance import describe
 from nsa_backend._serving.settings import ServerConfig
 
 
@@ -11,7 +12,7 @@ from nsa_backend._serving.settings import ServerConfig
 def test_exact_unless_asked(settings):
     config = ServerConfig.load(settings, None)
     assert config.method_for(layer=10, window=None).config is None
-    assert config.describe() == "exact attention"
+    assert describe(config) == "exact attention"
 
 
 def test_flag_and_variable_mean_the_same():
@@ -32,12 +33,18 @@ def test_flag_and_variable_mean_the_same():
             None,
             "'top_k'; the keys are sparse, budget, sink, local, exact_below, prefill",
         ),
-        ({"sparse": True}, None, "True is not a mode; the modes are auto, decode, all, off"),
+        ({"sparse": True}, None, "True is not a mode; the modes are auto, decode, all, lossless"),
+        ({"sparse": "lossless", "drafts": 0}, None, "drafts must be"),
+        ({"sparse": "lossless", "drafts": 16}, None, "drafts must be at most 15, not 16"),
+        ({"sparse": "lossless", "prefill_budget": 8192}, None, "leave out prefill_budget"),
+        ({"sparse": "decode", "drafts": 3}, None, 'drafts is only for "sparse": "lossless"'),
         ({"prefill_budget": 1000}, None, "prefill_budget must be a multiple of 64"),
         ({"sparse": "all", "prefill_budget": 448}, None, "prefill_budget 448 cannot hold .* 512"),
         ({"budget": "4096"}, None, "budget must be an integer"),
         ({"budget": 1000}, None, "budget must be a multiple of 64"),
         ({"budget": 320}, None, "cannot hold sink 64 and local 256, whose blocks take up to 384"),
+        ({"budget_share": "1/16"}, None, "budget_share must be a number"),
+        (None, '{"budget_share": 0.1, "budget": 4096}', "give it or budget_share, not both"),
         ({"local": 0}, None, "local must be an integer from 1"),
         ({"exact_layers": -1}, None, "exact_layers must be an integer from 0"),
         ({"exact_layers": True}, None, "exact_layers must be an integer"),
@@ -59,7 +66,7 @@ def test_only_true_turns_sparse_prefill_on():
 def test_all_selects_in_prefill_too_and_says_so():
     config = ServerConfig.load({"sparse": "all", "prefill_budget": 2048, "exact_below": 0}, None)
     assert config.method.config == SparseConfig(exact_below=0, prefill=True, prefill_budget=2048)
-    assert "sparse prefill from 2049 tokens, budget 2048; windowed" in config.describe()
+    assert "sparse prefill from 2049 tokens, budget 2048; the other" in describe(config)
 
 
 def nsa(**changes):
@@ -98,7 +105,7 @@ def resolved(checkpoint, **settings):
 def test_a_checkpoint_runs_as_trained_in_every_layer(checkpoint, settings, selection, line):
     config = resolved(checkpoint, **settings)
     assert config.method_for(layer=0, window=None).config == selection
-    assert line in config.describe()
+    assert line in describe(config)
 
 
 @pytest.mark.parametrize("checkpoint", [minicpm(), minicpm("Other", use_nope=True)])
@@ -115,7 +122,7 @@ def test_a_minicpm_with_no_sparse_config_is_dense():
 @pytest.mark.parametrize("checkpoint", [nsa(), minicpm()])
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("sparse", "decode"), ("exact_layers", 2), ("budget", 4096)]
+    [("sparse", "decode"), ("exact_layers", 2), ("budget", 4096), ("budget_share", 0.1)]
     + [(key, 64) for key in ("sink", "local", "exact_below")],
 )
 def test_settings_for_dense_checkpoints_are_refused_with_trained_ones(checkpoint, key, value):

@@ -1,15 +1,15 @@
-"""Selection against the oracle's scores, and attention over the selected blocks."""
+"""Sparse decode against the oracle: the bins, the tokens chosen by them, and the output."""
 
 import pytest
 import torch
+import triton.language as tl
 
 from nsa_backend import SparseConfig, refresh_summaries, write_kv
-from nsa_backend._reference.request import Request
-from nsa_backend._triton import dense
-from nsa_kernels.common.score_mod import ScoreMod
-from nsa_kernels.selection import sketch_topk
-from support import oracle
+from nsa_backend._triton import sketch
+from nsa_kernels.selection import token_scores, token_topk
+from support import oracle, oracle_sparse
 from support.batches import Batch
+from support.selections import generating_queries, run_decode
 
 SMALL = SparseConfig(budget=384, sink=64, local=100, exact_below=0)
 
@@ -18,90 +18,64 @@ def config_for(path):
     return path.size(SMALL, SparseConfig(exact_below=0))
 
 
-def selecting(batch):
-    """(request, position) of each query that should select, in the order of the batch."""
-    shortest = max(batch.sparse.exact_below, batch.sparse.budget + 1)
-    return [
-        (request, position)
-        for request, (queries, context) in enumerate(batch.lengths)
-        for position in range(context - queries, context)
-        if queries <= 8 and position + 1 >= shortest
-    ]
+def check_sparse(batch, **options):
+    """Check each stage given the one before, and return the output and the queries' choices.
+
+    One token that rounds into the next bin can change the output by far more than rounding does.
+    """
+    count = torch.zeros(1, dtype=torch.int64, device=batch.path.device)
+    out, choices = run_decode(batch, sparse_count=count, **options)
+    expected, sparse = batch.expected(**options), 0
+    for (request, position, token), choice in zip(generating_queries(batch), choices, strict=True):
+        k, v = (x[: position + 1] for x in batch.stored(request))
+        decode = oracle_sparse.Decode(batch.q[token], k, batch.sparse, **options)
+        lowest, _, highest = decode.bins()
+        assert ((lowest <= choice.bins) & (choice.bins <= highest))[~decode.blind].all()
+        assert torch.equal(choice.kept, decode.kept(choice.bins))
+        expected[token] = decode.attention(v, choice.bins)
+        sparse += not decode.blind.all()
+    oracle.assert_close(out, expected)
+    assert count.item() == sparse and choices
+    return out, choices
 
 
-def query_at(batch, request, position):
-    return batch.queries(request)[position - batch.lengths[request][1]]
-
-
-def selected_blocks(batch, softcap=None, alibi_slopes=None):
-    """The library's lists, [selecting queries, kv_heads, count]."""
-    plan = batch.plan()
-    logits = ScoreMod(batch.cache.head_dim**-0.5, softcap, alibi_slopes, None)
-    if batch.path.name != "torch":
-        return plan.select(batch.q, batch.cache, logits).blocks[: len(selecting(batch))]
-    return torch.stack(
-        [
-            plan.select(
-                Request(plan.batch, request, plan.layer, batch.cache, logits),
-                query_at(batch, request, position)[None],
-                torch.tensor([position]),
-            )
-            for request, position in selecting(batch)
-        ]
-    )
-
-
-def check_sparse(batch, sinks=None, **scoring):
-    """The lists hold the oracle's best blocks, and the output is attention over just those."""
-    device, kv_heads = batch.path.device, batch.cache.kv_heads
-    keep = [
-        torch.ones(n, kv_heads, length, dtype=bool, device=device) for n, length in batch.lengths
-    ]
-    lists = selected_blocks(batch, **scoring).long()
-    for (request, position), blocks in zip(selecting(batch), lists, strict=True):
-        k, _ = batch.stored(request)
-        q = query_at(batch, request, position)
-        scores = oracle.block_scores(q, k[: position + 1], batch.sparse, **scoring)
-        assert blocks.shape[1] == batch.sparse.budget // 64
-        assert (blocks.diff() > 0).all()
-        chosen = torch.zeros_like(scores, dtype=bool).scatter_(1, blocks, True)
-        worst_in = scores.masked_fill(~chosen, torch.inf).amin(1)
-        best_out = scores.masked_fill(chosen, 0).amax(1)
-        # In float32, a number at the edge of a level can round the other way.
-        assert (worst_in >= 0.95 * best_out).all()
-        row = keep[request][position - len(k)]
-        row[:, : position + 1] = chosen.repeat_interleave(64, 1)[:, : position + 1]
-
-    count = torch.zeros(1, dtype=torch.int64, device=device)
-    out = batch.run(sparse_count=count, sinks=sinks, **scoring)
-    oracle.assert_close(out, batch.expected(keep, sinks=sinks, **scoring))
-    assert count.item() == len(lists) > 0
+def assert_same(choice, other, at_an_edge=0):
+    """Up to `at_an_edge` tokens may be in another bin, and each may then displace one token."""
+    moved = int((choice.bins != other.bins).sum())
+    assert moved <= at_an_edge and (choice.kept != other.kept).sum() <= 2 * moved
 
 
 @pytest.mark.parametrize(("dim", "page"), [(64, 64), (128, 64), (256, 128), (80, 192)])
 def test_mixed_batch(path, dim, page):
     """Long and short decodes, a prompt chunk, and a verify step that crosses the budget."""
     small = [(1, 1300), (1, 200), (20, 700), (3, 386), (1, 640)]
-    lengths = path.size(small, [(1, 65536), (1, 2000), (300, 9000), (3, 4098), (1, 20001)])
+    lengths = path.size(small, [(1, 65536), (1, 2000), (300, 9000), (3, 2050), (1, 20001)])
     heads = path.size((4, 2), (16, 4))
     check_sparse(Batch(path, lengths, heads, dim, page=page, sparse=config_for(path)))
 
 
 @pytest.fixture
 def many_steps(path, monkeypatch):
-    """A context that top-k takes in several steps."""
+    """A context whose histograms and top-k take several steps."""
     if not path.on_gpu:
-        monkeypatch.setattr(sketch_topk, "_STEP", 16)
+        monkeypatch.setattr(token_topk, "_RUNS_PER_WARP", 2)
+        monkeypatch.setattr(token_topk, "_SPLITS_AT_ONCE", tl.constexpr(2))
+        monkeypatch.setattr(token_scores, "_HISTOGRAM_STEP", tl.constexpr(256))
     return path.size(2560, 600000)
 
 
-def test_more_blocks_than_one_step_of_top_k(path, many_steps):
+def test_more_tokens_than_one_step_of_top_k(path, many_steps):
     check_sparse(Batch(path, [(1, many_steps)], (2, 1), 32, sparse=SMALL))
 
 
-def test_several_rounds_of_scoring(kernels, monkeypatch):
-    monkeypatch.setattr(dense, "ESTIMATE_BYTES", 600)
-    check_sparse(Batch(kernels, [(2, 700), (1, 100), (1, 900), (2, 600)], sparse=SMALL))
+@pytest.mark.parametrize("per_round", [1, 3])
+def test_several_rounds_of_scoring(kernels, monkeypatch, per_round):
+    """A round may end within a verify step, and an exact request runs in only one."""
+    batch = Batch(kernels, [(2, 700), (1, 100), (2, 600)], sparse=SMALL)
+    each = batch.plan(generating_len=2)._token_selector._list_bytes
+    monkeypatch.setattr(sketch, "TOKEN_BYTES", per_round * each)
+    assert batch.plan(generating_len=2)._token_selector._per_round == per_round
+    check_sparse(batch)
 
 
 @pytest.mark.parametrize("heads", [(2, 2), (7, 1), (20, 1)])
@@ -121,7 +95,7 @@ def test_a_budget_that_covers_the_context_is_exact(path):
 def test_contexts_below_exact_below_are_exact(path):
     config = SparseConfig(budget=384, local=100, exact_below=700)
     batch = Batch(path, [(1, 699), (2, 700)], sparse=config)
-    assert selecting(batch) == [(1, 699)]
+    assert generating_queries(batch) == [(1, 699, 2)]
     check_sparse(batch)
 
 
@@ -144,29 +118,61 @@ def test_a_planted_key_is_found(path):
     oracle.assert_close(batch.run(), batch.v[0][1300][None].double())
 
 
-def test_ties_go_to_the_lower_blocks(path, many_steps):
-    batch = Batch(path, [(1, many_steps + 10)], (2, 1), 32, sparse=SMALL)
+def test_ties_go_to_the_later_tokens(path, many_steps):
+    batch = Batch(path, [(1, length := many_steps + 10)], (2, 1), 32, sparse=SMALL)
     batch.q.zero_()
-    last = (batch.lengths[0][1] - 1) // 64
-    assert selected_blocks(batch).tolist() == [[[0, 1, 2, last - 2, last - 1, last]]]
+    _, (choice,) = run_decode(batch)
+    last = 384 - 48 - 64  # the budget, less the samples and the sink
+    assert choice.kept[0].nonzero()[:, 0].tolist() == [*range(64), *range(length - last, length)]
 
 
-def test_a_nan_query_still_gets_valid_blocks(path):
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
+def test_a_nan_query_still_gets_valid_tokens(path):
     batch = Batch(path, [(1, 1300), (1, 700)], sparse=SMALL)
     clean = batch.run()
     batch.q[0] = torch.nan
-    blocks = selected_blocks(batch)[0]
-    assert (blocks.diff() > 0).all() and blocks.min() == 0 and blocks.max() == 1299 // 64
-    assert torch.equal(batch.run()[1], clean[1])
+    out, (choice, _) = run_decode(batch)
+    assert choice.kept.sum(1).tolist() == [384 - 48] * 2
+    assert choice.kept[:, :64].all() and choice.kept[:, -100:].all()
+    assert torch.equal(out[1], clean[1])
+
+
+def test_the_same_call_gives_the_same_bits(path):
+    batch = Batch(path, [(1, path.size(900, 60000)), (1, 500)], sparse=SMALL)
+    first, choices = run_decode(batch)
+    for _ in range(path.size(1, 20)):
+        out, again = run_decode(batch)
+        assert torch.equal(out, first)
+        for pair in zip(choices, again, strict=True):
+            assert_same(*pair)
 
 
 def test_ragged_requests_select_as_they_do_alone(path):
     together = Batch(path, [(1, 781), (1, 1267)], sparse=SMALL)
-    for request, length in enumerate(together.lengths):
-        alone = Batch(path, [length], sparse=SMALL)
+    for request, choice in enumerate(run_decode(together)[1]):
+        alone = Batch(path, [together.lengths[request]], sparse=SMALL)
         alone.q, alone.k = together.queries(request), [together.k[request]]
         alone.write()
-        assert torch.equal(selected_blocks(alone)[0], selected_blocks(together)[request])
+        assert_same(run_decode(alone)[1][0], choice)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads"), [(2, (4, 2)), (4, (4, 1)), (5, (4, 2)), (8, (2, 1)), (3, (20, 1))]
+)
+def test_the_tokens_of_a_verify_step_select_as_they_do_alone(path, tokens, heads):
+    """The last has one more block of candidates than the others. A group of 20 takes two jobs."""
+    context = 100 + 64 * path.size(6, 300)
+    batch = Batch(path, [(tokens, context)], heads, sparse=SMALL)
+    _, choices = check_sparse(batch)
+    assert choices[-1].bins.shape[1] == choices[-2].bins.shape[1] + 64
+
+    batch.lengths = [(1, context - before) for before in reversed(range(tokens))]
+    batch.seq_lens = batch.seq_lens.new_tensor([length for _, length in batch.lengths])
+    batch.starts = batch.starts.new_tensor(range(tokens + 1))
+    batch.table = batch.table.repeat(tokens, 1)
+    for pair in zip(choices, run_decode(batch)[1], strict=True):
+        # The scan is compiled for each number of queries, and may fuse its products differently.
+        assert_same(*pair, at_an_edge=path.size(0, 3))
 
 
 def test_reused_pages_and_rejected_drafts_leave_no_trace(path):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from nsa_backend._tools.engines import SglangServer
-from support import oracle
+from support import oracle, oracle_sparse
 
 TINY = dict(
     vocab_size=512,
@@ -47,6 +47,15 @@ def checkpoint(folder, kind, dtype=torch.float32, **config):
     return model.eval()
 
 
+def draftable(folder, kind, **config):
+    """A random model whose attention counts for less, so that many of its drafts are right."""
+    model = checkpoint(folder, kind, **config)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data *= 0.25
+    model.save_pretrained(folder)
+    return model
+
+
 def prompts(*lengths, seed=0):
     draw = random.Random(seed)
     return [draw.choices(range(3, TINY["vocab_size"]), k=length) for length in lengths]
@@ -58,9 +67,9 @@ class Completion(NamedTuple):
     logprobs: list[float]
 
 
-def generate(server, batch, new_tokens, logprobs=True):
+def generate(server, batch, new_tokens, logprobs=True, **options):
     """`complete` for SGLang, and with each completion the tokens that its radix cache held."""
-    sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+    sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True, **options}
     body = {"input_ids": batch, "sampling_params": sampling, "return_logprob": logprobs}
     results = []
     for prompt, reply in zip(batch, server.post("/generate", body), strict=True):
@@ -78,6 +87,7 @@ def complete(server, batch, new_tokens, **options):
     body = {"prompt": batch, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
     body |= {"logprobs": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
     choices = server.post("/v1/completions", body | options)["choices"]
+    batch = [prompt for prompt in batch for _ in range(options.get("n", 1))]
     completions = [
         Completion(prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
         for prompt, choice in zip(batch, choices, strict=True)
@@ -104,34 +114,37 @@ def assert_greedy(model, completions, tolerance=1e-3, **inputs):
         )
 
 
-def make_sparse(model, config, prompt_len, layers=None):
-    """From now on the model's generated tokens attend to the blocks that the oracle scores best.
+def make_sparse(model, config, prompt_len, layers=None, chunk=None):
+    """From now on the model's generated tokens attend as the oracle of sparse decode does.
 
-    With `config.prefill` so do the prompt's, in every layer, if chunks are multiples of 128.
+    With `config.prefill` the prompt's select too, in every layer, in chunks of `chunk` tokens.
     """
+    chunk = chunk or prompt_len
+    query_blocks = [
+        query_block
+        for first in range(0, prompt_len, chunk)
+        for query_block in oracle_sparse.query_blocks(config, first, min(first + chunk, prompt_len))
+    ]
 
     def attention(module, query, key, value, mask, **options):
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
         keep = torch.ones(len(q), k.shape[1], len(k), dtype=torch.bool)
-        q = q * options["scaling"] * q.shape[2] ** 0.5
-        selects = layers is None or module.layer_idx in layers
-        for position in range(max(prompt_len, config.budget), len(q)) if selects else []:
-            scores = oracle.block_scores(q[position], k[: position + 1], config)
-            best = scores.topk(config.budget // 64).indices
-            keep[position] = (best[:, :, None] == torch.arange(len(k)) // 64).any(1)
-        for first in range(config.prefill_budget, prompt_len - 8, 128) if config.prefill else []:
-            end = min(first + 128, prompt_len)
-            best = (
-                oracle.query_block_scores(q[first:end], k[:end], config)
-                .topk(config.prefill_budget // 64)
-                .indices
+        scale, window = options["scaling"], options.get("sliding_window")
+        for first, end in query_blocks:
+            keep[first:end, :, :end] = oracle_sparse.query_block_keeps(
+                q[first:end], k[:end], config, scale=scale
             )
-            keep[first:end] = (best[:, :, None] == torch.arange(len(k)) // 64).any(1)
         if getattr(module, "use_rope", False):  # Llama 4's layers with RoPE are chunked
-            chunk = torch.arange(len(k)) // module.config.attention_chunk_size
-            keep &= (chunk[:, None] == chunk)[:, None]
-        window = options.get("sliding_window")
-        return oracle.attention(q, k, v, window=window, keep=keep).to(q.dtype)[None], None
+            part = torch.arange(len(k)) // module.config.attention_chunk_size
+            keep &= (part[:, None] == part)[:, None]
+        out = oracle.attention(q, k, v, scale, window, keep=keep)
+        for end in range(prompt_len + 1, len(q) + 1):
+            if (layers is None or module.layer_idx in layers) and oracle_sparse.selects(
+                config, end
+            ):
+                decode = oracle_sparse.Decode(q[end - 1], k[:end], config, scale=scale)
+                out[end - 1] = decode.attention(v[:end])
+        return out.to(q.dtype)[None], None
 
     transformers.AttentionInterface.register("sparse_oracle", attention)
     model.config._attn_implementation = "sparse_oracle"

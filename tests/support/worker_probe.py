@@ -13,3 +13,10 @@ class Probe(WorkerStats):
             "reserved": torch.cuda.memory_reserved(),
             "host": psutil.Process().memory_info().rss,
         }
+
+    def end_warm_up(self):
+        self.model_runner.speculator.reset_state()
+
+    def accept_every_draft(self):
+        sampler = self.model_runner.rejection_sampler
+        sampler.synthetic_conditional_rates = torch.ones(sampler.num_speculative_steps)

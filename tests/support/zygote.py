@@ -8,6 +8,8 @@ import sys
 from multiprocessing import get_context, resource_tracker
 from multiprocessing.connection import Connection
 
+import torch
+
 from support import interpreter
 
 
@@ -21,6 +23,8 @@ def import_vllm():
 
     # vLLM inspects a model's class in a new process, only so as not to initialise a GPU.
     registry._run_in_subprocess = lambda function: function()
+    # Merely counting GPUs marks a later fork as bad, and vLLM would then spawn its engine.
+    torch.cuda._is_in_bad_fork = lambda: False
 
 
 def import_sglang():

@@ -37,6 +37,7 @@ from nsa_kernels.common.softmax import (
     softmax_update_unshifted,
     with_sink,
 )
+from nsa_kernels.common.tail import tail_softmax
 
 from .mask import Mask, visible_keys
 from .merge import Partials, store_partial
@@ -194,18 +195,6 @@ def _loop_guard(begin: tl.tensor, end: tl.tensor, GUESSED: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _listed_position(
-    indices: BlockIndices, context: Context, list_id: tl.tensor, selected: tl.tensor, key: tl.tensor
-) -> tl.tensor:
-    """The position of a query's own `key`, once its selected blocks are laid end to end."""
-    if indices.dropped is None:
-        dropped = key // context.block + 1 - indices.capacity
-    else:
-        dropped = tl.load(indices.dropped + list_id, selected)
-    return key - dropped * context.block
-
-
-@triton.jit
 def _item_and_head(context: Context, indices: BlockIndices) -> tuple:
     """Map the program id to a work item and a KV head.
 
@@ -219,7 +208,7 @@ def _item_and_head(context: Context, indices: BlockIndices) -> tuple:
     return index, kv_head
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_list", "end_list"])
 def attend_kernel(
     out: Output,
     partials: Partials,
@@ -229,6 +218,8 @@ def attend_kernel(
     score_mod: ScoreMod,
     indices: BlockIndices,
     work: WorkList,
+    first_list: int | None,
+    end_list: int | None,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PEEL: tl.constexpr,
@@ -237,23 +228,34 @@ def attend_kernel(
     """One program runs one item for one KV head: softmax(q k) v over the item's KV split.
 
     It reads only keys that one of its rows sees, so the rest of the cache may hold anything.
+    If `indices` holds only the lists [first_list, end_list), the items of other lists wait for
+    another *round*. Exact items run in the first.
     """
     index, kv_head = _item_and_head(context, indices)
     item = load_item(work.items, index)
     if index >= tl.load(work.counts):
         return
+    if first_list is not None:
+        list_index = tl.maximum(item.list_index, 0)
+        if (list_index < first_list) | (list_index >= end_list):
+            return
 
     row = tl.arange(0, ROWS)
     token, head, position = item_rows(item, row, kv_head, context.group)
     first, last = visible_keys(mask, context, item, token, position)
     table = item.query_start if context.block_table is None else pages_of(context, item.request)
     selected, blocks, members, bit = None, None, None, None
-    if indices.blocks is not None:
+    if indices.cache_blocks is not None:
         selected, list_id = item.list_index >= 0, list_id_of(item, kv_head, context)
-        blocks = indices.blocks + list_id * indices.capacity
+        if first_list is not None:
+            list_id -= first_list * context.k.heads
+        dropped = tl.load(indices.dropped + list_id, selected, other=0)
+        if indices.members is None:
+            selected = dropped > 0
+        if indices.blocks is not None:
+            blocks = indices.blocks + list_id * indices.capacity
         table = _where_pointer(selected, indices.cache_blocks + list_id * indices.capacity, table)
-        listed_last = _listed_position(indices, context, list_id, selected, position)
-        last = tl.where(selected, listed_last, last)
+        last = tl.where(selected, position - dropped * context.block, last)
         if indices.members is not None:
             members = indices.members + list_id * indices.capacity
             bit = 1 << (token - item.query_start) % indices.query_block
@@ -262,8 +264,12 @@ def attend_kernel(
     window_start = first if mask.window > 0 else None
     queries = _Queries(q_tile, qk_scale, head, position, window_start, last, bit)
 
-    # Tiles [inner, outer) need no mask, and PEEL gives them a loop of their own.
     state = softmax_init(ROWS, context.v.padded_dim)
+    if indices.tail is not None:
+        if selected & (item.kv_split == 0):
+            state = tail_softmax(indices.tail, context, list_id, head - kv_head * context.group)
+
+    # Tiles [inner, outer) need no mask, and PEEL gives them a loop of their own.
     begin, end = kv_split_range(item, kv.begin // KEYS, tl.cdiv(kv.end, KEYS))
     inner, outer = begin, begin
     PLAIN: tl.constexpr = score_mod.alibi_slopes is None and indices.members is None
@@ -314,9 +320,11 @@ def attend(
     work: WorkList,
     partials: Partials,
     config: KernelConfig,
+    lists: range | None = None,
 ) -> None:
     """Launch attention over a work list. Split jobs leave their results in `partials`."""
     grid = (work.items.shape[0] * context.k.heads.value,)
     arguments = out, partials, rows(q), context, mask, score_mod, indices, work
+    bounds = (None, None) if lists is None else (lists.start, lists.stop)
     constants = config.rows, config.keys, config.peel, config.lds
-    launch(attend_kernel, grid, config, *arguments, *constants)
+    launch(attend_kernel, grid, config, *arguments, *bounds, *constants)

@@ -3,6 +3,9 @@
 A *query block* is a run of neighbouring queries that share one ascending list for each KV head:
 one top-k for all of them, or the union of their own. A list ends with the blocks that hold those
 queries. So with the listed blocks laid end to end, a query moves back by the dropped blocks.
+
+In sparse decode a block of the list is a single token, as `Context.block` then says. Such a list
+serves one query, which sees all of it, so its order is free.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +16,7 @@ import triton.language as tl
 
 from .addressing import Context, pages_of
 from .launch import constant
-from .schedule import Item
+from .schedule import SHARE_UNIT, Item
 
 MAX_QUERY_BLOCK = 32  # the bits of an entry of `members`
 
@@ -26,31 +29,30 @@ class TopK(NamedTuple):
     sink_blocks: int  # this many first blocks are *forced*: kept whatever they score
     local: int  # and so are those that hold this many last tokens
     selects_from: int  # a query with a shorter context keeps every block
+    share: int = 0  # if this many in `SHARE_UNIT` of its blocks are over `topk`, it keeps those
+    tail_samples: int = 0  # in sparse decode, the tokens of the budget that sample the tail
+
+    def topk_at(self, context: int) -> int:
+        """The blocks that a query keeps in a context of that many tokens."""
+        return max(self.topk, context // self.block * self.share // SHARE_UNIT.value)
 
 
 class BlockIndices(NamedTuple):
     """The selected blocks. The first three fields are int32 [query blocks, kv_heads, capacity]."""
 
-    blocks: tl.tensor  # by their number in the request
+    blocks: tl.tensor  # by their number in the request; None for tokens, unless ALiBi needs it
     cache_blocks: tl.tensor  # by their number in the cache: the first slot over the block size
     members: tl.tensor  # bit i is set if query i keeps the block; or None if all the queries do
-    dropped: tl.tensor  # [query blocks, kv_heads]: blocks left out; or None if all lists are full
+    # [query blocks, kv_heads]: the blocks left out. Without `members`, 0 means that the KV head
+    # is exact and has no list.
+    dropped: tl.tensor
+    tail: tl.tensor  # what stands for the dropped tokens, as `tail.py` describes; or None
     capacity: tl.tensor
     rule: Any  # a `TopK` of constants
     query_block: tl.constexpr  # queries per list
 
 
-EVERY_BLOCK = BlockIndices(None, None, None, None, None, None, tl.constexpr(1))  # dense
-
-
-def indices_per_query(
-    rule: TopK, queries: int, kv_heads: int, device: torch.device
-) -> BlockIndices:
-    """Allocate one list for each query. Every query must have enough blocks to fill its list."""
-    shape = queries, kv_heads, rule.topk
-    blocks, cache_blocks = (torch.empty(shape, dtype=torch.int32, device=device) for _ in range(2))
-    constants = TopK(*map(constant, rule))
-    return BlockIndices(blocks, cache_blocks, None, None, constants.topk, constants, constant(1))
+EVERY_BLOCK = BlockIndices(None, None, None, None, None, None, None, tl.constexpr(1))  # dense
 
 
 def indices_per_query_block(
@@ -62,7 +64,7 @@ def indices_per_query_block(
         return torch.empty(sizes, dtype=torch.int32, device=device)
 
     tensors = new(shape), new(shape), new(shape) if members else None, new(shape[:2])
-    return BlockIndices(*tensors, shape[2], TopK(*map(constant, rule)), constant(query_block))
+    return BlockIndices(*tensors, None, shape[2], TopK(*map(constant, rule)), constant(query_block))
 
 
 @triton.jit
@@ -70,6 +72,12 @@ def candidates_end(position: tl.tensor, rule: TopK) -> tl.tensor:
     """The end of the *candidates*: the complete blocks between the sink and the local ones."""
     end = (position + 1 - rule.local) // rule.block
     return tl.where(position + 1 >= rule.selects_from, end, 0)
+
+
+@triton.jit
+def topk_at(position: tl.tensor, rule: TopK) -> tl.tensor:
+    """`TopK.topk_at`, for the query at `position`."""
+    return tl.maximum((position + 1) // rule.block * rule.share // SHARE_UNIT, rule.topk)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nsa_kernels.variants import SHORT_PROMPT_LEN
+from nsa_kernels.variants import PROMPT_END_LEN
 
 from .kernel_config import KernelConfig
 from .launch import launch
@@ -25,11 +25,13 @@ LARGEST_TARGET = 2047  # times the longest context's 2**20 tiles, fits int32 in 
 # The *stages* of a step, each with a work list. A query *selects* if it attends to its top-k only.
 PREFILL = tl.constexpr(0)  # attention for long runs of queries
 DECODE = tl.constexpr(1)  # attention for short runs, and for every query that selects
-SCORE = tl.constexpr(2)  # block scoring, for generating queries that select
-PREFILL_SCORE = tl.constexpr(3)  # block scoring, for query blocks of prompt tokens that select
+PROMPT_END = tl.constexpr(2)  # exact attention for the last queries of a chunk that selects
+SCORE = tl.constexpr(3)  # token scoring, for generating queries that select
+PREFILL_SCORE = tl.constexpr(4)  # block scoring, for query blocks of prompt tokens that select
 
 PREFILL_QUERY_BLOCK = tl.constexpr(128)  # the prompt tokens that share one top-k
-SHORT_PROMPT = tl.constexpr(SHORT_PROMPT_LEN)
+END_QUERIES = tl.constexpr(PROMPT_END_LEN)
+SHARE_UNIT = tl.constexpr(4096)  # a share of the context is counted in parts of this
 _WIDTH = tl.constexpr(256)  # the requests, or items, that one loop iteration handles
 _MIN_SPLIT_TILES = tl.constexpr(2)  # the fewest tiles of keys in a KV split
 
@@ -45,8 +47,8 @@ class Item(NamedTuple):
     rows: tl.tensor
     kv_split: tl.tensor  # which of the job's `kv_splits` this is
     kv_splits: tl.tensor
-    partial: tl.tensor  # the workspace slot for its result, if the job has several KV splits
-    list_index: tl.tensor  # its query block's list in `BlockIndices`, or -1 if it attends densely
+    partial: tl.tensor  # the workspace slot for its result, if that is to be merged
+    list_index: tl.tensor  # its first query's list in `BlockIndices`, or -1 if it attends densely
 
 
 _FIELDS = tl.constexpr(len(Item._fields))
@@ -55,7 +57,7 @@ _FIELDS = tl.constexpr(len(Item._fields))
 class WorkList(NamedTuple):
     items: tl.tensor  # [capacity, fields] int32
     # The follow-up kernel's work: the first item of each job that has KV splits to merge or, in a
-    # scoring stage, of each query block that needs a top-k.
+    # scoring stage, of every job.
     merge_items: tl.tensor
     counts: tl.tensor  # [2] int32: how many items and merge items are in use
 
@@ -64,6 +66,7 @@ class Batch(NamedTuple):
     query_start: tl.tensor  # [requests + 1], also known as cu_seqlens_q
     seq_lens: tl.tensor  # [requests]
     generating: tl.tensor  # [requests] bool: whether past its prompt; or None if all are
+    spared: tl.tensor  # [requests] bool: whether none of its queries may select; or None
 
 
 class SplitParams(NamedTuple):
@@ -74,8 +77,9 @@ class SplitParams(NamedTuple):
     rows: int  # of a job
     keys: int  # of a tile
     reach: int  # the most keys that one exact job can see
-    budget: int = 0  # the keys that a generating query attends to, if it selects
-    selects_from: int = 0  # the shortest context at which one does, or 0 if none does
+    budget: int = 0  # the keys that a query of this stage attends to, if it selects
+    share: int = 0  # or this many in `SHARE_UNIT` of its context, if those are more
+    selects_from: int = 0  # the shortest context at which a generating query selects, or 0
     prompts_from: int = 0  # the same for the first query of a query block of prompt tokens
     query_block: int = 0  # queries per list if every query has block indices, or else 0
 
@@ -119,19 +123,31 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
         selecting = tl.where(generating, tl.minimum(long_enough, query_len), 0)
         if PARAMS.prompts_from > 0:
             too_early = PARAMS.prompts_from - 1 - (seq_len - query_len)  # of its first queries
-            early = tl.minimum(tl.maximum(too_early, 0), query_len)
-            query_blocks = tl.cdiv(query_len, PREFILL_QUERY_BLOCK)
+            before_end = tl.where(generating, 0, tl.maximum(query_len - END_QUERIES, 0))
+            early = tl.minimum(tl.maximum(too_early, 0), before_end)
+            query_blocks = tl.cdiv(before_end, PREFILL_QUERY_BLOCK)
             query_blocks -= tl.cdiv(early, PREFILL_QUERY_BLOCK)
-            query_blocks = tl.where(generating | (query_len <= SHORT_PROMPT), 0, query_blocks)
+        if batch.spared is not None:
+            spared = tl.load(batch.spared + request, real, other=0) != 0
+            selecting = tl.where(spared, 0, selecting)
+            query_blocks = tl.where(spared, 0, query_blocks)
     selects = selecting > 0
     short = selects | ((tl.where(real, query_len, _UNBOUNDED) <= short_len) & (query_blocks == 0))
 
-    if PARAMS.stage >= SCORE:
+    # A stage that takes only some of a request's queries sees them as the whole request.
+    if PARAMS.stage == SCORE or PARAMS.stage == PROMPT_END:
+        last = selecting if PARAMS.stage == SCORE else END_QUERIES
+        start, query_len = start + query_len - last, query_len * 0 + last
+    elif PARAMS.prompts_from > 0:
+        end_queries = tl.where(query_blocks > 0, END_QUERIES, 0)
+        query_len, seq_len = query_len - end_queries, seq_len - end_queries
+
+    if PARAMS.stage >= PROMPT_END:
         in_stage, keys = selects if PARAMS.stage == SCORE else query_blocks > 0, seq_len
     else:
         in_stage = short if PARAMS.stage == DECODE else ~short
-        keys = tl.where(selects, PARAMS.budget, tl.minimum(seq_len, PARAMS.reach))
-        keys = tl.where(query_blocks > 0, PARAMS.prompts_from, keys)
+        budget = tl.maximum(seq_len // SHARE_UNIT * PARAMS.share, PARAMS.budget)
+        keys = tl.where(selects | (query_blocks > 0), budget, tl.minimum(seq_len, PARAMS.reach))
 
     if PARAMS.query_block > 0:
         query_block = PARAMS.query_block
@@ -139,8 +155,11 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
     elif PARAMS.stage == PREFILL or PARAMS.stage == PREFILL_SCORE:
         query_block = tl.where(query_blocks > 0, PREFILL_QUERY_BLOCK, tl.maximum(query_len, 1))
         lists = query_blocks
-    else:
+    elif PARAMS.stage == DECODE:
         query_block, lists = tl.where(selects, 1, tl.maximum(query_len, 1)), selecting
+    else:  # a job of `SCORE` takes several queries, though each has a list of its own
+        query_block = tl.maximum(query_len, 1)
+        lists = selecting if PARAMS.stage == SCORE else selecting * 0
     jobs = query_len // query_block * tl.cdiv(query_block * PARAMS.group, PARAMS.rows)
     tail_jobs = tl.cdiv(query_len % query_block * PARAMS.group, PARAMS.rows)
     jobs = tl.where(in_stage, jobs + tail_jobs, 0)
@@ -204,6 +223,7 @@ def _write_items(
     """
     request, requests = tl.program_id(0), sizes[0]
     offsets = tl.arange(0, _WIDTH)
+    MERGED_FROM: tl.constexpr = 1 if PARAMS.stage == SCORE else 2  # KV splits of a job
 
     load = tl.zeros([_WIDTH], tl.float32)
     for first in range(0, requests, _WIDTH):
@@ -218,10 +238,10 @@ def _write_items(
         other = _workload(batch, first + offsets, sizes, PARAMS)
         before = first + offsets < request
         other_splits = _kv_splits(other, rate)
-        split_jobs = tl.where(before & (other_splits > 1), other.jobs, 0)
+        merged_jobs = tl.where(before & (other_splits >= MERGED_FROM), other.jobs, 0)
         first_item += tl.sum(tl.where(before, other.jobs * other_splits, 0))
-        first_partial += tl.sum(split_jobs * other_splits)
-        first_merge += tl.sum(split_jobs)
+        first_partial += tl.sum(merged_jobs * other_splits)
+        first_merge += tl.sum(merged_jobs)
         first_list += tl.sum(tl.where(before, other.lists, 0))
 
     own = _workload(batch, request, sizes, PARAMS)
@@ -234,6 +254,8 @@ def _write_items(
         query_block, offset = job // jobs_per_list, job % jobs_per_list * PARAMS.rows
         nth = query_block - (tl.cdiv(rows, own.list_rows) - own.lists)
         list_index = tl.where(nth >= 0, first_list + nth, -1)
+        if PARAMS.stage == SCORE:
+            list_index = first_list + offset // PARAMS.group
         in_query_block = tl.minimum(rows - query_block * own.list_rows, own.list_rows)
         item = Item(
             request,
@@ -249,14 +271,15 @@ def _write_items(
         )
         _store_items(work.items, first_item + index, item, valid)
         valid &= kv_split == 0
-        if PARAMS.stage >= SCORE:
+        if PARAMS.stage == PREFILL_SCORE:
             _store_items(work.merge_items, list_index, item, valid & (offset == 0) & (nth >= 0))
         else:
-            _store_items(work.merge_items, first_merge + job, item, valid & (kv_splits > 1))
+            valid &= kv_splits >= MERGED_FROM
+            _store_items(work.merge_items, first_merge + job, item, valid)
 
     if request == requests:
         tl.store(work.counts, first_item + own.jobs)
-        tl.store(work.counts + 1, first_list if PARAMS.stage >= SCORE else first_merge)
+        tl.store(work.counts + 1, first_list if PARAMS.stage == PREFILL_SCORE else first_merge)
 
 
 @triton.constexpr_function

@@ -42,3 +42,15 @@ def soft_capped(logits: tl.tensor, softcap: float) -> tl.tensor:
     reciprocal = tl.rsqrt(divisor * divisor)  # on AMD, a division takes ten instructions
     capped = cap - 2 * cap * reciprocal  # near 0, this would cancel
     return tl.where(x * x < 2**-10, logits * (1 - x * x * (1 / 3)), capped)
+
+
+@triton.jit
+def modified(
+    logits: tl.tensor, score_mod: ScoreMod, head: tl.tensor, distance: tl.tensor
+) -> tl.tensor:
+    """Apply the softcap and ALiBi to logits that are already scaled."""
+    if score_mod.softcap is not None:
+        logits = soft_capped(logits, score_mod.softcap)
+    if score_mod.alibi_slopes is not None:
+        logits -= alibi(score_mod, head, distance)
+    return logits

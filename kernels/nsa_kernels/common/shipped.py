@@ -42,7 +42,7 @@ def row_choices(gpu: Gpu, variant: str, shape: Shape) -> tuple[int, ...]:
     if (rows := VARIANTS[variant].rows) == "decode":
         return tuple(height for height in (16, 32, 64) if height * shape.width <= 8192) or (16,)
     if rows == "group":
-        return (16,) if gpu.is_amd else (8, 16)
+        return (*((16,) if gpu.is_amd else (8, 16)), *((32,) if shape.key_dim <= 256 else ()))
     return (0,) if rows == "free" else (SHORT_ROWS, trained_rows(variant, short=False))
 
 
@@ -123,7 +123,8 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
             # Widening fp8 takes so many instructions that barriers between warps would dominate.
             config = KernelConfig(rows, 32, warps=1, stages=5, per_unit=8, peel=True)
         else:
-            config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=3)
+            per_unit = 4 if variant.name == "selection" and rows == 16 else 3
+            config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=per_unit)
         return _fit(gpu, key, config, programs=2)
     if variant.name == "invariant":  # one loop and no split-KV, so a row's arithmetic is fixed
         prefill = _nvidia_config(gpu, ConfigKey("prefill", shape))
@@ -143,8 +144,10 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
         rows, keys = (64, 256) if shape.key_dim <= 128 else (32, 256 * 128 // shape.key_dim)
         return KernelConfig(rows, keys, warps=4, stages=5, per_unit=4)
     if variant.kernel == "scan":
-        keys = 512 * 128 // max(shape.key_dim, 128)
-        return KernelConfig(rows, keys, warps=4, stages=5, per_unit=4)
+        keys = 256 if shape.key_dim <= 256 else 128
+        return KernelConfig(rows, keys, warps=2, stages=5, per_unit=6)
+    if variant.kernel == "compact":
+        return KernelConfig(warps=2)
     warps = {"summarise": 8, "choose": 8, "merge": 2}.get(variant.kernel, 4)
     return KernelConfig(warps=warps, stages=3)
 

@@ -6,23 +6,79 @@ exp(logit) / (exp(logit) + the anchors' sum of exp), summed over the sampled que
 So a head that looks only at the start or nearby has no say, and one pass over the blocks is enough.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
-from nsa_kernels.cache.sketch import BLOCK, Sketches
+from nsa_kernels.cache.sketch import BLOCK, CODE_ROWS, Sketches
 from nsa_kernels.common.addressing import Context, Rows, pages_of, rows
-from nsa_kernels.common.block_indices import BlockIndices, candidates_end
+from nsa_kernels.common.block_indices import BlockIndices, candidates_end, list_id_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
 from nsa_kernels.common.schedule import WorkList, item_rows, kv_split_range, load_item
-from nsa_kernels.common.score_mod import ScoreMod
+from nsa_kernels.common.score_mod import ScoreMod, modified
 from nsa_kernels.common.softmax import MIN_LOGIT
 
-from .sketch_scores import Estimates, estimate, load_sampled_queries
+from .guard import is_blind
+from .sketch_scores import (
+    SampledQueries,
+    blocks_in,
+    load_sampled_queries,
+    load_sketches,
+    load_steps,
+)
 
 SAMPLED_QUERIES = tl.constexpr(16)
 ANCHORS = tl.constexpr(5)
+
+
+class Estimates(NamedTuple):
+    """The workspace for block scores, [query blocks, kv_heads, rows, blocks] float32.
+
+    A row holds a partial sum of a query block's scores. Query blocks that do not fit are scored in
+    further *rounds*.
+    """
+
+    base: tl.tensor
+    blocks: int
+    rows: tl.constexpr
+
+
+@triton.jit
+def _max_products(codes: tl.tensor, q: tl.tensor, q_sum: tl.tensor) -> tl.tensor:
+    """64 times the largest q . level of the four tokens in each row of codes.
+
+    Each 2-bit level is masked in place and never unpacked. The product is shifted instead.
+    """
+    best = tl.dot(codes & 0x03, q) << 6
+    best = tl.maximum(best, tl.dot(codes & 0x0C, q) << 4)
+    best = tl.maximum(best, tl.dot(codes & 0x30, q) << 2)
+    return tl.maximum(best, tl.dot(codes & -0x40, q) + 128 * q_sum[None, :])
+
+
+@triton.jit
+def _estimate(
+    sampled: SampledQueries,
+    sketches: Sketches,
+    context: Context,
+    score_mod: ScoreMod,
+    table: tl.tensor,
+    kv_head: tl.tensor,
+    span: tl.tuple,
+    BLOCKS: tl.constexpr,
+) -> tuple:
+    """Return the next `BLOCKS` blocks, and each one's largest estimated logit [BLOCKS, rows]."""
+    codes, centre = load_sketches(sampled, sketches, context, table, kv_head, span, BLOCKS)
+    block = blocks_in(span, tl.arange(0, BLOCKS))
+    step = load_steps(sketches, context, table, kv_head, block)
+    best = _max_products(codes, sampled.codes.T, sampled.code_sum)
+    best = tl.max(tl.reshape(best, [BLOCKS, CODE_ROWS, best.shape[1]]), 1)
+    spread = (best - 96 * sampled.code_sum[None, :]).to(tl.float32) * (sampled.scale / 64)[None, :]
+    logit = (centre + step[:, None] * spread) * sampled.qk_scale
+    distance = sampled.position[None, :] - (block * BLOCK + BLOCK - 1)[:, None]
+    return block, modified(logit, score_mod, sampled.head[None, :], distance)
 
 
 @triton.jit(do_not_specialize=["first_query_block", "end_query_block"])
@@ -42,7 +98,8 @@ def prompt_scan_kernel(
 ) -> None:
     """One program scores one KV split of a query block for one KV head, from `ROWS` sampled rows.
 
-    It reads only blocks that were complete before the query block's first query.
+    It reads only blocks that were complete before the query block's first query. The guard
+    judges a query block by its last query, and leaves its verdict in `indices.dropped`.
     """
     index, kv_head = tl.program_id(0) // context.k.heads, tl.program_id(0) % context.k.heads
     item = load_item(work.items, index)
@@ -50,19 +107,28 @@ def prompt_scan_kernel(
     if (index >= tl.load(work.counts)) | ~in_round:
         return
 
+    table, position = pages_of(context, item.request), item_rows(item, 0, kv_head, context.group)[2]
+    end = candidates_end(position, indices.rule)
+    last_query = item_rows(item, item.rows - 1, kv_head, context.group)[0]
+    candidates = indices.rule.sink_blocks, end
+    blind = is_blind(q, sketches, context, score_mod, item, last_query, kv_head, candidates)
+    if (item.kv_split == 0) & (tl.program_id(1) == 0):
+        tl.store(indices.dropped + list_id_of(item, kv_head, context), tl.where(blind, 0, 1))
+    if blind:
+        return
+
     tile_row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     sample = tile_row // context.group
     query = tl.cdiv((sample + 1) * (item.rows // context.group), SAMPLED_QUERIES) - 1
     sampled_row = query * context.group + tile_row % context.group
     sampled = load_sampled_queries(q, context, score_mod, item, sampled_row, kv_head)
-    table, position = pages_of(context, item.request), item_rows(item, 0, kv_head, context.group)[2]
 
     # The anchors' log-sum-exp. Block 0 is read in the place of `own_block`.
     own_block = position // BLOCK
     row_max, row_sum = tl.full([ROWS], MIN_LOGIT, tl.float32), tl.zeros([ROWS], tl.float32)
     for first in range(own_block + 1 - ANCHORS, own_block + 1, BLOCKS):
         anchors = first, own_block, 0
-        logit = estimate(sampled, sketches, context, score_mod, table, kv_head, anchors, BLOCKS)[1]
+        logit = _estimate(sampled, sketches, context, score_mod, table, kv_head, anchors, BLOCKS)[1]
         logit = tl.where(first + tl.arange(0, BLOCKS)[:, None] <= own_block, logit, MIN_LOGIT)
         new_max = tl.maximum(row_max, tl.max(logit, 0))
         row_sum *= tl.exp2(row_max - new_max)
@@ -73,11 +139,12 @@ def prompt_scan_kernel(
 
     row = ((item.list_index - first_query_block) * context.k.heads + kv_head) * tl.num_programs(1)
     out = estimates.base + (row + tl.program_id(1)) * estimates.blocks
-    end = candidates_end(position, indices.rule)
     first_tile, end_tile = kv_split_range(item, 0, tl.cdiv(end, BLOCKS))
     for tile in range(first_tile, end_tile):
         span = tile * BLOCKS, end, end - 1
-        block, logit = estimate(sampled, sketches, context, score_mod, table, kv_head, span, BLOCKS)
+        block, logit = _estimate(
+            sampled, sketches, context, score_mod, table, kv_head, span, BLOCKS
+        )
         tl.store(out + block, tl.sum(1 / (1 + tl.exp2(anchor_lse[None, :] - logit)), 1))
 
 

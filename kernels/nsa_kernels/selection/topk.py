@@ -1,10 +1,16 @@
-"""Top-k of block scores by radix select, with no sort. Every method that scores ends here."""
+"""Top-k of block scores by radix select, with no sort. Methods that keep blocks end here."""
 
 import triton
 import triton.language as tl
 
 from nsa_kernels.common.addressing import Context
-from nsa_kernels.common.block_indices import BlockIndices, append_blocks, candidates_end, list_id_of
+from nsa_kernels.common.block_indices import (
+    BlockIndices,
+    append_blocks,
+    candidates_end,
+    list_id_of,
+    topk_at,
+)
 from nsa_kernels.common.schedule import Item, item_rows
 
 
@@ -83,7 +89,7 @@ def select_topk(
         queries = (tl.arange(0, ROWS) * context.group < item.rows).to(tl.int32)
         last = position
     end, visible = candidates_end(position, rule), last // rule.block + 1
-    k = tl.where(end > 0, end - visible + (rule.topk - rule.sink_blocks), 0)
+    k = tl.where(end > 0, end - visible + (topk_at(position, rule) - rule.sink_blocks), 0)
     threshold, ties = _threshold(scores, k, rule.sink_blocks, end, STEP)
 
     list_id, blocks = list_id_of(item, kv_head, context), tl.max(visible)
@@ -101,8 +107,7 @@ def select_topk(
             selected &= queries[:, None] > 0
         list_end = append_blocks(indices, context, item, list_end, block, selected, False)
 
-    if indices.dropped is not None:
-        tl.store(indices.dropped + list_id, blocks - (list_end - list_id * indices.capacity))
+    tl.store(indices.dropped + list_id, blocks - (list_end - list_id * indices.capacity))
     if sparse_count is not None:
         if kv_head == 0:
             selecting = tl.sum(tl.where(end > 0, queries, 0).to(tl.int64))

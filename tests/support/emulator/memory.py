@@ -175,3 +175,11 @@ def write_lds(waves, instruction):
     workgroups = _of_active(waves, waves.workgroup)
     for offsets, source in zip(_lds_offsets(waves, instruction, address), data, strict=True):
         waves.lds.store(workgroups, offsets, _from_registers(waves, instruction, source))
+
+
+@implements("ds_add_u32", modifiers=["offset"])
+def add_in_lds(waves, instruction):
+    """Lanes that name one word all add to it. Only the form that returns nothing."""
+    address, source = instruction.operands
+    (offsets,) = _lds_offsets(waves, instruction, address)
+    waves.lds.add(_of_active(waves, waves.workgroup), offsets, waves.read(source)[waves.active])

@@ -105,6 +105,13 @@ class Lds:
         _check_bounds(offsets, rows.shape[1], self._size, "LDS")
         _scatter(self._data, workgroups * self._stride + offsets, rows)
 
+    def add(self, workgroups, offsets, words):
+        """Add each of `words` [n] to the word at its offset, which others may share."""
+        _check_bounds(offsets, 4, self._size, "LDS")
+        if (offsets % 4).any():
+            raise Fault("an atomic access to LDS is not aligned")
+        np.add.at(self._data.view(U32), (workgroups * self._stride + offsets) // 4, words)
+
 
 def _check_bounds(offsets, size, limit, name):
     if len(offsets) and (offsets.min() < 0 or offsets.max() + size > limit):

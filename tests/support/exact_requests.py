@@ -1,0 +1,44 @@
+"""One test of requests that ask for exact attention, for both engines."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from nsa_backend._tools.engines import ServerError
+from support.models import assert_greedy, complete, prompts, reference_logprobs
+
+SETTINGS = {"sparse": "all", "budget": 256, "local": 64, "prefill_budget": 384}
+SETTINGS |= {"exact_below": 0, "exact_layers": 0}
+
+
+def assert_exact_requests_are_exact(server, model, field):
+    """The server has `SETTINGS` and chunks of 384. `field` holds a request's extra options."""
+
+    def ask(prompt, count, value):
+        return complete(server, [prompt], count, **{field: {"nsa_rocm_exact": value}})
+
+    (prompt,) = prompts(720)
+    (sparse,) = ask(prompt, 4, False)
+    truth = reference_logprobs(model, sparse)[range(4), sparse.tokens]
+    assert (torch.tensor(sparse.logprobs) - truth).abs().min() > 1e-3
+
+    before = server.sparse_queries()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(complete, server, [prompt], 100)
+        while server.sparse_queries() == before and not running.done():
+            time.sleep(0.01)
+        exact = ask(prompt, 8, True)  # whose prefix the cache holds, as sparse prefill wrote it
+        assert not running.done()
+    assert_greedy(model, exact)
+    assert running.result()[0].logprobs[:4] == pytest.approx(sparse.logprobs, abs=1e-4)
+    assert server.sparse_queries() - before == 99
+
+    for value in "true", 2, [1]:
+        with pytest.raises(ServerError, match="nsa_rocm_exact must be true or false") as refusal:
+            ask(prompt, 1, value)
+        assert "400" in str(refusal.value)
+    with pytest.raises(ServerError, match="nsa_rocm_exakt is not an option"):
+        complete(server, [prompt], 1, **{field: {"nsa_rocm_exakt": True}})
+    assert_greedy(model, ask(prompt, 2, True))
