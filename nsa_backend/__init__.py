@@ -3,12 +3,24 @@
 The names below are public. Every module whose name starts with an underscore is private.
 """
 
-from ._api.layouts import convert_cache, view_cache
-from ._api.paged import paged_attention, refresh_summaries, write_kv
-from ._api.unpaged import nsa_forward, selection_attention
-from ._core.cache import PagedKVCache
-from ._methods.nsa import NSAConfig
-from ._methods.sketch import SparseConfig
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+import nsa_kernels as _nsa_kernels  # noqa: F401  # it must read NSA_ROCM_INTERPRET before Triton loads
+
+if _TYPE_CHECKING:
+    from ._api import (
+        NSAConfig,
+        PagedKVCache,
+        SparseConfig,
+        convert_cache,
+        nsa_forward,
+        paged_attention,
+        refresh_summaries,
+        selection_attention,
+        view_cache,
+        write_kv,
+    )
 
 __all__ = [
     "NSAConfig",
@@ -22,3 +34,15 @@ __all__ = [
     "view_cache",
     "write_kv",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that `nsa-rocm --help` does not wait for PyTorch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(_import_module("._api", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -28,11 +28,14 @@ def _chosen(arguments: Any) -> bool:
 
 
 def _check_early(arguments: Any, step: Step) -> None:
-    """Refuse flags before SGLang refuses them for reasons that would mislead."""
+    """Refuse bad settings at once, and flags before SGLang gives reasons that would mislead."""
     step(arguments)
     if _chosen(arguments):
+        from nsa_backend._serving import ServerConfig
+
         from ._support import check_flags
 
+        ServerConfig.from_environment()
         check_flags(resolving_view(arguments))
 
 

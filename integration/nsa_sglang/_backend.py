@@ -1,5 +1,6 @@
 """The backend: SGLang's attention layers, translated into the library's `Layer`."""
 
+import os
 import weakref
 from functools import cache
 from typing import Any
@@ -11,22 +12,27 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from nsa_backend import PagedKVCache
 from nsa_backend._serving import (
     SETTINGS_KEY,
+    SETTINGS_VARIABLE,
     BatchMetadata,
     Layer,
     Method,
     check_runnable,
+    idle_keys,
     make_score_mod,
     refuse_options,
+    repeated_keys,
     selection_stats,
     start_up_lines,
 )
 
 from . import _pool
 from ._batch import Batches, PoolStep, mark_generating
+from ._exact_requests import SparedRows
 from ._hooks import hook
 from ._other_stores import check_other_backend, limit_fused_store
 from ._support import check_layer, check_sglang, server_config
 
+_MAKES_A_REQUEST = "sglang.srt.managers.req.Req.__init__"
 _MAKES_A_BATCH = "sglang.srt.model_executor.forward_batch_info.ForwardBatch.init_new"
 _REPORTS_STATE = (
     "sglang.srt.managers.scheduler_components.internal_state."
@@ -34,16 +40,24 @@ _REPORTS_STATE = (
 )
 
 _every_layer: weakref.WeakSet[Layer] = weakref.WeakSet()
+_spared = SparedRows()
 
 
 def _report_stats(reply: Any, *_: Any) -> None:
     reply.internal_state[SETTINGS_KEY] = selection_stats(_every_layer)
 
 
+def _mark_rows(*arguments: Any, **options: Any) -> None:
+    """SGLang applies one hook to a method, and ignores any that come later."""
+    mark_generating(*arguments, **options)
+    _spared.note(*arguments, **options)
+
+
 @cache
 def _join_scheduler() -> None:
     check_sglang()
-    hook(_MAKES_A_BATCH, mark_generating, "after")
+    hook(_MAKES_A_REQUEST, _spared.admit, "after")
+    hook(_MAKES_A_BATCH, _mark_rows, "after")
     hook(_REPORTS_STATE, _report_stats, "after")
 
 
@@ -59,6 +73,7 @@ class NSARocmBackend(AttentionBackend):
     def __init__(self, runner: Any) -> None:
         _join_scheduler()
         self._runner, self._config = runner, server_config(runner.model_config)
+        _spared.config = self._config
         if self._config.method.summary is not None and not _pool.room_is_reserved:
             raise RuntimeError("SGLang sized its pool without asking nsa_rocm about summaries")
         # SGLang's own code reads these from any backend.
@@ -66,6 +81,8 @@ class NSARocmBackend(AttentionBackend):
         self.req_to_token_pool = runner.req_to_token_pool
         for line in start_up_lines(self._config, torch.device(runner.device)):
             _pool.logger.info(line)
+        for line in *idle_keys(self._config), *repeated_keys(os.environ.get(SETTINGS_VARIABLE, "")):
+            _pool.logger.warning(line)
 
         self._batches = self._make_batches(len(self.req_to_token_pool.req_to_token))
         self._steps: dict[str, BatchMetadata] = {}
@@ -93,7 +110,7 @@ class NSARocmBackend(AttentionBackend):
         batches = self._batches
         if forward_batch.batch_size > batches.capacity:  # some warm-ups; graphs keep the old ones
             batches = self._make_batches(forward_batch.batch_size)
-        self._steps = batches.load(forward_batch)
+        self._steps = batches.load(forward_batch, _spared.latest)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         self.forward_metadata = self._batches.with_slots(self._steps, forward_batch)

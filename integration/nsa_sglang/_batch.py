@@ -35,12 +35,13 @@ class Batches:
         self._rows = torch.arange(requests + 1, dtype=torch.int32, device=runner.device)
         self._starts, self._lengths = torch.zeros_like(self._rows), torch.zeros_like(self._rows)
         self._generating = torch.zeros_like(self._rows, dtype=torch.bool)
+        self._spared = torch.zeros_like(self._generating)
         shape = requests, -(-self._slots_of_requests.shape[1] // self._page_size)
         pools = runner.token_to_kv_pool.layer_router.sub_pools()
         self._tables = {pool.name: self._rows.new_zeros(shape) for pool in pools if pool.layer_ids}
         self.capacity = requests
 
-    def load(self, batch: Any) -> dict[str, BatchMetadata]:
+    def load(self, batch: Any, spared_rows: list[bool]) -> dict[str, BatchMetadata]:
         """A step for each sub-pool. Before a replay, `batch` has only a few fields, padded."""
         requests, mode = batch.batch_size, batch.forward_mode
         if mode.is_decode_or_idle():
@@ -51,9 +52,12 @@ class Batches:
             prompts = requests if batch.mixed_prefill_reqs is None else batch.mixed_prefill_reqs
         else:
             raise NotImplementedError(f"nsa_rocm cannot run a batch of mode {mode.name}")
-        lengths, generating = self._lengths[:requests].copy_(batch.seq_lens), None
+        lengths, generating, spared = self._lengths[:requests].copy_(batch.seq_lens), None, None
         if self._tell_generating:
             generating = torch.ge(self._rows[:requests], prompts, out=self._generating[:requests])
+            spared = self._spared[:requests].zero_()
+            if any(flags := spared_rows[:requests]):
+                spared[: len(flags)].copy_(torch.tensor(flags, device="cpu"), non_blocking=True)
 
         # Afresh at every step, since the radix cache swaps the pages of a running request.
         context = int(batch.seq_lens_cpu.max()) if requests else 0
@@ -63,7 +67,7 @@ class Batches:
             table[:requests, : firsts.shape[1]] = self._slots_in(name, firsts) // self._page_size
             sizes = starts[: requests + 1], lengths, longest
             steps[name] = BatchMetadata(
-                table[:requests], *sizes, generating=generating, generating_len=1
+                table[:requests], *sizes, generating=generating, generating_len=1, spared=spared
             )
         return steps
 

@@ -9,7 +9,7 @@ from sglang.srt.model_executor.pool_configurator import create_memory_pool_confi
 from sglang.srt.runtime_context import get_parallel
 
 from nsa_backend import PagedKVCache, view_cache
-from nsa_backend._serving import FP8_DTYPES, USE_ANOTHER, ServerConfig
+from nsa_backend._serving import FP8_DTYPES, USE_ANOTHER, ServerConfig, describe_summaries
 
 from ._support import server_config
 
@@ -31,7 +31,7 @@ def less_summaries(sizer: Any, budget: int) -> int:
     blocks = (whole.max_total_num_tokens + sizer.page_size) // summary.block
     # Summaries would take that much beside a pool of the whole budget. Both shrink in proportion.
     share = budget * budget // (budget + blocks * _bytes_per_block(sizer, config))
-    logger.info(f"nsa_rocm keeps {1 - share / budget:.1%} of the cache's memory for summaries.")
+    logger.info(describe_summaries(1 - share / budget))
     return share
 
 

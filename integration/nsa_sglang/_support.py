@@ -64,7 +64,12 @@ def check_sglang() -> None:
 
 def server_config(model: Any) -> ServerConfig:
     """The settings in the environment, for the checkpoint of SGLang's `ModelConfig`."""
-    return ServerConfig.from_environment().for_checkpoint(model.hf_text_config)
+    if (config := ServerConfig.from_environment()).drafts:
+        raise ValueError('"sparse": "lossless" needs vLLM: in SGLang, set "decode", "all" or "off"')
+    # SGLang's models apply a window only to the layers that the config says have one.
+    checkpoint = model.hf_text_config
+    window = model.sliding_window_size if getattr(checkpoint, "layer_types", None) else None
+    return config.for_model(checkpoint, model.context_len, window)
 
 
 def check_server(arguments: Any, model: Any) -> None:

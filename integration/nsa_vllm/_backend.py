@@ -4,16 +4,19 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
+from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
-from nsa_backend._serving import BLOCK_SIZE, FLOAT_DTYPES, HEAD_DIMS
+from nsa_backend._serving import BLOCK_SIZE, FLOAT_DTYPES, HEAD_DIMS, describe_summaries
 
 from ._impl import NSARocmImpl
 from ._metadata import NSARocmMetadataBuilder
 from ._names import BACKEND_NAME
 from ._settings import head_sizes, server_config
 from ._support import CACHE_DTYPES, with_advice
+
+logger = init_logger("vllm.nsa_rocm")
 
 
 def _is_exact() -> bool:
@@ -54,6 +57,7 @@ class NSARocmBackend(AttentionBackend):
             return spec
         dims = spec.head_size, spec.head_size_v
         room = summary.elements_per_token(dims, spec.dtype, head_sizes())
+        logger.info_once("%s", describe_summaries(room / (sum(dims) + room)))
         return replace(spec, state_content_bytes=(sum(dims) + room) * spec.dtype.itemsize)
 
     @classmethod

@@ -15,11 +15,32 @@ _NEEDED = {
         "AttentionBackend.forward_includes_kv_cache_update",
         "AttentionBackend.supported_kv_cache_layouts",
         "CommonAttentionMetadata.is_prefilling",
+        "CommonAttentionMetadata.req_idx",
         "max_decode_query_len",
     ],
     "vllm.v1.attention.backends.utils": ["fill_mm_prefix_query_ranges"],
     "vllm.v1.kv_cache_interface": ["AttentionSpec.state_content_bytes", "KVCacheLayout.LBHNC"],
 }
+_FOR_LOSSLESS = {
+    "vllm.config": ["VllmConfig.get_draft_decode_cudagraph_request_sizes"],
+    "vllm.v1.core.sched.output": ["SchedulerOutput.num_spec_tokens_to_schedule"],
+    "vllm.v1.core.sched.scheduler": ["Scheduler._update_after_schedule"],
+    "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils": ["rejection_sample"],
+    "vllm.v1.worker.gpu.spec_decode.speculator": [
+        f"DraftModelSpeculator.{name}"
+        for name in (
+            "_build_uniform_attn_metadata",
+            "_copy_request_inputs",
+            "_map_kernel_block_tables",
+            "compute_draft_logits",
+            "prepare_propose",
+        )
+    ],
+}
+
+
+def check_for_lossless() -> None:
+    require_names("vLLM", " or ".join(SUPPORTED), _FOR_LOSSLESS)
 
 
 def check_vllm() -> None:

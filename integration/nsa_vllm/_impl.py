@@ -83,7 +83,8 @@ class NSARocmImpl(AttentionImpl):
         if (summary := self._config.method.summary) is not None:
             summary.check_shape(BLOCK_SIZE, (head_size, head_size))
         self._max_generating = vllm_config.scheduler_config.max_num_seqs
-        self._max_generating *= max_decode_query_len(vllm_config)
+        if not self._config.drafts:  # which select a token at a time
+            self._max_generating *= max_decode_query_len(vllm_config)
         self._max_len = vllm_config.model_config.max_model_len
         built = vllm_config.compilation_config.static_forward_context.values()
         self._built_before = sum(hasattr(module, "impl") for module in built)

@@ -22,7 +22,9 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from nsa_backend._serving import BatchMetadata, PlanCache
 
+from ._exact_requests import spared_rows
 from ._layers import other_backends
+from ._names import drafts_for_itself
 
 logger = init_logger("vllm.nsa_rocm")
 
@@ -86,6 +88,7 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
 
     _cudagraph_support: ClassVar[Any] = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
+    is_for_drafts = False  # in the lossless mode, the only batches that select
     _runner_batch: CommonAttentionMetadata | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -105,12 +108,14 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
         self._generating_len = max_decode_query_len(vllm_config)
         largest_graph = vllm_config.compilation_config.max_cudagraph_capture_size or 0
         tokens = max(vllm_config.scheduler_config.max_num_batched_tokens, largest_graph)
-        self._generating = self._spans = None
+        self._generating = self._spared = self._spans = None
         layers = vllm_config.compilation_config.static_forward_context
         # Builders are made at start-up, so this also refuses the layers that cannot select.
         methods = [layers[name].impl.method_for(layers[name]) for name in layer_names]
-        if any(method.reads_generating for method in methods):
+        self._lossless = drafts_for_itself(vllm_config)
+        if any(method.reads_generating for method in methods) and not self._lossless:
             self._generating = torch.zeros(tokens, dtype=torch.bool, device=device)
+            self._spared, self._spared_rows = torch.zeros_like(self._generating), spared_rows()
         if vllm_config.model_config.is_mm_prefix_lm:
             self._spans = torch.full((tokens, 2), -1, dtype=torch.int32, device=device)
         if others := other_backends(layers):
@@ -127,16 +132,19 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> NSARocmMetadata:
         batch = common_attn_metadata
+        one_each = self._lossless and batch.max_query_len == 1  # as fast as with no speculation
         ours = BatchMetadata(
             batch.block_table_tensor,
             batch.query_start_loc,
             batch.seq_lens[: batch.num_reqs],
             int(batch.max_query_len),  # a NumPy integer for chunked layers
             generating=self._upload_generating(batch),
-            generating_len=self._generating_len,
+            generating_len=1 if one_each else self._generating_len,
             causal=batch.causal,
             spans=self._upload_spans(batch),
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            exact=self._lossless and not self.is_for_drafts,
+            spared=self._upload_spared(batch),
         )
         plans = PlanCache(ours)
         return NSARocmMetadata(
@@ -159,6 +167,13 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
         known = _generating_flags(self._runner_batch or batch)
         flags[: len(known)] = known
         return async_tensor_h2d(flags, out=self._generating[: batch.num_reqs])
+
+    def _upload_spared(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:
+        if self._spared is None:
+            return None
+        flags = self._spared_rows.flags(self._runner_batch or batch)
+        async_tensor_h2d(flags, out=self._spared[: len(flags)])
+        return self._spared[: batch.num_reqs]
 
     def _upload_spans(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:
         """For each token, the image that it belongs to and sees all of."""

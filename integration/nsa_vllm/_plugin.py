@@ -5,6 +5,8 @@ import os
 from importlib.metadata import entry_points, version
 from typing import Any
 
+from . import _arguments
+from ._lossless import hooks
 from ._names import BACKEND_NAME, SUPPORTED
 
 _ARCHITECTURE = "NSAForCausalLM"
@@ -14,6 +16,8 @@ def load() -> None:
     """vLLM dies of a plugin's exception, whichever backend was chosen, so this raises none."""
     try:
         register()
+        _arguments.install()
+        hooks.install()
     except Exception as error:
         logging.getLogger("vllm.nsa_rocm").warning(
             "nsa_rocm could not register with vLLM %s (%r). Other backends are not affected. "

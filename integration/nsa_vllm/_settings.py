@@ -27,15 +27,24 @@ def _read_head_sizes(vllm_config: Any) -> Iterator[int]:
             yield layer.get("head_size", shape.head_size)
 
 
+def settings_in(additional_config: object) -> ServerConfig:
+    """The settings in vLLM's `--additional-config`, or in the environment."""
+    extra = additional_config if isinstance(additional_config, dict) else {}
+    return ServerConfig.from_environment(extra.get(SETTINGS_KEY))
+
+
+def settings_for(model: Any, additional_config: object) -> ServerConfig:
+    """The settings, applied to vLLM's `ModelConfig`."""
+    facts = model.hf_text_config, model.max_model_len, model.get_sliding_window()
+    return settings_in(additional_config).for_model(*facts)
+
+
 def server_config() -> ServerConfig:
     """The settings in vLLM's current config, or else those that the layers were built with."""
     global _latest, _head_sizes
     vllm_config = get_current_vllm_config_or_none()
     if vllm_config is not None and vllm_config.model_config is not None:
-        extra = vllm_config.additional_config
-        from_flag = extra.get(SETTINGS_KEY) if isinstance(extra, dict) else None
-        settings = ServerConfig.from_environment(from_flag)
-        _latest = settings.for_checkpoint(served_model(vllm_config).hf_text_config)
+        _latest = settings_for(served_model(vllm_config), vllm_config.additional_config)
         _head_sizes = frozenset(size for size in _read_head_sizes(vllm_config) if size in HEAD_DIMS)
     return _latest or ServerConfig.from_environment()
 

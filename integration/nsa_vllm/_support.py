@@ -5,6 +5,8 @@ from typing import Any
 
 from nsa_backend._serving import NO_MLA, USE_ANOTHER, ServerConfig, check_max_length, trained_with
 
+from ._compat import check_for_lossless
+from ._names import drafts_for_itself
 from ._settings import served_model
 
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
@@ -57,6 +59,13 @@ def check_server(vllm_config: Any, config: ServerConfig) -> None:
     model = served_model(vllm_config)
     check_max_length(vllm_config.model_config.max_model_len, "--max-model-len")
     _check_draft(vllm_config.speculative_config)
+    if config.drafts and not drafts_for_itself(vllm_config):
+        raise ValueError(
+            '"sparse": "lossless" sets up speculation as vLLM reads its arguments, and did not get '
+            "to: give --attention-backend nsa_rocm, and let the plugin nsa_rocm load"
+        )
+    if config.drafts:
+        check_for_lossless()
     if config.trained:
         ranks = vllm_config.parallel_config.tensor_parallel_size
         config.method.check_model(model.get_total_num_kv_heads(), ranks, model.get_sliding_window())

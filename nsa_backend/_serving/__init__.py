@@ -10,6 +10,8 @@ from nsa_backend._methods.nsa import NSA_DEFAULTS
 from nsa_backend._methods.paths import check_runnable
 from nsa_kernels.common.gpus import gpu_of
 
+from .exact_request import EXACT_OPTION, asks_for_exact, is_spared
 from .layer import Layer, PlanCache, make_score_mod, selection_stats
+from .provenance import describe_summaries, idle_keys, repeated_keys, start_up_lines
 from .refusals import NO_MLA, USE_ANOTHER, check_max_length, refuse_options, require_names
-from .settings import SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig, start_up_lines
+from .settings import KEYS, SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig

@@ -1,6 +1,7 @@
 """`Layer`: one attention layer of a served model, and all that an engine's adapter drives."""
 
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
@@ -55,7 +56,7 @@ class Layer:
     """Writes a layer's cache and attends over it, by any method.
 
     Args:
-        device: Where to keep `sparse_count`, the number of queries that have selected blocks.
+        device: Where to keep `sparse_count`, which holds the method's counters.
         window: The keys that a query sees, its own included.
         spans_in_window: Whether the window also cuts the start of an image span.
     """
@@ -73,8 +74,8 @@ class Layer:
         self.window, self.spans_in_window = window, spans_in_window
         self.sparse_count = None
         if method.selects:
-            self.sparse_count = torch.zeros(1, dtype=torch.int64, device=device)
-        self._warm_for: object = None
+            self.sparse_count = torch.zeros(len(method.counters), dtype=torch.int64, device=device)
+        self._warm_for: dict[Hashable, object] = {}  # the cache, for each kind of batch
 
     @staticmethod
     def write(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
@@ -119,10 +120,13 @@ class Layer:
     def reserve_workspace(self, device: torch.device, spec: LayerSpec, limits: Limits) -> None:
         """Allocate and free the largest workspace of a call, for an engine's memory profiler."""
         if compiles_kernels(device):
-            size = self.method.workspace_bytes(gpu_of(device), spec, limits)
+            gpu = gpu_of(device)
+            size = max(each.workspace_bytes(gpu, spec, limits) for each in (self.method, EXACT))
             torch.empty(size, dtype=torch.int8, device=device)
 
     def plan(self, batch: BatchMetadata, spec: LayerSpec, tokens: int) -> Plan:
+        if batch.exact:
+            return EXACT.plan(batch, spec, tokens)
         if self.method.selects and batch.causal is not True:
             raise ValueError("non-causal attention cannot select blocks")
         if self.method.selects and batch.batch_invariant:
@@ -140,23 +144,37 @@ class Layer:
     ) -> None:
         """Compile all that a step can launch on this cache, by running empty steps."""
         identity = "uncached" if batch.block_table is None else weakref.ref(cache)
-        if identity == self._warm_for or not compiles_kernels(q.device):
+        kind = batch.exact, batch.generating_len
+        if identity == self._warm_for.get(kind) or not compiles_kernels(q.device):
             return
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
             return
-        self._warm_for = identity
+        self._warm_for[kind] = identity
         zeros = batch.seq_lens.new_zeros(3)
         for requests, longest in WARM_UP_STEPS:
             starts, lengths = zeros[: requests + 1], zeros[:requests]
             empty = replace(batch, query_start=starts, seq_lens=lengths, max_query_len=longest)
             if batch.generating is not None:
                 empty = replace(empty, generating=zeros.bool())
+            if batch.spared is not None:
+                empty = replace(empty, spared=zeros.bool())
             rows = slice(requests * longest)  # only a step of few tokens is sure to split its keys
             plan = self.plan(empty, spec, len(q[rows]))
             plan.run(out[rows], q[rows], cache, self.score_mod, self.sparse_count, **inputs)
 
 
 def selection_stats(layers: Iterable[Layer]) -> dict[str, int]:
-    """Count the layers that select, and the queries that have selected in all of them."""
-    counts = [int(layer.sparse_count) for layer in layers if layer.sparse_count is not None]
-    return {"sparse_layers": len(counts), "sparse_queries": min(counts, default=0)}
+    """Sum up the layers' counters. `docs/sparse.md` defines the keys."""
+    counts = [
+        Counter(dict(zip(layer.method.counters, layer.sparse_count.tolist(), strict=True)))
+        for layer in layers
+        if layer.sparse_count is not None
+    ]
+    eligible = (count["sparse_queries"] + count["kept_exact_queries"] for count in counts)
+    return {
+        "sparse_layers": len(counts),
+        "sparse_queries": min((count["sparse_queries"] for count in counts), default=0),
+        "eligible_queries": min(eligible, default=0),
+        "sparse_heads": sum(count["sparse_heads"] for count in counts),
+        "guarded_heads": sum(count["guarded_heads"] for count in counts),
+    }

@@ -6,24 +6,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-import torch
-
 from nsa_backend._core.arguments import require_count, require_keys
 from nsa_backend._core.method import Method, trained_with
 from nsa_backend._methods.exact import EXACT
 from nsa_backend._methods.nsa import Nsa
-from nsa_backend._methods.paths import describe_path, runs_kernels
 from nsa_backend._methods.sketch import Sketch, SparseConfig
-from nsa_backend._triton import tuning
-from nsa_kernels.common.gpus import gpu_of
+
+from .drafting import DraftPolicy
 
 SETTINGS_KEY = "nsa_rocm"
 SETTINGS_VARIABLE = "NSA_ROCM"
-_MODES = ("auto", "decode", "all", "off")
-_SPARSE_MODES = ("decode", "all")
+_MODES = ("auto", "decode", "all", "lossless", "off")
+SPARSE_MODES = ("decode", "all", "lossless")
+_DRAFTS, _MOST_DRAFTS = 7, 15
 _SELECTION_KEYS = tuple(key.name for key in fields(SparseConfig) if key.name != "prefill")
-_DENSE_KEYS = (*_SELECTION_KEYS, "exact_layers")
-_KEYS = ("sparse", *_DENSE_KEYS, "force_current_only")
+DENSE_KEYS = (*_SELECTION_KEYS, "exact_layers")
+KEYS = ("sparse", *DENSE_KEYS, "drafts", "force_current_only")
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,9 @@ class ServerConfig:
     exact_layers: int = 2
     given: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the object itself
     trained: bool = False  # whether `method` is the checkpoint's own
+    drafts: int = 0  # of a round, in the lossless mode. Only those then use `method`
+    layers: tuple[int, ...] = ()  # which select, if the model is known
+    idle: str = ""  # why the model is exact in a sparse mode
 
     @classmethod
     def from_environment(cls, from_flag: object = None) -> Self:
@@ -45,10 +46,7 @@ class ServerConfig:
         """Read the settings from the engine's flag or from the variable. Both must agree."""
         settings = from_flag
         if from_variable and from_variable.strip():
-            try:
-                settings = json.loads(from_variable)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{SETTINGS_VARIABLE} is not valid JSON: {error}") from None
+            settings = parse_variable(from_variable)
             if from_flag is not None and from_flag != settings:
                 raise ValueError(
                     f"nsa_rocm settings are given twice and differ: {from_flag} on the command "
@@ -56,24 +54,29 @@ class ServerConfig:
                 )
         try:
             return cls._parse({} if settings is None else settings)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"bad nsa_rocm settings: {error}") from None
 
     @classmethod
     def _parse(cls, settings: object) -> Self:
         if not isinstance(settings, Mapping):
             raise ValueError(f'expected an object such as {{"sparse": "decode"}}, not {settings!r}')
-        require_keys(settings, _KEYS)
+        require_keys(settings, KEYS)
         mode = settings.get("sparse", cls.mode)
+        mode = "off" if mode is False else mode  # as YAML reads it
         if mode not in _MODES:
             raise ValueError(f'"sparse": {mode!r} is not a mode; the modes are {", ".join(_MODES)}')
-        exact_layers = settings.get("exact_layers", cls.exact_layers)
+        drafts = _drafts_in(settings) if mode == "lossless" else 0
+        if "drafts" in settings and not drafts:
+            raise ValueError('drafts is only for "sparse": "lossless": leave it out')
+        exact_layers = settings.get("exact_layers", 0 if drafts else cls.exact_layers)
         require_count("exact_layers", exact_layers, 0)
         sizes = {key: settings[key] for key in settings.keys() & _SELECTION_KEYS}
         sparse = Sketch(SparseConfig(**sizes, prefill=mode == "all"))
         if not isinstance(only_current := settings.get("force_current_only", False), bool):
             raise ValueError(f"force_current_only must be true or false, not {only_current!r}")
-        return cls(mode, sparse if mode in _SPARSE_MODES else EXACT, exact_layers, settings)
+        method = sparse if mode in SPARSE_MODES else EXACT
+        return cls(mode, method, exact_layers, settings, drafts=drafts)
 
     def for_checkpoint(self, checkpoint: Any) -> Self:
         """Apply the settings to a checkpoint, which is given by its transformers config.
@@ -90,8 +93,8 @@ class ServerConfig:
                 f'an {kind.name.upper()} checkpoint has no dense form: leave out "sparse": "off"'
             )
         method = kind.from_checkpoint(checkpoint, self.given)
-        refused = [f'"sparse": "{self.mode}"'] if self.mode in _SPARSE_MODES else []
-        refused += [key for key in _DENSE_KEYS if key in self.given]
+        refused = [f'"sparse": "{self.mode}"'] if self.mode in SPARSE_MODES else []
+        refused += [key for key in DENSE_KEYS if key in self.given]
         if refused:
             raise ValueError(
                 "this checkpoint was trained sparse, and selects by its own config: leave out "
@@ -99,23 +102,62 @@ class ServerConfig:
             )
         return replace(self, method=method, exact_layers=0, trained=True)
 
+    def for_model(self, checkpoint: Any, max_len: int, window: int | None) -> Self:
+        """Do as `for_checkpoint`, and go exact if no query of this server could ever select.
+
+        `window` is the size of the model's sliding window, if the engine applies one.
+        """
+        config = self.for_checkpoint(checkpoint)
+        if config.mode not in SPARSE_MODES:
+            return config
+        depths = _global_layers(checkpoint, window)
+        layers = tuple(depth for depth in depths or () if depth >= self.exact_layers)
+        if (least := self.method.selects_from) > max_len:
+            idle = f"that takes a context of {least} tokens, and the longest is {max_len}"
+        elif depths == []:
+            idle = "every layer has a window"
+        elif depths and not layers:
+            idle = f"exact_layers {self.exact_layers} covers every layer that has no window"
+        else:
+            return replace(config, layers=layers)
+        return replace(config, method=EXACT, drafts=0, idle=idle)
+
+    @property
+    def approximates(self) -> bool:
+        """Whether the output can differ from that of the checkpoint's own attention."""
+        return self.mode in ("decode", "all") and not self.idle
+
     def method_for(self, layer: int, window: int | None) -> Method:
         """The method of the layer at that depth. A layer with a sliding window is always exact."""
         return self.method if layer >= self.exact_layers and window is None else EXACT
 
-    def describe(self) -> str:
-        if self.mode not in _SPARSE_MODES:
-            return self.method.describe()
-        exact = "prompts, windowed layers" if self.mode == "decode" else "windowed layers"
-        return (
-            f"{self.method.describe()}; {exact} and the first {self.exact_layers} layers are exact"
-        )
+    def draft_policy(self) -> DraftPolicy:
+        """Whoever gives `exact_below` has said where drafts pay, so no times overrule it."""
+        timed = "exact_below" not in self.given
+        return DraftPolicy(self.drafts, self.method.config.exact_below, timed)
 
 
-def start_up_lines(config: ServerConfig, device: torch.device) -> list[str]:
-    """Say what the server runs, for its log. A damaged tuning table fails here."""
-    lines = [f"nsa_rocm runs {config.describe()}, on {describe_path(device)}."]
-    if runs_kernels(device):
-        gpu = gpu_of(torch.empty(0, device=device).device)  # an engine names no index
-        lines.append(f"nsa_rocm uses {tuning.describe(gpu)}.")
-    return lines
+def _global_layers(checkpoint: Any, window: int | None) -> list[int] | None:
+    """The depths of the attention layers that see the whole context, or None if unknown."""
+    if not (kinds := getattr(checkpoint, "layer_types", None)):
+        count = getattr(checkpoint, "num_hidden_layers", 0)
+        return [] if window else list(range(count)) or None
+    local = ["linear", "mamba", "conv"] + ["sliding"] * bool(window)
+    local += ["chunked"] * bool(getattr(checkpoint, "attention_chunk_size", None))
+    return [depth for depth, kind in enumerate(kinds) if not any(word in kind for word in local)]
+
+
+def parse_variable(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{SETTINGS_VARIABLE} is not valid JSON: {error}") from None
+
+
+def _drafts_in(settings: Mapping[str, Any]) -> int:
+    require_count("drafts", drafts := settings.get("drafts", _DRAFTS), 1)
+    if drafts > _MOST_DRAFTS:
+        raise ValueError(f"drafts must be at most {_MOST_DRAFTS}, not {drafts}")
+    if "prefill_budget" in settings:
+        raise ValueError('prompts are exact with "sparse": "lossless": leave out prefill_budget')
+    return drafts

@@ -13,13 +13,15 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMo
 from sglang.srt.runtime_context import get_context
 
 from conftest import TORCH
+from methods.test_sparse import check_sparse
 from nsa_backend import SparseConfig
 from nsa_kernels.common.gpus import gpu_of
 from nsa_sglang import _pool
 from nsa_sglang._backend import NSARocmBackend
 from nsa_sglang._support import check_layer
-from support import oracle
+from support import oracle, oracle_sparse
 from support.batches import Batch
+from support.selections import generating_queries
 
 SELECTION = {"budget": 256, "local": 2, "exact_below": 0}
 SPARSE = {"sparse": "decode", "exact_layers": 0, **SELECTION}
@@ -67,7 +69,7 @@ class Served:
             ),
             req_to_token_pool=requests,
             model=self.layer,
-            model_config=SimpleNamespace(hf_text_config=None),
+            model_config=SimpleNamespace(hf_text_config=None, context_len=1 << 20),
             dtype=batch.path.dtype,
         )
         self.backend = NSARocmBackend(runner)
@@ -127,22 +129,20 @@ class Served:
 
 
 def selected(batch, requests):
-    """What the oracle gives if the single queries of those requests select."""
-    keep = [
-        torch.ones(n, 2, length, dtype=torch.bool, device=batch.q.device)
-        for n, length in batch.lengths
-    ]
-    for request in requests:
-        keys, _ = batch.stored(request)
-        best = (
-            oracle.block_scores(batch.queries(request)[0], keys, SparseConfig(**SELECTION))
-            .topk(4)
-            .indices
-        )
-        keep[request][0] = (
-            best[:, :, None] == torch.arange(len(keys), device=best.device) // 64
-        ).any(1)
-    return batch.expected(keep)
+    """What the oracle gives if the single queries of those requests select.
+
+    It takes the bins from the library on a cache of its own, as a token may lie at a bin's edge.
+    """
+    config, expected = SparseConfig(**SELECTION), batch.expected()
+    batch.sparse, batch.cache = config, batch.cache._with_summaries(config)
+    batch.write()
+    _, choices = check_sparse(batch)
+    for (request, _, token), choice in zip(generating_queries(batch), choices, strict=True):
+        if request in requests:
+            k, v = batch.stored(request)
+            decode = oracle_sparse.Decode(batch.q[token], k, config)
+            expected[token] = decode.attention(v, choice.bins)
+    return expected
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

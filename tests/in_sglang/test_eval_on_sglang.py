@@ -28,3 +28,4 @@ def test_eval_measures_what_transformers_computes(tmp_path, monkeypatch):
     exact, sparse = report["rows"]
     assert exact["sparse_queries"] == 0
     assert sparse["sparse_queries"] == sparse["eligible_queries"] == steps
+    assert (sparse["counted_queries"], sparse["guarded_share"]) == (steps, 0)

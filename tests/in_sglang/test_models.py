@@ -8,10 +8,10 @@ import pytest
 import torch
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 
-from in_vllm.test_serve_features import MIXED_WINDOWS, MODELS, SELECTION, SPARSE
+from in_vllm.test_serve_features import MIXED_WINDOWS, MODELS, SELECTION, SPARSE, stats_of_one_layer
 from nsa_backend import PagedKVCache, SparseConfig
 from nsa_backend._methods.infllm import InfLLMConfig
-from support import forked
+from support import exact_requests, forked
 from support.models import (
     assert_greedy,
     checkpoint,
@@ -51,7 +51,7 @@ def test_mixed_windows(serve_sglang, tmp_path, kind, config, pools):
     complete(server, prompts(1000, seed=2), 4)  # more than the windows' pool holds
     assert_greedy(model, complete(server, prompts(200, 5, 70), 6))
     assert_greedy(model, complete(server, [prompts(200)[0] + prompts(40, seed=1)[0]], 6))
-    assert stats(server) == {"sparse_layers": 1, "sparse_queries": 3}
+    assert stats(server) == stats_of_one_layer(3)
 
 
 @pytest.mark.parametrize(
@@ -75,11 +75,18 @@ def test_sparse_decode_is_the_oracles(serve_sglang, tmp_path, arguments, env):
 
 def test_sparse_prefill_is_the_oracles(serve_sglang, tmp_path):
     model, sizes = checkpoint(tmp_path, "qwen3"), SELECTION | {"prefill_budget": 384}
-    server = serve_sglang(tmp_path, *ARGUMENTS, settings=SPARSE | sizes | {"sparse": "all"})
+    arguments = *ARGUMENTS, "--chunked-prefill-size=384"
+    server = serve_sglang(tmp_path, *arguments, settings=SPARSE | sizes | {"sparse": "all"})
     completions = complete(server, prompts(700), 4)
-    assert server.sparse_queries() == 700 - 384 + 3
-    make_sparse(model, SparseConfig(**sizes, prefill=True), 700)
+    assert server.sparse_queries() == 700 - 384 - 128 + 3  # the end of a chunk is exact
+    make_sparse(model, SparseConfig(**sizes, prefill=True), 700, chunk=384)
     assert_greedy(model, completions)
+
+
+def test_an_exact_request_on_a_sparse_server(serve_sglang, tmp_path):
+    model, arguments = checkpoint(tmp_path, "qwen3"), [*ARGUMENTS, "--chunked-prefill-size=384"]
+    server = serve_sglang(tmp_path, *arguments, settings=exact_requests.SETTINGS)
+    exact_requests.assert_exact_requests_are_exact(server, model, "custom_params")
 
 
 def test_a_mixed_batch_tells_prompts_from_generation(serve_sglang, tmp_path):

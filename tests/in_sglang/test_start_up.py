@@ -16,7 +16,7 @@ from support.models_trained import minicpm_checkpoint
 
 pytestmark = pytest.mark.host
 
-SPARSE = '{"sparse": "decode"}'
+SPARSE = '{"sparse": "decode", "budget": 512, "exact_below": 0, "exact_layers": 0}'
 
 
 @pytest.fixture
@@ -142,9 +142,10 @@ def test_a_hook_that_finds_no_target_raises(monkeypatch):
     ("settings", "config", "message"),
     [
         ({"sparse": "decode", "budgt": 512}, {}, "unknown key 'budgt'"),
+        ({"sparse": "lossless"}, {}, '"lossless" needs vLLM'),
         ({}, {"head_dim": 16}, "heads of 16"),
     ],
-    ids=["in-the-launcher", "in-the-scheduler"],
+    ids=["in-the-launcher", "lossless", "in-the-scheduler"],
 )
 def test_a_refusal_stops_the_server(serve_sglang, tmp_path, settings, config, message):
     checkpoint(tmp_path, "qwen3", **config)

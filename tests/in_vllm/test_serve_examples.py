@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from nsa_backend._serving.provenance import describe
 from nsa_backend._serving.settings import SETTINGS_KEY, ServerConfig
 from support.examples import FOLDER, arguments_for
 
@@ -15,10 +16,10 @@ def options_of(script):
 
 
 @pytest.mark.parametrize(
-    "script", ["exact_mi300x.sh", "sparse_decode.sh", "fp8_tensor_parallel.sh", "nsa_checkpoint.sh"]
+    "script", ["exact_mi300x", "lossless", "sparse_decode", "fp8_tensor_parallel", "nsa_checkpoint"]
 )
 def test_a_server_is_ours_and_private(script):
-    assert options_of(script).items() >= {
+    assert options_of(f"{script}.sh").items() >= {
         ("--attention-backend", "nsa_rocm"),
         ("--host", "127.0.0.1"),
     }
@@ -26,7 +27,12 @@ def test_a_server_is_ours_and_private(script):
 
 def test_the_sparse_settings_are_valid():
     settings = json.loads(options_of("sparse_decode.sh")["--additional-config"])[SETTINGS_KEY]
-    assert ServerConfig.load(settings, None).describe().startswith("sparse decode")
+    assert describe(ServerConfig.load(settings, None)).startswith("sparse decode")
+
+
+def test_the_lossless_example_is_lossless():
+    settings = re.search(r"'(.*)'", (FOLDER / "lossless.sh").read_text().split("export")[1])
+    assert ServerConfig.load(None, settings[1]).mode == "lossless"
 
 
 def test_sglangs_example_is_private_and_sparse():
@@ -35,7 +41,7 @@ def test_sglangs_example_is_private_and_sparse():
     settings = re.search(
         r"'(.*)'", (FOLDER / "sglang_sparse_decode.sh").read_text().split("export")[1]
     )
-    assert ServerConfig.load(None, settings[1]).describe().startswith("sparse decode")
+    assert describe(ServerConfig.load(None, settings[1])).startswith("sparse decode")
 
 
 def test_the_readme_lists_every_example():

@@ -38,6 +38,12 @@ MODELS = {
 }
 
 
+def stats_of_one_layer(queries):
+    """What a server counts if that many queries select in one layer, with both KV heads."""
+    counts = {"sparse_queries": queries, "eligible_queries": queries, "sparse_heads": 2 * queries}
+    return {"sparse_layers": 1, "guarded_heads": 0, **counts}
+
+
 @pytest.mark.parametrize("kind", MODELS)
 def test_models_match_transformers(serve, tmp_path, kind):
     model = checkpoint(tmp_path, kind, **MODELS[kind])
@@ -55,6 +61,9 @@ def test_a_layer_selects_from_a_cache_that_it_shares(serve, tmp_path, arguments)
     layers |= MIXED_WINDOWS | {"layer_types": 2 * MIXED_WINDOWS["layer_types"]}
     inputs = dict(vocab_size_per_layer_input=512, hidden_size_per_layer_input=16)
     model = checkpoint(tmp_path, "gemma4_text", tie_word_embeddings=True, **layers, **inputs)
+    for layer in model.model.layers:  # its logits have no scale, so the guard would keep all exact
+        layer.self_attn.q_norm.weight.data /= 4
+    model.save_pretrained(tmp_path)
     server = serve(tmp_path, *ARGUMENTS, *arguments, settings=SPARSE | {"exact_layers": 2})
     assert_greedy(model, complete(server, prompts(200, 5), 6))
     selecting = complete(server, prompts(440, 440), 6)
@@ -70,7 +79,7 @@ def test_mixed_windows_with_sparse_decode(serve, tmp_path):
     assert_greedy(model, complete(server, prompts(200, 5), 6))
     complete(server, prompts(300), 4)
     (stats,) = server.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]
-    assert stats == {"sparse_layers": 1, "sparse_queries": 3}
+    assert stats == stats_of_one_layer(3)
 
 
 def test_chunked_layers_are_exact_and_global_ones_select(serve, tmp_path):
@@ -81,7 +90,7 @@ def test_chunked_layers_are_exact_and_global_ones_select(serve, tmp_path):
     server = serve(tmp_path, *ARGUMENTS, settings=SPARSE)
     selecting = complete(server, prompts(445, 445), 6)  # into the second chunk
     (stats,) = server.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]
-    assert stats == {"sparse_layers": 1, "sparse_queries": 2 * 5}
+    assert stats == stats_of_one_layer(2 * 5)
     make_sparse(model, SparseConfig(**SELECTION), 445, layers=[1])
     assert_greedy(model, selecting)
 
@@ -91,7 +100,7 @@ def test_a_prefix_lm_is_exact_or_refused_at_start_up(serve, tmp_path):
     model = checkpoint(tmp_path, "hrm_text", **shape)
     arguments = *ARGUMENTS, "--max-model-len=128"
     with pytest.raises(ServerError, match=r'as in a prefix LM, .* set "sparse": "off"'):
-        serve(tmp_path, *arguments, settings=SPARSE)
+        serve(tmp_path, *arguments, settings=SPARSE | {"budget": 64, "sink": 0, "local": 1})
     completions = complete(serve(tmp_path, *arguments), prompts(70), 4)
     assert_greedy(model, completions, token_type_ids=torch.tensor([70 * [1] + 3 * [0]]))
 

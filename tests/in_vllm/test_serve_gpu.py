@@ -2,10 +2,8 @@
 
 import json
 import os
-import random
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
 from unittest import mock
 
@@ -15,8 +13,9 @@ import transformers
 
 from nsa_backend import SparseConfig
 from nsa_backend._cli import main
-from nsa_backend._tools.evaluation.text import encode, paragraphs
-from support.models import checkpoint, complete, make_sparse, prompts, reference_logprobs
+from nsa_backend._tools.text import encode, paragraphs
+from support.mixed_load import PROBE, PROBE_ENV, assert_withstands_load
+from support.models import checkpoint, complete, draftable, make_sparse, prompts, reference_logprobs
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -188,42 +187,30 @@ def test_three_minutes_of_mixed_load(serve, tmp_path):
     """With an fp8 cache, speculation and selection. The JIT monitor reports any compilation."""
     checkpoint(tmp_path, "llama", torch.bfloat16, **SHAPE)
     features = ["--kv-cache-dtype=fp8", "--speculative-config", json.dumps(NGRAM)]
-    features.append("--worker-extension-cls=support.worker_probe.Probe")
-    env = {
-        "PYTHONPATH": os.pathsep.join(
-            [os.path.dirname(os.path.dirname(__file__)), os.getenv("PYTHONPATH", "")]
-        )
-    }
-    server = serve(tmp_path, *ARGUMENTS, *features, settings=SPARSE | {"exact_layers": 1}, env=env)
-    start_up = server.log.read_text()
-    assert "JIT monitor activated" in start_up
-    documents = prompts(33000, 33000)
+    settings = SPARSE | {"exact_layers": 1}
+    assert_withstands_load(
+        serve(tmp_path, *ARGUMENTS, *features, PROBE, settings=settings, env=PROBE_ENV)
+    )
 
-    def client(seed, deadline):
-        draw, finished = random.Random(seed), 0
-        while time.monotonic() < deadline:
-            prompt = draw.choice(documents)[: draw.choice([0, 17, 600, 5000, 32769])]
-            prompt += prompts(draw.choice([1, 3, 70, 3000]), seed=draw.random())[0]
-            if draw.random() < 0.25:
-                with server.stream(prompt, 2000) as response:
-                    next(response.iter_lines())  # and hang up
-            else:
-                assert logprobs(complete(server, [prompt], draw.randint(1, 60))).isfinite().all()
-                finished += 1
-        return finished
 
-    def load(seconds):
-        """The requests that finished, and the worker's memory once it is idle again."""
-        deadline = time.monotonic() + seconds
-        with ThreadPoolExecutor(17) as pool:
-            finished = sum(pool.map(client, range(seconds, seconds + 17), [deadline] * 17))
-        complete(server, prompts(1), 2)
-        return finished, server.post("/collective_rpc", {"method": "memory_bytes"})["results"][0]
+def test_three_minutes_of_lossless_load(serve, tmp_path):
+    """Drafts run in graphs, on a cache so small that requests are preempted.
 
-    (_, early), (finished, late) = load(45), load(135)
-    print(f"memory {early} after 45 s, and {late} after {finished} more requests")
-    assert finished > 100 and server.sparse_queries() > 1000
-    assert server.metric("vllm:prefix_cache_hits_total") > 0
-    assert all(late[kind] <= 1.02 * early[kind] for kind in early)
-    lines = server.log.read_text().removeprefix(start_up).splitlines()
-    assert not [line for line in lines if "ERROR" in line or "JIT compilation during" in line]
+    First, each token must be the best in float32, or lose to it by no more than rounding.
+    """
+    model = draftable(tmp_path, "llama", dtype=torch.bfloat16, **SHAPE).float().cuda()
+    small_cache = "--block-size=64", "--num-gpu-blocks-override=660"
+    settings = {"sparse": "lossless", **SELECTION}
+    server = serve(tmp_path, *ARGUMENTS, *small_cache, PROBE, settings=settings, env=PROBE_ENV)
+    assert "Capturing CUDA graphs of drafts" in server.log.read_text()
+    for completion in complete(server, prompts(5000, 3000, 2049, 64, 900), 128):
+        truth = reference_logprobs(model, completion)
+        own = truth[range(128), completion.tokens]
+        assert (truth.max(-1).values - own).max() < 0.1
+        assert distance(torch.tensor(completion.logprobs), own) < 0.03
+    drafted, accepted = server.draft_counts()
+    assert drafted > accepted > drafted / 10 and server.sparse_queries() > 0
+
+    sampled = {"temperature": 0.7, "top_p": 0.9, "presence_penalty": 0.5}
+    assert_withstands_load(server, samplings=({}, {"temperature": 0.7}, sampled))
+    assert server.metric("vllm:num_preemptions_total") > 0

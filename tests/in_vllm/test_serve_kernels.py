@@ -38,17 +38,18 @@ def test_sparse(serve, tmp_path):
 
 
 def test_sparse_prefill(serve, tmp_path):
-    """The prompt's last token is a chunk of its own, and stays exact."""
+    """The second chunk selects but for its end. The prompt's last token is a third, and exact."""
     model = checkpoint(tmp_path, "qwen3", num_key_value_heads=1)
     selection = {"budget": 256, "prefill_budget": 384, "local": 2, "exact_below": 0}
     settings = {"sparse": "all", "exact_layers": 0, **selection}
-    server = serve(tmp_path, *ARGUMENTS, settings=settings, env=INTERPRET)
-    completions = complete(server, prompts(641), 3)
+    arguments = *ARGUMENTS, "--max-num-batched-tokens=384"
+    server = serve(tmp_path, *arguments, settings=settings, env=INTERPRET)
+    completions = complete(server, prompts(769), 3)
     assert server.sparse_queries() == 256 + 2
-    make_sparse(model, SparseConfig(**selection), 641)
+    make_sparse(model, SparseConfig(**selection), 769)
     with pytest.raises(AssertionError):
         assert_greedy(model, completions)
-    make_sparse(model, SparseConfig(**selection, prefill=True), 641)
+    make_sparse(model, SparseConfig(**selection, prefill=True), 769, chunk=384)
     assert_greedy(model, completions)
 
 

@@ -32,7 +32,7 @@ def encode():
 
 @pytest.mark.parametrize(
     "settings",
-    [None, {"sparse": "decode", "budget": 2048, "exact_below": 0, "exact_layers": 0}],
+    [None, {"sparse": "decode", "budget": 1984, "exact_below": 0, "exact_layers": 0}],
     ids=["exact", "budget-covers-the-context"],
 )
 def test_greedy_output_equals_transformers(serve, model, encode, settings):

@@ -11,7 +11,7 @@ from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
 
 from nsa_backend import SparseConfig
 from nsa_vllm._backend import NSARocmBackend
-from support import oracle
+from support import oracle, oracle_sparse
 from support.vllm_layers import SPEC, attention, batch_of, builder_for, current_config
 
 SELECTION = {"budget": 256, "local": 2, "exact_below": 0}
@@ -49,9 +49,8 @@ def test_a_layer_of_any_name_runs_by_its_depth(config, name, built_before, selec
     layer.impl.do_kv_cache_update(layer, k, v, pool, torch.arange(500))
     layer.impl.forward(layer, q, k, v, pool, builder_for(config, layer).build(0, batch), out)
 
-    best = oracle.block_scores(q[0], k, SparseConfig(**SELECTION)).topk(4).indices
-    keep = (best[:, :, None] == torch.arange(500) // 64).any(1)[None]
-    oracle.assert_close(out, oracle.attention(q, k, v, keep=keep if selects else None))
+    sparse = oracle_sparse.Decode(q[0], k, SparseConfig(**SELECTION)).attention(v)[None]
+    oracle.assert_close(out, sparse if selects else oracle.attention(q, k, v))
 
 
 def test_fast_prefill_keeps_which_requests_are_generating(config):

@@ -16,12 +16,14 @@ MODULES = (
     "entrypoints/cli/main",
     "entrypoints/cli/launch",
     "benchmarks/datasets",
+    "benchmarks/lib",
     "benchmarks/serve",
     "platforms",
     "utils/gc_utils",
 )
 
 TaskType = SimpleNamespace(GENERATION="generation")
+endpoint_request_func = SimpleNamespace(StreamedResponseHandler=object)
 current_platform = SimpleNamespace(get_device_name=lambda: "made-up GPU")
 
 
@@ -63,7 +65,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/collective_rpc":
-            self._send(json.dumps({"results": [{"sparse_queries": Handler.sparse_queries}]}))
+            names = "sparse_queries", "eligible_queries", "sparse_heads"
+            self._send(json.dumps({"results": [dict.fromkeys(names, Handler.sparse_queries)]}))
         else:
             self._send(json.dumps(self._generate(body["token_ids"], body["sampling_params"])))
 

@@ -1,12 +1,15 @@
 """Makes vLLM's sampling kernels usable in Triton's interpreter, which pays for each tile."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, logprob
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
 
 class _OneTile:
@@ -33,6 +36,7 @@ def _rule_out_other_tiles(winners: torch.Tensor, _: int, scores: torch.Tensor, *
 
 def adapt_to_interpreter(vocabulary: int) -> None:
     topk_topp_sampler.HAS_TRITON = False  # its kernel does not run there
+    rejection_sampler_utils.tldevice = SimpleNamespace(log1p=lambda x: tl.log(x + 1))  # nor this
     gumbel._gumbel_sample_kernel = _OneTile(
         gumbel._gumbel_sample_kernel, vocabulary, _rule_out_other_tiles
     )

@@ -1,0 +1,83 @@
+"""The speculative config that the lossless mode stands for, and what it refuses."""
+
+from typing import Any
+
+from vllm.config import SpeculativeConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from nsa_vllm._names import SPECULATIVE_METHOD
+from nsa_vllm._settings import settings_for
+
+_SCHEDULER = "nsa_vllm._lossless.scheduler.scheduler_for"
+
+
+class SelfDraftConfig(SpeculatorConfig):
+    speculator_class = "nsa_vllm._lossless.drafter.SelfDrafter"
+    one_token_draft_decodes = True
+
+    @property
+    def num_lookahead_tokens(self) -> int:
+        """Drafts write their keys past the step's last token, so those pages must be theirs."""
+        return self.num_speculative_tokens
+
+
+def refuse(what: str, instead: str = 'set "sparse": "decode" or "off"') -> ValueError:
+    return ValueError(f'"sparse": "lossless" does not work with {what}: {instead}')
+
+
+def set_up(arguments: Any, given: Any, model: Any, parallel: Any) -> Any:
+    """The speculative config for vLLM's `EngineArgs`, whose scheduler this also chooses."""
+    settings = settings_for(model, arguments.additional_config)
+    if not settings.drafts:
+        if getattr(given, "custom_method", None) == SPECULATIVE_METHOD:
+            raise ValueError('set "sparse": "lossless" in the place of --speculative-config')
+        return given
+    if given is not None:
+        raise refuse(
+            f"another speculative method ({given.custom_method or given.method})",
+            'leave out --speculative-config. The setting "drafts" gives the number of drafts',
+        )
+    _check_arguments(arguments, model, parallel)
+    _check_model(model)
+    arguments.scheduler_cls = _SCHEDULER
+    return SpeculativeConfig(
+        method=SPECULATIVE_METHOD,
+        num_speculative_tokens=settings.drafts,
+        draft_sample_method="probabilistic",  # greedy drafts of sampled output are mostly rejected
+        target_model_config=model,
+        target_parallel_config=parallel,
+    )
+
+
+def _check_arguments(arguments: Any, model: Any, parallel: Any) -> None:
+    refused = {
+        # The drafter lives on the last rank, which has only the last layers.
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        # The ranks of a mixture of experts step together, and each would decide for itself.
+        "data parallelism of a mixture of experts": parallel.data_parallel_size > 1
+        and model.is_moe,
+        "LoRA": arguments.enable_lora,  # its mapping of tokens to adapters is the verify step's
+        "--enable-prompt-embeds": arguments.enable_prompt_embeds,
+        "--kv-sharing-fast-prefill": arguments.kv_sharing_fast_prefill,
+        "--scheduler-cls": arguments.scheduler_cls not in (None, _SCHEDULER),
+    }
+    if what := next((what for what, used in refused.items() if used), None):
+        raise refuse(what)
+
+
+def _check_model(model: Any) -> None:
+    refused = {
+        # A rejected draft could not be taken out of their state.
+        "state-space layers": model.is_hybrid or model.is_attention_free,
+        "a model that generates no text": model.runner_type != "generate",
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "a diffusion model": model.is_diffusion,
+        "M-RoPE": model.uses_mrope,
+        "chunked local attention": model.attention_chunk_size,
+    }
+    if what := next((what for what, used in refused.items() if used), None):
+        raise refuse(what)
+    if model.supports_multimodal_inputs:
+        raise refuse(
+            "image, audio or video inputs", 'give --language-model-only, or set "sparse": "off"'
+        )

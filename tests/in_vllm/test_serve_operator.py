@@ -1,0 +1,57 @@
+"""What an operator sees and steers in a real server: the log, the fingerprint, exact requests."""
+
+import json
+import re
+
+import pytest
+
+from nsa_backend._tools.engines import ServerError
+from support import exact_requests
+from support.models import assert_greedy, checkpoint, complete, prompts
+
+pytestmark = [pytest.mark.engine, pytest.mark.host]
+
+ARGUMENTS = ["--dtype=float32", "--skip-tokenizer-init", "--kv-cache-memory-bytes=16M"]
+ARGUMENTS += ["--max-model-len=1024", "--max-num-batched-tokens=384"]
+
+
+def capacity(server):
+    return int(re.search(r"KV cache size: ([\d,]+)", server.log.read_text())[1].replace(",", ""))
+
+
+def fingerprint(server):
+    return server.post("/v1/completions", {"prompt": [5], "max_tokens": 1})["system_fingerprint"]
+
+
+def test_an_exact_request_on_a_sparse_server(serve, tmp_path):
+    model = checkpoint(tmp_path, "qwen3")
+    server = serve(tmp_path, *ARGUMENTS, settings=exact_requests.SETTINGS)
+    exact_requests.assert_exact_requests_are_exact(server, model, "vllm_xargs")
+    with pytest.raises(ServerError, match=r"must be true or false.*\[400\]"):
+        complete(server, prompts(5), 1, stream=True, vllm_xargs={"nsa_rocm_exact": "yes"})
+
+
+def test_a_server_says_what_really_runs(serve, tmp_path):
+    model = checkpoint(tmp_path, "qwen3")
+    settings = {"sparse": "decode", "budget": 512, "exact_below": 0, "exact_layers": 1}
+    exact = serve(tmp_path, *ARGUMENTS)
+    by_flag = serve(tmp_path, *ARGUMENTS, settings=settings)
+    by_variable = serve(tmp_path, *ARGUMENTS, env={"NSA_ROCM": json.dumps(settings)})
+    assert fingerprint(exact) != fingerprint(by_variable) == fingerprint(by_flag)
+
+    log = by_flag.log.read_text()
+    assert re.search(r"at contexts of 513 tokens or more.* in layer 1, counted from 0", log)
+    cost = int(re.search(r"summaries cost (\d+) of every 1000 tokens", log)[1])
+    assert capacity(by_flag) == pytest.approx(capacity(exact) * (1 - cost / 1000), rel=0.005)
+
+    idle = serve(tmp_path, *ARGUMENTS, settings={"sparse": "decode"})
+    assert "nothing can select: that takes a context of 8192" in idle.log.read_text()
+    assert capacity(idle) == capacity(exact) > capacity(by_flag)
+    assert_greedy(model, complete(idle, prompts(70), 2, vllm_xargs={"nsa_rocm_exact": True}))
+
+
+def test_bad_settings_stop_a_server_before_its_engine_starts(serve, tmp_path):
+    server = serve(tmp_path, *ARGUMENTS, settings={"sparse": "decod"}, wait=False)
+    assert server.process.wait() != 0
+    log = server.log.read_text()
+    assert "'decod' is not a mode" in log.splitlines()[-1] and "EngineCore" not in log

@@ -1,0 +1,39 @@
+"""What the tests of the released surface share."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+RELEASED = Path(__file__).parents[1] / "data" / "released"
+
+
+def released(name):
+    return json.loads((RELEASED / f"{name}.json").read_text())
+
+
+def run_module(module, *arguments):
+    """Runs `python -m module` in this process, and returns its exit status."""
+    with mock.patch.object(sys, "argv", [module, *map(str, arguments)]):
+        try:
+            runpy.run_module(module, run_name="__main__")
+        except SystemExit as end:
+            return end.code or 0
+    return 0
+
+
+def command(*arguments):
+    return run_module("nsa_backend", *arguments)
+
+
+def save_model(**config):
+    """A config, and a tokenizer whose tokens are bytes, in the folder "model"."""
+    import tokenizers
+    import transformers
+
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(256)}, []))
+    inner.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained("model")
+    sizes = {"vocab_size": 256, "num_hidden_layers": 4, "max_position_embeddings": 8192}
+    Path("model/config.json").write_text(json.dumps({"model_type": "llama"} | sizes | config))
