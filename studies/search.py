@@ -1,10 +1,11 @@
 """Choose the launch configs for gfx942 and gfx950 from their compiled code, and write the table.
 
-    python studies/search.py DIR... [--only PATTERN...]
+    python studies/search.py DIR... [--only PATTERN...] [--keep]
 
 Each DIR holds an older Triton: `pip install --no-deps --target DIR triton==3.6.0`. Candidates are
 ranked on the installed Triton. The best that keeps the rules on all of them, in every dtype that it
-serves, with no option and with every option, is chosen.
+serves, with no option and with every option, is chosen. With --keep, only the rows whose config
+no longer does so are searched.
 """
 
 import argparse
@@ -14,18 +15,22 @@ import os
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib.resources import files
+from itertools import product
 from multiprocessing.pool import Pool
+from typing import NamedTuple
 
 from nsa_backend._tools.amd import assembly, rules
 from nsa_backend._tools.amd.assembly import Code
 from nsa_backend._tools.harness import candidates, offline
+from nsa_backend._tools.harness.cases import Case
 from nsa_backend._tools.harness.config_keys import (
     EVERY_OPTION,
+    cases_for,
     launch_for,
-    name_of,
     options_for,
     shipped_config_keys,
 )
@@ -34,17 +39,25 @@ from nsa_kernels.common.gpus import KNOWN_GPUS, Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.variants import VARIANTS
 
-Uses = list[tuple[ConfigKey, str]]  # the keys and dtypes that share one row of the table
-
 _MOST_PER_UNIT = 8
 
 
-def compile_one(
-    gpu: Gpu, key: ConfigKey, dtype: str, config: KernelConfig, loaded: bool
-) -> Code | None:
-    options = options_for(key, EVERY_OPTION) if loaded else ()
+class Use(NamedTuple):
+    """One of the launches that share a row of the table."""
+
+    key: ConfigKey
+    dtype: str
+    nth: int  # of the key's cases
+
+    def case(self, gpu: Gpu) -> Case:
+        return cases_for(gpu, self.key, self.dtype)[self.nth]
+
+
+def compile_one(gpu: Gpu, use: Use, config: KernelConfig, loaded: bool) -> Code | None:
+    options = options_for(use.key, EVERY_OPTION) if loaded else ()
+    launch = launch_for(gpu, use.key, use.dtype, options, config, use.case(gpu))
     try:
-        kernel = offline.compile_launch(launch_for(gpu, key, dtype, options, config))
+        kernel = offline.compile_launch(launch)
     except RuntimeError:  # the compiler gave up
         return None
     return assembly.read(kernel, gpu)
@@ -83,52 +96,53 @@ def acceptable(
 
 
 class Search:
-    def __init__(self, gpu: Gpu, pools: list[Pool]) -> None:
-        self.gpu, self.pools = gpu, pools
-        self.codes: dict[tuple[Pool, ConfigKey, str, KernelConfig, bool], Code | None] = {}
+    def __init__(self, gpu: Gpu, pools: list[Pool], keep: bool) -> None:
+        self.gpu, self.pools, self.keep = gpu, pools, keep
+        self.codes: dict[tuple[Pool, Use, KernelConfig, bool], Code | None] = {}
 
-    def code(
-        self, pool: Pool, key: ConfigKey, dtype: str, config: KernelConfig, loaded: bool = False
-    ) -> Code | None:
+    def code(self, pool: Pool, use: Use, config: KernelConfig, loaded: bool = False) -> Code | None:
         """A config's compiled code, in a layer with every option if `loaded`."""
-        if (job := (pool, key, dtype, config, loaded)) not in self.codes:
+        if (job := (pool, use, config, loaded)) not in self.codes:
             self.codes[job] = pool.apply(compile_one, (self.gpu, *job[1:]))
         return self.codes[job]
 
-    def ranked(self, key: ConfigKey, dtype: str, configs: list[KernelConfig]) -> list[KernelConfig]:
-        codes = {config: self.code(self.pools[0], key, dtype, config) for config in configs}
+    def ranked(self, use: Use, configs: list[KernelConfig]) -> list[KernelConfig]:
+        codes = {config: self.code(self.pools[0], use, config) for config in configs}
         costs = {
-            config: cost(key, config, code)
+            config: cost(use.key, config, code)
             for config, code in codes.items()
-            if code and acceptable(self.gpu, key, config, code, None)
+            if code and acceptable(self.gpu, use.key, config, code, None)
         }
         return sorted(costs, key=costs.__getitem__)
 
-    def programs(self, uses: Uses, config: KernelConfig) -> int:
+    def programs(self, uses: list[Use], config: KernelConfig) -> int:
         """The fewest programs that fit a unit, or 0 if the config breaks a rule somewhere."""
         fewest = _MOST_PER_UNIT
-        for pool in reversed(self.pools):
-            for key, dtype in uses:
-                code = self.code(pool, key, dtype, config)
-                fp16 = self.code(pool, key, "fp16", config) if dtype == "bf16" else None
-                if code is None or not acceptable(self.gpu, key, config, code, fp16):
-                    return 0
-                fewest = min(fewest, int(code.waves_per_simd * 4 / config.warps))
-                code = self.code(pool, key, dtype, config, loaded=True)
-                if code is None or rules.faults(self.gpu, key, config, code):
-                    return 0
+        for pool, use in product(reversed(self.pools), uses):
+            code, in_fp16 = self.code(pool, use, config), use._replace(dtype="fp16")
+            fp16 = self.code(pool, in_fp16, config) if use.dtype == "bf16" else None
+            if code is None or not acceptable(self.gpu, use.key, config, code, fp16):
+                return 0
+            fewest = min(fewest, int(code.waves_per_simd * 4 / config.warps))
+            code = self.code(pool, use, config, loaded=True)
+            if code is None or rules.faults(self.gpu, use.key, config, code):
+                return 0
         return fewest
 
-    def choose(self, uses: Uses) -> KernelConfig | None:
-        """Choose a row's config: tile sizes first, then layouts. Decode is ranked as selection."""
-        key, dtype = uses[0]
-        key = key._replace(variant="selection") if key.variant == "decode" else key
-        shapes = candidates.shapes(self.gpu, key)
-        best = self.ranked(key, dtype, shapes)
-        for shape in dict.fromkeys(best + shapes):
-            for config in self.ranked(key, dtype, candidates.layouts(self.gpu, shape)):
-                if programs := self.programs(uses, config):
-                    return config._replace(per_unit=programs if config.per_unit else 0)
+    def in_order(self, use: Use) -> Iterator[KernelConfig]:
+        """The configs to try, best first: by their tile sizes, and then by their layouts."""
+        if self.keep:
+            yield shipped.shipped_config(self.gpu, use.key)
+        shapes = candidates.shapes(self.gpu, use.key)
+        for shape in dict.fromkeys(self.ranked(use, shapes) + shapes):
+            yield from self.ranked(use, candidates.layouts(self.gpu, shape))
+
+    def choose(self, uses: list[Use]) -> KernelConfig | None:
+        """Choose a row's config. A scan is ranked in plain decode, if the row serves that."""
+        first = [use for use in uses if (use.key, use.dtype) == (uses[0].key, uses[0].dtype)]
+        for config in self.in_order(min(first, key=lambda use: use.case(self.gpu).max_query_len)):
+            if programs := self.programs(uses, config):
+                return config._replace(per_unit=programs if config.per_unit else 0)
         return None
 
 
@@ -143,13 +157,14 @@ def write_table(table: dict[tuple[str, shipped.TableKey], KernelConfig]) -> None
 
 
 def search_target(
-    arch: str, older_tritons: list[str], only: list[str]
+    arch: str, older_tritons: list[str], only: list[str], keep: bool
 ) -> dict[shipped.TableKey, KernelConfig | None]:
     """Search one target, in new workers: Triton 3.6 keeps the fp8 casts of its first target."""
     gpu, rows, chosen = KNOWN_GPUS[arch], defaultdict(list), {}
     for key, dtype in shipped_config_keys(gpu):
-        rows[shipped.table_key(key)].append((key, dtype))
-    names = {row: f"{arch}-{name_of(*uses[0])}" for row, uses in rows.items()}
+        cases = range(len(cases_for(gpu, key, dtype)))
+        rows[shipped.table_key(key)] += [Use(key, dtype, nth) for nth in cases]
+    names = {row: f"{arch}-{uses[0].case(gpu).name}" for row, uses in rows.items()}
     wanted = [row for row in rows if any(re.search(pattern, names[row]) for pattern in only)]
 
     cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
@@ -159,7 +174,7 @@ def search_target(
             sys.path.insert(0, folder)  # which new workers inherit
             pools.append(stack.enter_context(context.Pool(cores)))
             sys.path.pop(0)
-        configs = threads.map(Search(gpu, pools).choose, [rows[row] for row in wanted])
+        configs = threads.map(Search(gpu, pools, keep).choose, [rows[row] for row in wanted])
         for row, config in zip(wanted, configs, strict=True):
             print(f"{names[row]}:", config or "no candidate passes", flush=True)
             chosen[row] = config
@@ -170,11 +185,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("older_tritons", nargs="+", metavar="DIR")
     parser.add_argument("--only", nargs="+", default=[""], help="configs whose name matches one")
+    parser.add_argument("--keep", action="store_true", help="keep each config that still qualifies")
     options = parser.parse_args()
+    arguments = options.older_tritons, options.only, options.keep
     found = {
         (arch, row): config
         for arch in shipped.AMD_TARGETS
-        for row, config in search_target(arch, options.older_tritons, options.only).items()
+        for row, config in search_target(arch, *arguments).items()
     }
     write_table(shipped.amd_table() | {at: config for at, config in found.items() if config})
     return int(None in found.values())

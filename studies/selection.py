@@ -8,7 +8,7 @@ import argparse
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,11 +20,12 @@ from nsa_backend._tools.harness import measure, offline, oracle
 from nsa_backend._tools.harness.cases import Case, K, Problem, decodes
 from nsa_backend._tools.harness.launches import recording
 from nsa_backend._tools.harness.ours import Ours
-from nsa_backend._triton.tuning import trying
+from nsa_backend._triton.tuning import config_for, trying
 from nsa_kernels.attention.output import Output
 from nsa_kernels.common.addressing import rows
 from nsa_kernels.common.gpus import KNOWN_GPUS, Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
+from nsa_kernels.common.launch import constant
 from nsa_kernels.common.schedule import DECODE
 from nsa_kernels.common.shipped import AMD_TARGETS, shipped_config
 
@@ -113,22 +114,22 @@ VARIANTS: dict[str, Listed | Product] = {
 def listed_call(variant: Listed, ours: Ours, member: torch.Tensor) -> Call:
     table = ours.problem.block_table + ours.first_page
     gather = Gather(member, table, ours.cache, variant.block, variant.together)
-    config = shipped_config(gpu_of(member.device), CONFIG_KEY)
+    config = config_for(gpu_of(member.device), CONFIG_KEY)
     return partial(gather, q=ours.problem.q, config=config)
 
 
-def product_call(variant: Product, ours: Ours) -> tuple[Call, torch.Tensor]:
-    """The attention and its merge alone, and the blocks that they read."""
+def product_call(variant: Product, ours: Ours) -> tuple[Call, Any]:
+    """The attention and its merge alone, and the tokens that they read."""
     q, logits = ours.problem.q, ours.problem.score_mod
     with trying({CONFIG_KEY: variant.config(gpu_of(q.device))}):
         plan = ours.plan()
-    selection, context = plan.select(q, ours.cache, logits), plan._context(ours.cache)
-    arguments = q, context, plan._mask, logits, selection
+    rounds = [each[:2] for each in plan.select(q, ours.cache, logits)]
+    arguments = q, plan._context(ours.cache, constant(1)), plan._mask, logits, rounds
 
     def call(out: torch.Tensor) -> None:
-        plan._launcher.attend(plan._launches[DECODE], Output(rows(out)), *arguments)
+        plan._launcher.attend_in_rounds(plan._launches[DECODE], Output(rows(out)), *arguments)
 
-    return call, selection.blocks
+    return call, ours.selected_blocks()
 
 
 def _compile(gpu: Gpu, variant: Listed | Product) -> str:
@@ -191,12 +192,10 @@ def print_times(file: str) -> None:
         ours = problems[case] = problems.get(case) or Ours(Problem(case, device))
         out = ours.problem.new_output()
         if isinstance(variant, Product):
-            call, blocks = product_call(variant, ours)
+            call, chosen = product_call(variant, ours)
             call(out)
-            error, tokens[name] = (
-                oracle.attention_error(ours.problem, out, blocks),
-                blocks.numel() * 64,
-            )
+            error = oracle.attention_error(ours.problem, out, chosen)
+            tokens[name] = sum(each.slots.numel() for each in chosen)
         else:
             member = block_lists.membership(lists[variant[:2]].long(), variant.block).to(device)
             call = listed_call(variant, ours, member)

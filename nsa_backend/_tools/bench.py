@@ -27,8 +27,8 @@ from .output import format_table, write_json
 FORMAT_VERSION = 1
 OURS = "nsa_rocm"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_SPARSE = SparseConfig(budget=4096, exact_below=0)
-_PROMPTS = SparseConfig(prefill=True, prefill_budget=8192)
+_SPARSE, _FIXED = SparseConfig(), SparseConfig(budget=4096)
+_PROMPTS = SparseConfig(prefill=True)
 _nsa = partial(Case, heads=128, sparse=NSAConfig())
 _minicpm = partial(Case, kv_heads=2, sparse=InfLLMConfig())
 
@@ -49,6 +49,8 @@ CASES = (
     Case("sparse 1 x 128k", decodes(1, 128 * K), sparse=_SPARSE),
     Case("sparse 8 x 64k", decodes(8, 64 * K), sparse=_SPARSE),
     Case("sparse 16 x 128k", decodes(16, 128 * K), sparse=_SPARSE),
+    Case("sparse 8 x 128k, 8/1 heads, at 4096", decodes(8, 128 * K), 8, 1, sparse=_FIXED),
+    Case("sparse verify 8 x 64k, at 4096", decodes(8, 64 * K, queries=4), sparse=_FIXED),
     *(
         Case(
             f"sparse prefill {n}k, in chunks of 8k", ((n * K, n * K),), sparse=_PROMPTS, chunk=8 * K

@@ -16,7 +16,7 @@ from nsa_backend._methods.paths import runs_kernels
 from nsa_backend._triton import tuning
 from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, Shape
-from nsa_kernels.variants import VARIANTS
+from nsa_kernels.variants import PROMPT_END_LEN, VARIANTS
 
 from .harness import offline, oracle
 from .harness.cases import Case, Problem
@@ -79,6 +79,8 @@ def _device() -> torch.device:
 def _shrunk(case: Case) -> Case:
     """A small float16 case for Triton's interpreter, which is slow and has no bfloat16."""
     longest = 12 if case.sparse or case.chosen else 40
+    if getattr(case.sparse, "prefill", False):
+        longest += PROMPT_END_LEN
     lengths = tuple(
         (min(queries, longest), min(context, 1400)) for queries, context in case.lengths
     )

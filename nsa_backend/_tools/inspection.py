@@ -19,7 +19,14 @@ from nsa_kernels.variants import OPTIONS
 from .amd import assembly, rules
 from .amd.assembly import Code
 from .harness import offline
-from .harness.config_keys import EVERY_OPTION, launch_for, name_of, options_for, shipped_config_keys
+from .harness.config_keys import (
+    EVERY_OPTION,
+    cases_for,
+    launch_for,
+    name_of,
+    options_for,
+    shipped_config_keys,
+)
 from .harness.launches import RecordedLaunch
 from .harness.layers import ServedLayer, serving_launches
 from .harness.model import add_serving_arguments, refuse_serving_arguments, served_layers
@@ -70,8 +77,9 @@ def _config_subjects(gpu: Gpu, option_sets: list[str] | None, only: str) -> Subj
             continue
         if not option_sets and options and dtype == "fp16":  # bf16 makes the longer code
             continue
-        if only in (name := name_of(key, dtype, options)):
-            subjects[name] = [launch_for(gpu, key, dtype, options)]
+        for case in cases_for(gpu, key, dtype):
+            if only in (name := "+".join([case.name, *options])):
+                subjects[name] = [launch_for(gpu, key, dtype, options, case=case)]
     return subjects
 
 

@@ -65,7 +65,7 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> Worklo
     long, short = decodes(8, 32 * K + 3, queries), decodes(64, 2 * K + 3, queries)
 
     def workload(variant: str, sparse: Any, *batches: Any) -> tuple[ConfigKey, list[Case]]:
-        wanted = group if VARIANTS[variant].rows == "group" else queries * group
+        wanted = queries * (triton.next_power_of_2(group) if variant == "scan" else group)
         cases = [replace(base, sparse=sparse, lengths=lengths) for lengths in batches]
         return ConfigKey(variant, shape, shipped.rows_holding(gpu, variant, shape, wanted)), cases
 

@@ -16,6 +16,7 @@ CHECKED_BY = {
     "cache/means.py": TRAINED,
     "selection/mean_scores.py": TRAINED,
     "selection/prefill_scores.py": PROMPT,
+    "selection/topk.py": PROMPT,
 }
 
 
@@ -49,7 +50,12 @@ def test_right_kernels_pass(only):
         ),
         ("cache/write.py", "valid = slot >= 0", "valid = slot % 999 != 0", "WRONG cache"),
         ("cache/sketch.py", "(rotated >= 0)", "(rotated >= step)", "WRONG summaries"),
-        ("selection/sketch_scores.py", "0x0C, q) << 4", "0x0C, q) << 5", "WRONG blocks"),
+        ("selection/anchors.py", "row_max + tl.log2(row_sum)", "row_max", "WRONG blocks"),
+        ("selection/guard.py", "> MAX_NOISE", "< MAX_NOISE", "WRONG blocks"),
+        ("selection/token_scores.py", "0.5, -1.5)", "-0.5, -1.5)", "WRONG blocks"),
+        ("selection/token_topk.py", "(tied < 0)", "(tied < -1)", "WRONG blocks"),
+        ("selection/tail_samples.py", "(bins <= cut_off)", "(bins > cut_off)", "WRONG output"),
+        ("common/tail.py", "mass += tl.load", "mass += 2 * tl.load", "WRONG output"),
         (
             "selection/topk.py",
             "(bits & 0x7FFFFFFF) >> 1",

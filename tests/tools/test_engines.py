@@ -12,8 +12,15 @@ import pytest
 import torch
 
 from nsa_backend._cli import main
-from nsa_backend._tools.engines import ENGINES, ServerError, SglangServer, sglang
-from nsa_backend._tools.engines.server import signals_as_interrupts
+from nsa_backend._tools.engines import (
+    ENGINES,
+    Server,
+    ServerError,
+    SglangServer,
+    VllmServer,
+    sglang,
+)
+from nsa_backend._tools.engines.server import Counts, signals_as_interrupts
 from nsa_backend._tools.throughput import served
 
 
@@ -91,7 +98,7 @@ def test_a_failed_request_names_the_log(server, path, problem):
 
 def test_streamed_tokens_are_timed_as_they_arrive(server, monkeypatch):
     monkeypatch.setattr(served.time, "perf_counter", lambda: server.http.seen.set())
-    assert len(served._token_times(server, seed=0)) == 2
+    assert len(served._token_times(server, 2, seed=0)) == 2
 
 
 def test_forcing_sglang_names_our_processor_and_recovers_the_logprobs(server):
@@ -113,6 +120,18 @@ def test_forcing_sglang_names_our_processor_and_recovers_the_logprobs(server):
         server.generate([7], 2)
 
 
+def test_workers_share_their_queries_and_replicas_do_not(monkeypatch):
+    stats = [dict(zip(Counts._fields, each, strict=True)) for each in [(5, 6, 7, 1), (4, 6, 5, 3)]]
+    replies = {
+        "/collective_rpc": {"results": stats},
+        "/server_info": {"internal_states": [*({"nsa_rocm": each} for each in stats), {}]},
+    }
+    monkeypatch.setattr(Server, "_launch", lambda *_: None)
+    monkeypatch.setattr(Server, "post", lambda server, path, body: replies[path])
+    assert VllmServer("model", [], None).counts() == (5, 6, 12, 4)
+    assert SglangServer("model", [], None).counts() == (9, 12, 12, 4)
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def test_a_signal_interrupts_unless_it_is_ignored(number):
     usual = signal.signal(number, signal.SIG_IGN)
@@ -129,13 +148,15 @@ def test_a_signal_interrupts_unless_it_is_ignored(number):
 
 def test_throughput_reaches_the_served_benchmark(monkeypatch, capsys, tmp_path):
     times = iter([26.0, 20.0, 10.0])
+    counts = iter([Counts(), Counts(), Counts(7, 8, 99, 1)])
     monkeypatch.setitem(ENGINES, "sglang", StandIn)
-    monkeypatch.setattr(StandIn, "sparse_queries", lambda server: 7)
-    monkeypatch.setattr(served, "_median_itl_ms", lambda server: next(times))
+    monkeypatch.setattr(StandIn, "counts", lambda server: next(counts))
+    monkeypatch.setattr(served, "median_itl_ms", lambda *_: next(times))
     monkeypatch.setattr(served.tempfile, "tempdir", str(tmp_path))
     assert main(["throughput", "--served", "sglang", "--", "--seed=1"]) == 0
     assert capsys.readouterr().out.splitlines() == [
-        "triton        26.00 ms   1.00x  7 sparse queries",
-        "exact         20.00 ms   1.30x  7 sparse queries",
-        "sparse        10.00 ms   2.60x  7 sparse queries",
+        "triton        26.00 ms   1.00x  0 sparse queries",
+        "exact         20.00 ms   1.30x  0 sparse queries",
+        "sparse        10.00 ms   2.60x  7 sparse queries "
+        "(the guard kept 1.0% of the KV heads exact)",
     ]

@@ -13,14 +13,11 @@ import torch
 import transformers
 
 from nsa_backend._cli import main
-from nsa_backend._serving.settings import ServerConfig
 from nsa_backend._tools.engines import ServerError, VllmServer
-from nsa_backend._tools.engines.server import Reply
-from nsa_backend._tools.evaluation import intervals, plan
+from nsa_backend._tools.engines.server import Counts, Reply
+from nsa_backend._tools.evaluation import plan
 from nsa_backend._tools.evaluation.divergence import Prediction, divergence
-from nsa_backend._tools.evaluation.report import format_results
-from nsa_backend._tools.evaluation.rows import make_row
-from nsa_backend._tools.evaluation.setting import Setting, sparse_settings
+from nsa_backend._tools.evaluation.similar_lines import make_similar_lines
 from nsa_backend._tools.evaluation.tasks import (
     MAX_QUESTIONS,
     TASKS,
@@ -28,9 +25,7 @@ from nsa_backend._tools.evaluation.tasks import (
     make_document,
     make_passages,
 )
-from nsa_backend._tools.evaluation.text import encode, paragraphs, read_text
-from nsa_backend._tools.evaluation.trial import Trial
-from nsa_backend._tools.evaluation.verdict import judge, recommend
+from nsa_backend._tools.text import encode, paragraphs, read_text
 
 
 @cache
@@ -90,6 +85,25 @@ def test_a_seed_fixes_the_document_and_its_prose_goes_on():
     assert tokenizer.decode(one.tokens[-5:] + one.sequel) in "".join(paragraphs())
 
 
+@pytest.mark.parametrize("depths", [(0.3, 0.8), (1, 1)])
+def test_among_similar_lines_each_question_has_one_answer(depths):
+    tokenizer = tiny_tokenizer()
+    document = make_similar_lines(tokenizer, 6000, 3, 8, depths, sequel=200)
+    assert document == make_similar_lines(tokenizer, 6000, 3, 8, depths, sequel=200)
+    assert (len(document.tokens), document.tokens[0], len(document.sequel)) == (6000, 1, 200)
+    text = tokenizer.decode(document.tokens)
+    lines = text.splitlines()[1:]
+    assert all(re.fullmatch(r"The password of the \w+ \w+ is \d{5}\.", line) for line in lines)
+    assert len({question.answer for question in document.questions}) == 8
+    for question in document.questions:
+        assert look_up(text + tokenizer.decode(question.tokens)) == question.answer
+        start = round(question.depth * 6000)
+        assert question.answer in tokenizer.decode(document.tokens[start : start + 40])
+        assert depths[0] - 0.05 < question.depth < depths[1] + 0.05
+    recalled = re.findall(r"Answer: (.*\.)\n", tokenizer.decode(document.sequel))
+    assert recalled and set(recalled) <= set(lines)
+
+
 @pytest.mark.parametrize(
     ("completion", "correct"),
     [(" 48213.", True), (' "48213', True), (" 482130", False), (" 7 48213", False), (" no", False)],
@@ -111,15 +125,42 @@ JAPANESE = "私たちは夜明けに港を出ました。風は弱く、\n乗組
         (FRENCH, "utf-16", "\r\n"),
         (FRENCH, "utf-16-be", "\r"),
         (FRENCH, "utf-32", "\n"),
-        (FRENCH, "cp1252", "\r\n"),
-        (RUSSIAN, "cp1251", "\r\n"),
-        (JAPANESE, "shift_jis", "\r\n"),
+        (RUSSIAN, "utf-16-le", "\r\n"),
+        (JAPANESE, "utf-8", "\r\n"),
     ],
     ids=lambda value: ascii(value[:9]),
 )
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path, text, encoding, newline):
     (file := tmp_path / "text").write_text(text * 20, encoding=encoding, newline=newline)
     assert read_text(file).content == read_text(file, encoding).content == (text * 20).strip()
+
+
+@pytest.mark.parametrize("repeats", [1, 2, 200])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("£5, naïve", "cp1252"), (FRENCH, "cp1252"), (RUSSIAN, "cp1251"), (JAPANESE, "shift_jis")],
+    ids=lambda value: ascii(value[:9]),
+)
+def test_no_code_page_is_guessed(tmp_path, text, encoding, repeats):
+    (file := tmp_path / "text").write_text(text * repeats, encoding=encoding, newline="\r\n")
+    with pytest.raises(ValueError, match="give --encoding"):
+        read_text(file)
+    assert read_text(file, encoding).content == (text * repeats).strip()
+
+
+def test_only_parts_of_a_long_text_are_tokenised():
+    class Words:
+        bos_token_id, letters = None, 0
+
+        def encode(self, text, **options):
+            self.letters += len(text)
+            return [int(word) for word in text.split()[1:-1]]
+
+    text, tokenizer = " ".join(map(str, range(1_000_000))), Words()
+    passages = make_passages(tokenizer, text, length=100, seed=0, count=4, sequel=10)
+    assert tokenizer.letters < len(text) / 100
+    assert passages[0].sequel[0] < 400_000 and passages[-1].sequel[0] > 700_000
+    assert all(len(passage.tokens + passage.sequel) == 110 for passage in passages)
 
 
 def test_passages_are_the_text_and_share_no_scored_token():
@@ -167,96 +208,6 @@ def test_broken_output_is_no_prediction(logprob):
         Prediction.of({0: logprob, 1: logprob})
 
 
-def bounds(estimate):
-    return pytest.approx((estimate["low"], estimate["high"]), abs=1e-3)
-
-
-def test_intervals_have_their_textbook_values():
-    assert bounds(intervals.proportion([[1] * 8 + [0] * 2] * 10)) == (0.711, 0.867)
-    assert bounds(intervals.paired_change([[0] * 10] * 10)) == (-0.027, 0.027)
-    assert bounds(intervals.positive_mean([[4], [5], [6]])) == (2.516, 7.484)
-    assert bounds(intervals.positive_mean([[9]] * 5 + [[10]] + [[11]] * 5)) == (9.328, 10.672)
-    assert intervals.positive_mean([[1, 2]]) == {"value": 1.5, "low": 0, "high": None}
-
-
-def test_intervals_cover_the_truth_when_documents_fail_together():
-    draw, covered = random.Random(0), 0
-    for _ in range(400):
-        chances = [draw.uniform(0, 0.6) for _ in range(6)]
-        losses = [[-(draw.random() < chance) for _ in range(24)] for chance in chances]
-        estimate = intervals.paired_change(losses)
-        covered += estimate["low"] < -0.3 < estimate["high"]
-    assert covered > 0.93 * 400
-
-
-def test_eligible_queries_are_those_over_the_budget_of_their_path():
-    prompt, decode = range(64, 300), range(300, 310)
-    assert Setting().eligible(prompt, decode) == 0
-    assert Setting("decode", 256).eligible(prompt, decode) == 10
-    assert Setting("all", 305, {"prefill_budget": 128}).eligible(prompt, decode) == 172 + 5
-
-
-def test_prefill_has_the_swept_budget_unless_it_is_given(monkeypatch):
-    monkeypatch.setattr(ServerConfig, "load", lambda *given: None)
-    common = {"budget": 512, "exact_below": 0}
-    (swept,) = sparse_settings(["all"], [512], "{}")
-    assert swept.server_settings == {"sparse": "all", **common, "prefill_budget": 512}
-    decode, fixed = sparse_settings(["decode", "all"], [512], '{"prefill_budget": 1024}')
-    assert decode.server_settings == {"sparse": "decode", **common}
-    assert fixed.server_settings == {"sparse": "all", **common, "prefill_budget": 1024}
-
-
-def row(budget=1024, length=8192, lost=(0,) * 8, known=20, shifts=(0.02,) * 8, selected=100):
-    """Exact answers `known` of 24 on each document. A shift of 0.1 is a KL of 0.02."""
-
-    def trial(correct, shift):
-        prediction = Prediction.of({0: math.log(0.5 + shift), 1: math.log(0.5 - shift)})
-        answers = [{"correct": n < correct, "task": "one_key", "depth": 0.5} for n in range(24)]
-        return Trial(answers, [prediction], selected, 100)
-
-    trials = [trial(known - loss, shift) for loss, shift in zip(lost, shifts, strict=False)]
-    return make_row(Setting("decode", budget), length, trials, [trial(known, 0)] * len(trials))
-
-
-@pytest.mark.parametrize(
-    ("change", "verdict"),
-    [
-        ({}, "holds"),
-        ({"lost": [1] * 8}, "holds"),
-        ({"lost": [1] * 7 + [2]}, "fails: loses"),
-        ({"lost": [0] * 7 + [8]}, "unclear: the intervals"),
-        ({"shifts": [0.08] * 8}, "fails: KL"),
-        ({"shifts": [0] * 7 + [0.18]}, "unclear: the intervals"),
-        ({"lost": [0] * 4}, "unclear: needs 5 documents"),
-        ({"known": 4}, "unclear: needs 40 questions"),
-        ({"selected": 90}, "unclear: selection did not run"),
-    ],
-)
-def test_the_verdict_on_a_budget(change, verdict):
-    assert str(judge(row(**change))).startswith(verdict)
-
-
-def test_the_recommendation_holds_at_every_length_with_no_failure_above_it():
-    bad, thin = {"lost": [5] * 8}, {"known": 4}
-    assert recommend([row(512, **bad), row(1024), row(2048)]) == {"decode": 1024}
-    assert recommend([row(512), row(512, 16384, **thin), row(1024)]) == {"decode": 1024}
-    assert recommend([row(512), row(1024, **bad), row(2048)]) == {"decode": 2048}
-    assert recommend([row(512, **thin), row(1024, **bad)]) == {"decode": None}
-
-
-@pytest.mark.parametrize(("given", "prefill"), [("{}", 1024), ('{"prefill_budget": 2048}', 2048)])
-def test_the_advice_names_every_budget_that_was_measured(given, prefill):
-    rows = [
-        row(setting.budget, lost=[5 * (setting.budget == 512)] * 8)
-        | {"sparse": setting.mode, "settings": setting.server_settings}
-        for setting in sparse_settings(["decode", "all"], [512, 1024], given)
-    ]
-    assert format_results(rows).splitlines()[-2:] == [
-        'For "decode", use a budget of 1024.',
-        f'For "all", use a budget of 1024 and a prefill_budget of {prefill}.',
-    ]
-
-
 class Reader:
     """Stands in for a server. Under a budget of 512 it is wrong about everything."""
 
@@ -273,8 +224,8 @@ class Reader:
         likely = 0.6 if self.budget == 512 else 0.9
         return Reply(len(prompt), 0, tokens, [{0: math.log(likely)}] * len(tokens))
 
-    def sparse_queries(self):
-        return self.count
+    def counts(self):
+        return Counts(self.count, self.count, self.count)
 
 
 @pytest.fixture
@@ -287,11 +238,12 @@ def evaluate(tmp_path, monkeypatch):
     @contextmanager
     def start(model, arguments, log, settings, *rest):
         run.started.append(arguments)
-        yield Reader(settings.get("budget"))
+        settings = {"budget": 512} if settings == "WRONG_ATTN" else settings
+        yield Reader(settings.get("budget") or settings.get("budget_share"))
 
-    def run(*arguments):
-        sizes = ["--lengths=1536", "--budgets", "512", "1024", "--documents=5", "--questions=8"]
-        return main(["eval", "model", *sizes, "--steps=2", *arguments])
+    def run(*arguments, sizes=("--lengths=1536", "--budgets", "512", "1024")):
+        counts = "--documents=5", "--questions=8", "--steps=2"
+        return main(["eval", "model", *sizes, *counts, *arguments])
 
     run.started = []
     monkeypatch.setattr(VllmServer, "for_eval", start)
@@ -308,10 +260,48 @@ def test_a_run_recommends_a_budget_and_is_never_overwritten(evaluate, tmp_path, 
     report = results(tmp_path)
     assert [row["correct"] for row in report["rows"]] == [40, 0, 40]
     assert report["recommended"] == {"decode": 1024}
-    assert 'For "decode", use a budget of 1024.' in capsys.readouterr().out
+    advice = 'For "decode", use a budget of 1024.\n  Tested at 1536 tokens: NSA_ROCM='
+    settings = '{"sparse": "decode", "budget": 1024, "exact_below": 0}'
+    assert f"{advice}'{settings}'" in capsys.readouterr().out
     with pytest.raises(SystemExit):
         evaluate()
     assert "already has results" in capsys.readouterr().err
+
+
+def test_a_baseline_is_set_beside_exact_and_is_never_recommended(evaluate, tmp_path, capsys):
+    assert evaluate("--budgets=1024", "--baseline=WRONG_ATTN") == 0
+    report = results(tmp_path)
+    rows = [(row["backend"], row["correct"]) for row in report["rows"]]
+    assert rows == [(None, 40), ("WRONG_ATTN", 0), (None, 40)]
+    kl = 0.9 * math.log(0.9 / 0.6) + 0.1 * math.log(0.1 / 0.4)
+    assert report["rows"][1]["kl"]["value"] == pytest.approx(kl, rel=1e-5)
+    assert report["recommended"] == {"decode": 1024}
+    assert re.search(rf"WRONG_ATTN +1536 .* {kl:.4f} ", capsys.readouterr().out)
+
+
+def test_the_default_run_sweeps_budgets_and_shares(evaluate, tmp_path, capsys):
+    assert evaluate("--", "--max-model-len=5000", sizes=["--lengths=4160"]) == 0
+    report = results(tmp_path)
+    ran = [(row["budget"], row["budget_share"]) for row in report["rows"] if not row["same_as"]]
+    assert ran == [(None, None), (1024, None), (2048, 1 / 16), (4096, None)]
+    assert len(evaluate.started) == 4
+    twins = [row["budget_share"] for row in report["rows"] if row["same_as"] == "decode-1/16"]
+    assert twins == [None, 1 / 32, 1 / 8, 1 / 4]
+    advice = [report[key]["decode"] for key in ("recommended", "recommended_share", "floor_holds")]
+    assert advice == [1024, 1 / 16, True]
+    assert "decode-2048 has the budgets of decode-1/16" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("budgets", "fixed"), [([], []), (["--budgets=2048"], [(2048, None)])])
+def test_shares_run_with_the_budgets_that_are_given(evaluate, tmp_path, capsys, budgets, fixed):
+    sizes = ["--lengths=4352", "--shares", "1/2", *budgets, "--tasks=similar_lines"]
+    assert evaluate("--", "--max-model-len=5000", sizes=sizes) == 0
+    report = results(tmp_path)
+    rows = report["rows"][1:]
+    assert [(row["budget"], row["budget_share"]) for row in rows] == [*fixed, (2176, 0.5)]
+    assert (rows[-1]["correct"], report["recommended_share"]) == (40, {"decode": 0.5})
+    output = capsys.readouterr().out
+    assert "similar_lines" in output and "use a budget_share of 0.5 (1/2)." in output
 
 
 def test_secrets_reach_the_server_and_not_the_results(evaluate, tmp_path):
@@ -325,12 +315,12 @@ def test_secrets_reach_the_server_and_not_the_results(evaluate, tmp_path):
 
 @pytest.mark.parametrize(("error", "code"), [(KeyboardInterrupt, 130), (ServerError("died"), 2)])
 def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, error, code):
-    def sparse_queries(reader):
+    def counts(reader):
         if reader.count > 120:  # during the third document
             raise error
-        return reader.count
+        return Counts()
 
-    monkeypatch.setattr(Reader, "sparse_queries", sparse_queries)
+    monkeypatch.setattr(Reader, "counts", counts)
     assert evaluate() == code
     report = results(tmp_path)
     assert (report["complete"], report["recommended"]) == (False, None)
@@ -342,6 +332,14 @@ def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, err
     [
         ("--budgets 1000", "multiple of 64"),
         ("--budgets 1536", "every length must be over every budget"),
+        ("--shares 1/16", "2048 (the least that a share gives) covers a context of 1536"),
+        ("--shares 0.6", "from 1/4096 to 0.5"),
+        ("--shares 0", "from 1/4096 to 0.5"),
+        ("--shares 1/0", "expected a share"),
+        ("--shares nan", "expected a share"),
+        ('--settings {"budget_share":0.1}', "sets 'budget_share' itself"),
+        ("--tasks one_key similar_lines", "run it alone"),
+        ("--tasks similar_lines --questions 32 --budgets 384 --lengths 448", "too few for 32"),
         ("--lengths 4096", "the model takes 4096"),
         ("-- --max_model_len 1024", "the model takes 1024"),
         ("--documents 0", "1 or more"),
@@ -362,6 +360,9 @@ def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, err
         ("--text photo --encoding utf-8", "cannot read photo as utf-8"),
         ("--text photo --encoding klingon", "unknown encoding"),
         ("--encoding utf-8", "there is none"),
+        ("--requests 5", "there is none"),
+        ("--prompts photo", "--lengths is for made-up documents"),
+        pytest.param("--settings " + "[" * 100_000, "not valid JSON", id="nested"),
         ("--output photo/results", "cannot write"),
     ],
 )

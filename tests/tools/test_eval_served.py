@@ -11,7 +11,7 @@ import torch
 
 from nsa_backend import SparseConfig
 from nsa_backend._tools.evaluation.tasks import make_document, make_passages
-from nsa_backend._tools.evaluation.text import paragraphs
+from nsa_backend._tools.text import paragraphs
 from support.models import Completion, checkpoint, make_sparse, reference_logprobs
 from tools.test_eval import tiny_tokenizer
 
@@ -87,6 +87,8 @@ def test_eval_measures_what_transformers_computes(model, tmp_path):
     report = json.loads((tmp_path / "nsa-rocm-eval/results.json").read_text())
     steps, (exact, sparse) = assert_is_transformers(report, model, text), report["rows"]
     assert (exact["sparse_queries"], sparse["sparse_queries"]) == (0, steps)
+    assert sparse["counted_queries"] == steps
+    assert sparse["sparse_heads"] == steps * model.config.num_key_value_heads
     assert f"{steps} of {steps}  " in done.stdout
     assert (report["complete"], report["recommended"]) == (True, {"decode": None})
     assert (tmp_path / "nsa-rocm-eval/accuracy.png").read_bytes().startswith(b"\x89PNG")

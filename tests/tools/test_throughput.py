@@ -10,10 +10,12 @@ import pytest
 from nsa_backend._cli import main
 from nsa_backend._tools import throughput
 from nsa_backend._tools.engines import ServerError
+from nsa_backend._tools.engines.server import Counts
 from nsa_backend._tools.engines.vllm import StandbyServer
 from nsa_backend._tools.throughput.load import LoadGenerator, summarise
 from nsa_backend._tools.throughput.plot import draw
 from nsa_backend._tools.throughput.points import Point, parse_points
+from nsa_backend._tools.throughput.prompts import RandomPrompts
 from nsa_backend._tools.throughput.report import Report
 from nsa_backend._tools.throughput.sweep import DEFAULT_BASELINE, plan_sweep
 from support import forked
@@ -47,13 +49,15 @@ def result_of(point, seconds=1.0):
         "ttfts": [seconds] * point.requests,
         "itls": [[seconds / 10] * (point.output_tokens - 1)] * point.requests,
         "output_throughput": 1 / seconds,
+        "progress": [[(n * seconds / 10, n) for n in range(point.output_tokens)]]
+        * point.concurrency,
     }
 
 
 @pytest.fixture
 def fake(monkeypatch):
     """Stands in for servers and their load. `faults` maps an event to a function to call at it."""
-    fake = SimpleNamespace(events=[], faults={}, running=set())
+    fake = SimpleNamespace(events=[], faults={}, running=set(), each_load=Counts())
 
     def happen(event):
         fake.events.append(event)
@@ -61,7 +65,8 @@ def fake(monkeypatch):
 
     class Server:
         def __init__(self, model, arguments, log, backend):
-            self.name, self.log = log.stem, log
+            self.name, self.log, self.counted = log.stem, log, Counts(7, 7, 7, 7)
+            self.drafted = 40
             fake.running.add(self.name)
 
         def __enter__(self):
@@ -70,13 +75,22 @@ def fake(monkeypatch):
         def stop(self, *error):
             fake.running.discard(self.name)
 
-        def count(self, *name):
+        def metric(self, name):
             return 0
 
-        __exit__, metric, sparse_queries = stop, count, count
+        def draft_counts(self):
+            return self.drafted, self.drafted * 3 // 4
+
+        def counts(self):
+            return self.counted
+
+        __exit__ = stop
 
     def run(server, point):
         happen(f"{server.name} {point}")
+        if server.name == "decode":
+            server.counted = Counts.total([server.counted, fake.each_load])
+        server.drafted += 100 * (server.name == "lossless")
         return result_of(point, SECONDS[server.name])
 
     machine = {"device": "GPU", "versions": {}}
@@ -115,6 +129,7 @@ def test_the_example_measures_real_servers(tmp_path, saved, monkeypatch):
     ]
     assert counts == [("exact", 40, 0), ("exact", 300, 0), ("decode", 40, 0), ("decode", 300, 9)]
     assert all(row["first_token_ms"] > 0 < row["between_tokens_ms"] for row in report["rows"])
+    assert report["rows"][0]["decode_tokens_per_second"] > 0
     assert (report["format_version"], report["device"], report["errors"]) == (1, "cpu", [])
     assert saved.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     log = (tmp_path / "nsa-rocm-throughput-logs/decode.log").read_text()
@@ -124,6 +139,7 @@ def test_the_example_measures_real_servers(tmp_path, saved, monkeypatch):
 def test_points_combine_their_lists():
     assert parse_points("1k,100:8:2") == [Point(1024, 8, 2, 6), Point(100, 8, 2, 6)]
     assert parse_points("128k:1:1:1") == [Point(131072, 1, 1, 1)]
+    assert [str(point) for point in parse_points("1k:8:2@0,0.7")] == ["1k:8:2", "1k:8:2@0.7"]
 
 
 def test_default_points_are_those_that_fit(tmp_path):
@@ -164,18 +180,26 @@ def test_servers_differ_only_in_their_attention(monkeypatch):
             {DEFAULT_BASELINE: None, "exact": "off", "decode": "decode", "all": "all"},
             ["trained"],
         ),
-        (INFLLM, {DEFAULT_BASELINE: None, "exact": "off", "trained": "auto"}, ["decode", "all"]),
+        (
+            INFLLM,
+            {DEFAULT_BASELINE: None, "exact": "off", "trained": "auto"},
+            ["decode", "lossless"],
+        ),
         (NSA, {"trained": "auto"}, ["FLEX_ATTENTION", "exact", "decode", "all"]),
     ],
 )
-def test_the_checkpoint_decides_which_backends_run(tmp_path, config, modes, refused):
+def test_the_checkpoint_decides_which_backends_run(tmp_path, monkeypatch, config, modes, refused):
     (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    on_a_cpu = plan_sweep(str(tmp_path), None, None, []).backends
+    assert list(on_a_cpu) == [name for name in modes if name != DEFAULT_BASELINE]
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     backends = plan_sweep(str(tmp_path), None, None, []).backends
     assert list(backends.items()) == [
         (name, mode and {"sparse": mode}) for name, mode in modes.items()
     ]
     for name in refused:
-        with pytest.raises(ValueError, match=f"{name} cannot run .* from {', '.join(modes)}$"):
+        with pytest.raises(ValueError, match=f"{name} cannot run .* from {', '.join(modes)}"):
             plan_sweep(str(tmp_path), [name], None, [])
 
 
@@ -191,6 +215,10 @@ def test_an_nsa_checkpoint_is_timed_with_no_options(fake, tmp_path, saved, monke
     ("options", "settings", "message"),
     [
         ("--points 8k:64", "", "expected IN:OUT:CONCURRENCY"),
+        ("--points 8k:8:1@hot", "", "'hot' is not a temperature"),
+        ("--encoding utf-8", "", "--encoding is for the file of --text"),
+        ("", '{"drafts": 3}', "is only for the backend lossless"),
+        ("", "[]", "NSA_ROCM takes an object"),
         ("--points 8k:0:1", "", "'0' is not a count"),
         ("--points 8k:64:4:2", "", "too few requests"),
         ("--points 1k:8:1 1024:8:1", "", "point 1k:8:1 is given twice"),
@@ -241,7 +269,7 @@ def test_a_request_that_did_less_gives_no_time(damage, message):
 
 
 def test_a_load_generator_that_dies_names_its_log(tmp_path):
-    load = LoadGenerator(512, tmp_path / "load.log")
+    load = LoadGenerator(RandomPrompts(512), tmp_path / "load.log")
     load.close()
     with pytest.raises(ChildProcessError, match=r"load\.log"):
         _ = load.machine
@@ -255,8 +283,8 @@ def test_the_table_and_plot_give_speed_over_the_baselines(fake, saved, capsys):
     ]
     table = capsys.readouterr().out.splitlines()[:-1]
     rows = [" ".join(line.split()) for line in table]
-    assert rows[3] == "8k:16:1 decode 100.00 4.00x 10.00 4.00x 10.00 4.00x 0"
-    assert rows[8] == "1k:1:4 exact 500.00 0.80x - - 2.00 0.80x 0"
+    assert rows[3] == "8k:16:1 decode 100.00 4.00x 10.00 4.00x 10.00 4.00x 100.00 4.00x 0"
+    assert rows[8] == "1k:1:4 exact 500.00 0.80x - - 2.00 0.80x - - 0"
 
     saved.with_suffix(".png").unlink()
     assert main(["throughput", "--redraw", str(saved)]) == 0
@@ -266,6 +294,16 @@ def test_the_table_and_plot_give_speed_over_the_baselines(fake, saved, capsys):
     assert [list(line.get_ydata()) for line in panels[0].lines] == [[400] * 2, [500] * 2, [100] * 2]
     assert {text.get_text().strip() for text in panels[0].texts} == {"0.80x", "4.00x"}
     assert [bar.get_height() for bar in panels[-1].patches] == [2.5, 2, 10]
+
+
+def test_a_row_says_what_the_guard_kept_exact(fake, saved, capsys):
+    """One layer is all guarded, so it has no sparse query although the others selected."""
+    fake.each_load = Counts(0, 10, 60, 20)
+    assert sweep("8k:16:1") == 0
+    assert [row["guarded_share"] for row in Report.read(saved).rows] == [None, None, 0.25]
+    remarked = [line for line in capsys.readouterr().out.splitlines() if "the guard" in line]
+    assert len(remarked) == 1
+    assert remarked[0].endswith("0  (the guard kept 25.0% of the KV heads exact)")
 
 
 def test_a_failure_is_reported_and_the_rest_is_measured(fake, saved):
@@ -290,6 +328,7 @@ def test_a_terminated_run_stops_its_servers_and_keeps_its_results(fake, saved):
     assert sweep("1k,2k:16:1") == 130
     assert not fake.running
     assert [row["backend"] for row in Report.read(saved).rows] == ["BASE", "BASE", "exact"]
+    assert Report.read(saved).format_table().endswith("the sweep did not reach its end")
 
 
 @pytest.mark.parametrize(
@@ -299,6 +338,7 @@ def test_a_terminated_run_stops_its_servers_and_keeps_its_results(fake, saved):
         ('{"format_version": 1}', "lacks 'model'"),
         ("[1]", "Expected `object`"),
         ('{"format_ver', "cannot use the throughput report"),
+        pytest.param("[" * 100_000, "cannot use the throughput report", id="nested"),
     ],
 )
 def test_another_file_is_not_redrawn(saved, capsys, text, message):

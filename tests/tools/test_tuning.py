@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from methods import test_sparse
 from nsa_backend import NSAConfig
 from nsa_backend._cli import main
 from nsa_backend._tools import tune
@@ -25,7 +26,8 @@ from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.common.shipped import AMD_WIDTHS, ptxas_may_miscompile, shipped_config
 from support.batches import Batch
 
-VERSION_1 = (Path(__file__).parents[1] / "data" / "tuning-v1.json").read_text()
+DATA = Path(__file__).parents[1] / "data"
+VERSION_1 = (DATA / "tuning-v1.json").read_text()
 DECODE = ConfigKey("decode", Shape(128, 128, 2, 2), 16)
 SMALL = KernelConfig(16, 16, warps=1, per_unit=5)
 
@@ -76,10 +78,28 @@ def test_no_config_that_tune_may_choose_is_refused_for_ptxas():
 def test_launches_use_the_table(kernels, table, monkeypatch):
     gpu, launched, attend = gpu_of(torch.device(kernels.device, 0)), [], launcher.attend
     tune.write_table(table, {(tuning.setup_of(gpu), DECODE): SMALL})
-    monkeypatch.setattr(launcher, "attend", lambda *a: launched.append(a[-1]) or attend(*a))
+    monkeypatch.setattr(launcher, "attend", lambda *a: launched.append(a[-2]) or attend(*a))
     Batch(kernels, [(1, 200)], dim=128).check()
     assert launched == [SMALL]
     assert tuning.describe(gpu) == f"1 tuned launch configs from {table}"
+
+
+def test_a_released_tables_sparse_entries_still_run_right(kernels, table):
+    """They were tuned for the selection of blocks. Here they run without their AMD options."""
+    gpu, names = gpu_of(torch.device(kernels.device, 0)), {"scan", "selection"}
+    entries = {
+        (tuning.setup_of(gpu), key): config._replace(waves=0, mfma=0, kpack=0, lds="")
+        for (_, key), config in tuning.read(DATA / "released" / "tuning.json").items()
+        if key.variant in names
+    }
+    tune.write_table(table, entries)
+    for _, key in entries:  # a group for which a call's 8 generating queries fill that tile
+        batch = Batch(kernels, [(2, 900)], (key.rows // 8, 1), 128, sparse=test_sparse.SMALL)
+        assert tuning.config_for(gpu, key) in [
+            each.config for each in batch.plan()._launches.values()
+        ]
+        test_sparse.check_sparse(batch)
+    assert {key.variant for key in tuning.tuned_configs(gpu)} == names
 
 
 @pytest.mark.parametrize("other", [{"arch": "gfx950"}, {"units": 38}, {"triton": "2.0"}])
@@ -183,7 +203,7 @@ def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
         return {name: int(name.split()[0].split("x")[1]) for name in calls}
 
     def wrong_when_small(out, q, *rest):
-        attend(out, q * (2 if rest[-1].keys == 16 else 1), *rest)
+        attend(out, q * (2 if rest[-2].keys == 16 else 1), *rest)
 
     monkeypatch.setattr(candidates, "shapes", lambda gpu, key: shapes)
     monkeypatch.setattr(tune.offline, "precompile", lambda jobs: jobs)
@@ -214,10 +234,11 @@ def test_heads_are_read_from_the_model_and_divided_among_gpus(tmp_path):
     heads = dict(num_attention_heads=32, num_key_value_heads=4, head_dim=96, dtype="float16")
     transformers.Qwen3Config(**heads).save_pretrained(tmp_path)
     case = case_of(tmp_path, "-tp", "8", "--kv-cache-dtype", "fp8")
+    assert case == case_of(tmp_path, "-tp", "8", "--kv-cache-dtype", "fp8_e4m3")
     assert (case.heads, case.kv_heads, case.head_dim, case.dtype) == (4, 1, 96, torch.float16)
     keys = tune.workloads(KNOWN_GPUS["gfx942"], case, queries=5)
     shape = Shape(128, 128, 2, 1)
-    rows = {"prefill": 0, "decode": 32, "selection": 32, "scan": 16, "prompt": 0, "prompt_scan": 0}
+    rows = {"prefill": 0, "decode": 32, "selection": 32, "scan": 32, "prompt": 0, "prompt_scan": 0}
     assert list(keys) == [ConfigKey(variant, shape, count) for variant, count in rows.items()]
     with pytest.raises(ValueError, match="do not divide among 3"):
         case_of(tmp_path, "-tp", "3")

@@ -65,7 +65,7 @@ def launches_by_step(gpu, config, batch_invariant):
 
 
 def test_warm_up_runs_the_four_kinds_of_step():
-    assert WARM_UP_STEPS == ((1, 1), (2, 8), (1, 1 << 20), (2, 1 << 20))
+    assert WARM_UP_STEPS == ((1, 1), (2, 128), (1, 1 << 20), (2, 1 << 20))
 
 
 def test_every_method_of_the_table_is_tested_here():

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -23,8 +23,11 @@ PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 PRIVATE |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
 GREEDY = {"temperature": 0, "ignore_eos": True}
 _TIMEOUT_SECONDS = 900
+# Its input ends when this process does, even by SIGKILL.
+_KILL_GROUP_AT_END_OF_INPUT = 'read line; kill -s KILL -- "-$0"'
 
 Settings = Mapping[str, Any]  # nsa_rocm's, as in NSA_ROCM
+Backend = str | Settings  # one of the engine's own by its name, or nsa_rocm with these settings
 
 
 class ServerError(RuntimeError):
@@ -49,6 +52,32 @@ class Reply(NamedTuple):
     cached: int  # the prompt's tokens that were found in the prefix cache
     tokens: list[int]
     logprobs: list[dict[int, float]]  # of the likeliest tokens at each step, if it was forced
+
+
+class Counts(NamedTuple):
+    """What selection has done, under the names of the workers' statistics."""
+
+    sparse_queries: int = 0  # in which a KV head selected, in the layer that has fewest
+    eligible_queries: int = 0  # those, and the ones that were kept exact on purpose
+    sparse_heads: int = 0  # pairs of a query and a KV head, in all layers
+    guarded_heads: int = 0
+
+    @classmethod
+    def of(cls, stats: Mapping[str, int]) -> Self:
+        return cls(*(stats.get(name, 0) for name in cls._fields))
+
+    @classmethod
+    def total(cls, parts: Iterable[Self]) -> Self:
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    def since(self, earlier: Self) -> Self:
+        return type(self)(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+    @property
+    def guarded_share(self) -> float | None:
+        """The share of the KV heads that came before the guard which it kept exact."""
+        heads = self.sparse_heads + self.guarded_heads
+        return self.guarded_heads / heads if heads else None
 
 
 def flag_names(arguments: Sequence[str]) -> list[str]:
@@ -82,8 +111,7 @@ def signals_as_interrupts() -> Iterator[None]:
 class Server(ABC):
     """An engine's `serve` process. It starts when made; `with` waits for it and then stops it.
 
-    `backend` is the name of one of the engine's own attention backends, or the settings with which
-    to run nsa_rocm. Without it, `arguments` choose.
+    Without `backend`, `arguments` choose one.
     """
 
     baseline: ClassVar[str]  # the engine's own backend that speeds are compared with
@@ -100,7 +128,7 @@ class Server(ABC):
         arguments: Sequence[str],
         log: Path,
         env: Mapping[str, str] | None = None,
-        backend: str | Settings | None = None,
+        backend: Backend | None = None,
     ) -> None:
         with socket.socket() as unused:
             unused.bind(("127.0.0.1", 0))
@@ -112,6 +140,8 @@ class Server(ABC):
             name, settings = (backend, {}) if isinstance(backend, str) else ("nsa_rocm", backend)
             arguments.append(f"--attention-backend={name}")
             env[SETTINGS_VARIABLE] = json.dumps(settings)
+        key = read_flags(arguments, {"key": "--api-key"})["key"] or env.get("VLLM_API_KEY")
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._launch([*arguments, "--host", "127.0.0.1", "--port", str(port)], env)
 
     def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
@@ -124,6 +154,12 @@ class Server(ABC):
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self._watchdog = subprocess.Popen(
+            ["sh", "-c", _KILL_GROUP_AT_END_OF_INPUT, str(self.process.pid)],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
     def __enter__(self) -> Self:
         try:
@@ -157,6 +193,8 @@ class Server(ABC):
             self.process.wait(20)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        self._watchdog.kill()
+        self._watchdog.communicate()
         self.process.communicate()
         self._stopped = True
 
@@ -166,12 +204,15 @@ class Server(ABC):
         options.setdefault("timeout", _TIMEOUT_SECONDS)
         with requests.Session() as session:
             session.trust_env = False  # a proxy from the environment must not get local requests
+            session.headers.update(self.headers)
             try:
                 response = session.request(method, self.url + path, json=body, **options)
             except requests.RequestException as error:
                 raise self._error(f"stopped answering: {error}") from None
         if not response.ok:
-            raise self._error(f"refused a request to {path}: {response.text}")
+            raise self._error(
+                f"refused a request to {path}: {response.text} [{response.status_code}]"
+            )
         return response
 
     def post(self, path: str, body: object, **options: Any) -> Any:
@@ -202,14 +243,18 @@ class Server(ABC):
         for name in flag_names(arguments):
             if name in ("--attention-backend", "--host", "--port", *cls._eval_flags):
                 raise ValueError(f"the evaluation sets {name} itself: leave it out")
+        return cls.model_options(arguments)
+
+    @classmethod
+    def model_options(cls, arguments: Sequence[str]) -> ModelOptions:
         return ModelOptions(**read_flags(arguments, cls._model_flags))
 
     @classmethod
     @abstractmethod
     def for_eval(
-        cls, model: str, arguments: list[str], log: Path, settings: Settings, longest: int, top: int
+        cls, model: str, arguments: list[str], log: Path, backend: Backend, longest: int, top: int
     ) -> Self:
-        """Start a server that can `force`, for requests of up to `longest` tokens."""
+        """Start a server for requests of up to `longest` tokens. With `top`, it can `force`."""
 
     @staticmethod
     @abstractmethod
@@ -227,5 +272,9 @@ class Server(ABC):
         """Generate `count` tokens greedily, as server-sent events."""
 
     @abstractmethod
+    def counts(self) -> Counts:
+        """What selection has done since start-up."""
+
     def sparse_queries(self) -> int:
-        """How many queries have run block selection since start-up."""
+        """How many queries have selected since start-up."""
+        return self.counts().sparse_queries

@@ -15,7 +15,7 @@ from requests import Response
 
 from nsa_backend._serving.settings import SETTINGS_KEY
 
-from .server import GREEDY, Reply, Server, Settings
+from .server import GREEDY, Backend, Counts, Reply, Server
 
 RAISED = 1.0
 
@@ -48,9 +48,9 @@ class SglangServer(Server):
 
     @classmethod
     def for_eval(
-        cls, model: str, arguments: list[str], log: Path, settings: Settings, longest: int, top: int
+        cls, model: str, arguments: list[str], log: Path, backend: Backend, longest: int, top: int
     ) -> Self:
-        return cls(model, ["--enable-custom-logit-processor", *arguments], log, backend=settings)
+        return cls(model, ["--enable-custom-logit-processor", *arguments], log, backend=backend)
 
     @staticmethod
     def capacity_arguments(requests: int, length: int) -> list[str]:
@@ -78,6 +78,6 @@ class SglangServer(Server):
         body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": count, **GREEDY}}
         return self.request("/generate", body | {"stream": True}, stream=True)
 
-    def sparse_queries(self) -> int:
+    def counts(self) -> Counts:
         replicas = self.post("/server_info", None)["internal_states"]
-        return sum(replica.get(SETTINGS_KEY, {}).get("sparse_queries", 0) for replica in replicas)
+        return Counts.total(Counts.of(replica.get(SETTINGS_KEY, {})) for replica in replicas)

@@ -12,7 +12,7 @@ from requests import Response
 
 from nsa_backend._serving.settings import SETTINGS_KEY
 
-from .server import GREEDY, ModelOptions, Reply, Server, Settings, read_flags
+from .server import GREEDY, Backend, Counts, ModelOptions, Reply, Server, read_flags
 
 
 class VllmServer(Server):
@@ -37,13 +37,15 @@ class VllmServer(Server):
 
     @classmethod
     def for_eval(
-        cls, model: str, arguments: list[str], log: Path, settings: Settings, longest: int, top: int
+        cls, model: str, arguments: list[str], log: Path, backend: Backend, longest: int, top: int
     ) -> Self:
-        ours = [f"--max-logprobs={top}", "--enable-trace-replay", "--enable-prompt-tokens-details"]
-        ours += ["--additional-config", json.dumps({SETTINGS_KEY: settings})]
+        ours = [f"--max-logprobs={top}", "--enable-trace-replay"] if top else []
+        ours += ["--enable-scale-out", "--enable-prompt-tokens-details"]  # for `_generate`
+        if not isinstance(backend, str):
+            ours += ["--additional-config", json.dumps({SETTINGS_KEY: backend})]
         if cls.read_eval_arguments(arguments).max_model_len is None:
             ours.append(f"--max-model-len={longest}")
-        return cls(model, [*ours, *arguments], log, backend=settings)
+        return cls(model, [*ours, *arguments], log, backend=backend)
 
     @staticmethod
     def capacity_arguments(requests: int, length: int) -> list[str]:
@@ -75,9 +77,19 @@ class VllmServer(Server):
         lines = self.request("/metrics").text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
 
-    def sparse_queries(self) -> int:
-        workers = self.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]
-        return max(worker["sparse_queries"] for worker in workers)
+    def draft_counts(self) -> tuple[int, int]:
+        """The draft tokens that have been verified, and those that were accepted."""
+        name = "vllm:spec_decode_num_{}_tokens_total"
+        return int(self.metric(name.format("draft"))), int(self.metric(name.format("accepted")))
+
+    def counts(self) -> Counts:
+        """Workers see the same queries, and divide the heads or the layers among them."""
+        results = self.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]
+        workers = [Counts.of(stats) for stats in results]
+        return Counts.total(workers)._replace(
+            sparse_queries=max(worker.sparse_queries for worker in workers),
+            eligible_queries=max(worker.eligible_queries for worker in workers),
+        )
 
 
 class StandbyServer(VllmServer):

@@ -1,8 +1,9 @@
-"""Measure what sparse attention does to a model's answers, and recommend a budget."""
+"""Measure what sparse attention does to a model's answers, and recommend a budget or share."""
 
 import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from nsa_backend._tools.output import note
 
 from . import plot
 from .divergence import TOP
-from .plan import Plan, make_plan
+from .lossless import confirm, format_confirmations
+from .plan import DOCUMENTS, LENGTHS, QUESTIONS, REQUESTS, Plan, make_plan
 from .report import Report, check_folder, format_results
-from .rows import make_row
-from .setting import EXACT, MODES, Setting
+from .setting import BUDGETS, EXACT, LOSSLESS, MODES, SHARES, Setting, format_share
+from .similar_lines import SIMILAR_LINES
 from .tasks import DEPTHS, MAX_QUESTIONS, TASKS
+from .traffic import Comparison, compare, format_comparisons
 from .trial import Trial, run_trial
 
 Trials = dict[int, list[Trial]]  # by length
@@ -28,6 +31,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _share(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except (ValueError, ArithmeticError):
+        problem = f"expected a share such as 1/16 or 0.05, not {text!r}"
+        raise argparse.ArgumentTypeError(problem) from None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def option(name: str, default: object, meaning: str, **more: Any) -> None:
         shown = " ".join(map(str, default)) if isinstance(default, list) else default
@@ -37,12 +48,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name or a folder, as for the engine")
     parser.add_argument("--engine", choices=ENGINES, help="(default: the first that is installed)")
     option("--sparse", ["decode"], "modes to compare with exact", nargs="+", choices=MODES)
-    option("--budgets", [1024, 2048, 4096], "tokens that a query attends to", nargs="+", **count)
+    parser.add_argument(
+        "--shares",
+        nargs="+",
+        type=_share,
+        metavar="SHARE",
+        help="values of budget_share to try. Given alone, this or --budgets leaves out the other "
+        f"(default: {' '.join(map(format_share, SHARES))})",
+    )
+    option("--budgets", BUDGETS, "fixed numbers of tokens to try", nargs="+", **count)
     option("--settings", "{}", "the backend's other settings, such as local", metavar="JSON")
-    option("--lengths", [16384], "tokens in a document", nargs="+", **count)
-    option("--documents", 8, "at each length", **count)
-    option("--questions", 24, f"on each document, at most {MAX_QUESTIONS}", **count)
-    option("--tasks", list(TASKS), "kinds of question", nargs="+", choices=TASKS, metavar="TASK")
+    option("--lengths", LENGTHS, "tokens in a document", nargs="+", **count)
+    option("--documents", DOCUMENTS, "at each length", **count)
+    option("--questions", QUESTIONS, f"on each document, at most {MAX_QUESTIONS}", **count)
+    kinds = f"kinds of question, or {SIMILAR_LINES} alone"
+    option("--tasks", [*TASKS], kinds, nargs="+", choices=[*TASKS, SIMILAR_LINES], metavar="TASK")
     option(
         "--depths", list(DEPTHS), "where answers lie", nargs=2, type=float, metavar=("FROM", "TO")
     )
@@ -50,7 +70,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="for KL (default: built-in prose)"
     )
-    parser.add_argument("--encoding", metavar="NAME", help="of that file (default: detected)")
+    parser.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="your own requests, in the place of documents"
+    )
+    option("--requests", REQUESTS, "to measure, of those in --prompts", **count)
+    parser.add_argument("--encoding", metavar="NAME", help="of either file, if it is not Unicode")
+    parser.add_argument("--baseline", metavar="BACKEND", help="to compare with exact as well")
     option("--seed", 0, "of the documents and passages", type=int, metavar="N")
     option("--output", Path("nsa-rocm-eval"), "for results and logs", type=Path, metavar="FOLDER")
     meaning = "for the engine's serve"
@@ -64,10 +89,10 @@ def _measure(
     options: argparse.Namespace, plan: Plan, report: Report, setting: Setting, exact: Trials | None
 ) -> Trials:
     """Run every document under one setting, on a server of its own. `exact` is the baseline."""
-    name = f"[{[EXACT, *plan.settings].index(setting) + 1}/{len(plan.settings) + 1}] {setting}"
-    log = options.output / f"{setting}.log"
+    name = f"[{list(plan.runs).index(setting) + 1}/{len(plan.runs)}] {setting}"
+    log = options.output / setting.log_name
     note(f"{name}: starting a server, which logs to {log}")
-    arguments = options.model, options.engine_arguments, log, setting.server_settings
+    arguments = options.model, options.engine_arguments, log, setting.server_backend
     trials: Trials = {length: [] for length in plan.documents}
     # The server stops first, which frees the threads that wait for it.
     with (
@@ -78,31 +103,61 @@ def _measure(
             began = time.monotonic()
             for done, document in enumerate(documents, 1):
                 trials[length].append(run_trial(server, pool, plan, setting, document))
-                row = make_row(setting, length, trials[length], (exact or trials)[length])
-                report.update(row)
+                row = report.update(setting, length, trials[length], (exact or trials)[length])
                 count = f"{done} of {len(documents)} documents in {time.monotonic() - began:.0f} s"
                 score = f"{row['correct']}/{row['questions']} correct"
                 note(f"{name} at {length}: {count}, {score}")
     return trials
 
 
-def run(options: argparse.Namespace) -> int:
-    """Run the command. Return 0 whether or not a budget holds, and 130 if it is interrupted."""
-    check_folder(options.output)
-    plan = make_plan(options)
-    report = Report(options, plan)
-    options.output.mkdir(parents=True, exist_ok=True)
-    try:
-        with signals_as_interrupts():
-            exact = _measure(options, plan, report, EXACT, None)
-            for setting in plan.settings:
-                _measure(options, plan, report, setting, exact)
-    except (KeyboardInterrupt, ServerError) as error:
-        kept = f"\nThe results so far are in {report.file}" if report.rows else ""
-        note(f"nsa-rocm: {str(error) or 'interrupted'}{kept}")
-        return 2 if isinstance(error, ServerError) else 130
+def _measure_all(options: argparse.Namespace, plan: Plan, report: Report) -> None:
+    exact = _measure(options, plan, report, EXACT, None)
+    for setting in list(plan.runs)[1:]:
+        _measure(options, plan, report, setting, exact)
     report.finish()
     print(format_results(report.rows))
     plot.draw(report.rows, options.model, picture := options.output / "accuracy.png")
     print(f"Wrote {report.file} and {picture}")
+
+
+def _confirm_all(options: argparse.Namespace, plan: Plan, report: Report) -> None:
+    confirmations = []
+    for confirmation in confirm(options, plan):
+        confirmations.append(confirmation)
+        report.record(LOSSLESS, confirmations, complete=False)
+    report.record(LOSSLESS, confirmations, complete=True)
+    print(f"{format_confirmations(confirmations)}\nWrote {report.file}")
+
+
+def _compare_all(options: argparse.Namespace, plan: Plan, report: Report) -> None:
+    requests = plan.requests
+    assert requests is not None
+    comparisons: list[Comparison] = []
+    results = {
+        "file": str(options.prompts),
+        "too_short": requests.too_short,
+        "too_long": requests.too_long,
+        "comparisons": comparisons,
+    }
+    for comparison in compare(options, plan):
+        comparisons.append(comparison)
+        report.record("prompts", results, complete=False)
+    report.record("prompts", results, complete=True)
+    print(f"{format_comparisons(comparisons, requests)}\nWrote {report.file}")
+
+
+def run(options: argparse.Namespace) -> int:
+    """Run the command. Return 0 whether or not a setting holds, and 130 if it is interrupted."""
+    check_folder(options.output)
+    plan = make_plan(options)
+    report = Report(options, plan)
+    options.output.mkdir(parents=True, exist_ok=True)
+    measure = _compare_all if plan.requests else _measure_all
+    try:
+        with signals_as_interrupts():
+            (_confirm_all if LOSSLESS in options.sparse else measure)(options, plan, report)
+    except (KeyboardInterrupt, ServerError) as error:
+        kept = f"\nThe results so far are in {report.file}" if report.file.exists() else ""
+        note(f"nsa-rocm: {str(error) or 'interrupted'}{kept}")
+        return 2 if isinstance(error, ServerError) else 130
     return 0

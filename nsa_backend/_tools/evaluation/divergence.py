@@ -25,6 +25,10 @@ class Prediction(NamedTuple):
             raise ValueError(f"the model's output is broken: its probabilities sum to {total:.3g}")
         return prediction
 
+    @property
+    def likeliest(self) -> int:
+        return int(self.tokens[self.logprobs.argmax()])
+
 
 class Divergence(NamedTuple):
     kl: float  # in nats

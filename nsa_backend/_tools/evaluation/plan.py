@@ -2,21 +2,43 @@
 
 import argparse
 import os
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
 from nsa_backend._core.method import trained_with
+from nsa_backend._methods.sketch import DEFAULT_SHARE
 from nsa_backend._serving.settings import SETTINGS_VARIABLE, ServerConfig
 from nsa_backend._tools.engines import ENGINES
 from nsa_backend._tools.engines.server import ModelOptions
 from nsa_backend._tools.output import note
+from nsa_backend._tools.text import (
+    Text,
+    Tokenizer,
+    check_text_options,
+    encode,
+    load_tokenizer,
+    paragraphs,
+    read_text_aloud,
+)
 
-from .setting import Setting, sparse_settings
-from .tasks import Document, make_document, make_passages
-from .text import Text, Tokenizer, encode, paragraphs, read_text
+from .request_file import Limits, Requests, read_requests
+from .setting import BUDGETS, EXACT, LOSSLESS, SHARES, Setting, group_by_work, sparse_settings
+from .similar_lines import SIMILAR_LINES, make_similar_lines
+from .tasks import DEPTHS, TASKS, Document, make_document, make_passages
+
+LENGTHS, DOCUMENTS, QUESTIONS, REQUESTS = [16384], 8, 24, 64
+_FOR_DOCUMENTS = {  # the options that --prompts has no use for, with their defaults
+    "lengths": LENGTHS,
+    "documents": DOCUMENTS,
+    "questions": QUESTIONS,
+    "tasks": [*TASKS],
+    "depths": [*DEPTHS],
+    "text": None,
+    "seed": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -29,11 +51,31 @@ class Plan:
     tokenizer: Tokenizer
     vocabulary: int
     text: Text | None
+    baseline: str | None = None
+    requests: Requests | None = None  # the user's own, in the place of documents
+    end_tokens: frozenset[int] = frozenset()  # at which the continuation of one stops
+
+    @cached_property
+    def _ends(self) -> dict[int, int]:
+        """The length of the longest request with its output, for each length of prompt."""
+        if self.requests:
+            sizes = sorted((len(each.tokens), each.new_tokens) for each in self.requests.usable)
+            return {length: length + output for length, output in sizes}
+        return {
+            length: max(document.longest for document in each)
+            for length, each in self.documents.items()
+        }
 
     @property
     def longest(self) -> int:
         """The length of the longest request, with its output."""
-        return max(document.longest for each in self.documents.values() for document in each)
+        return max(self._ends.values())
+
+    @cached_property
+    def runs(self) -> dict[Setting, list[Setting]]:
+        """The settings that get a server, exact first, each with all that it stands for."""
+        baselines = [Setting(backend=self.baseline)] if self.baseline else []
+        return group_by_work([EXACT, *baselines, *self.settings], self._ends)
 
 
 def _check_environment(engine: str) -> None:
@@ -44,41 +86,61 @@ def _check_environment(engine: str) -> None:
         raise ValueError(f"unset {SETTINGS_VARIABLE}, and give its other keys in --settings")
 
 
+def _sizes(options: argparse.Namespace) -> tuple[list[int], list[float]]:
+    """The budgets and shares that were given, or the defaults of both if there are none."""
+    if options.budgets is not BUDGETS:
+        return options.budgets, options.shares or []
+    if LOSSLESS in options.sparse:  # its output is the same at any size
+        return [], options.shares or [DEFAULT_SHARE]
+    return ([], options.shares) if options.shares else (BUDGETS, SHARES)
+
+
 def _check_lengths(settings: list[Setting], shortest: int) -> None:
     for setting in settings:
-        if (budget := max(setting.budget or 0, setting.prefill_budget or 0)) >= shortest:
+        floor = setting.budgets_at(0)[0] or 0
+        if (budget := max(floor, setting.others.get("prefill_budget", 0))) >= shortest:
+            least = " (the least that a share gives)" if setting.share and budget == floor else ""
             raise ValueError(
-                f"a budget of {budget} covers a context of {shortest}, so nothing would be left "
-                "out: every length must be over every budget"
+                f"a budget of {budget}{least} covers a context of {shortest}, so nothing would be "
+                "left out: every length must be over every budget"
             )
 
 
-def _read_text(options: argparse.Namespace) -> Text | None:
-    if options.text is None:
-        if options.encoding is not None:
-            raise ValueError("--encoding is for the file of --text, and there is none")
-        return None
-    text = read_text(options.text, options.encoding)
-    advice = "" if options.encoding else " If that is garbled, give --encoding."
-    note(f'Read {options.text} as {text.encoding}: "{text.sample()}".{advice}')
-    return text
+def _note_exact_prompts(settings: list[Setting], lengths: list[int]) -> None:
+    for length in lengths:
+        floors = {setting.budgets_at(0)[1] for setting in settings}
+        if floor := max((floor for floor in floors if floor and floor >= length), default=None):
+            note(
+                f'With a share, "all" leaves a prompt of up to {floor} tokens exact, so at '
+                f"{length} only decode selects. A prefill_budget in --settings changes that."
+            )
+
+
+def _check_modes(modes: list[str], engine: str) -> None:
+    if LOSSLESS in modes and engine != "vllm":
+        raise ValueError("--sparse lossless needs vLLM")
+    if LOSSLESS in modes and set(modes) != {LOSSLESS}:
+        raise ValueError("--sparse lossless is confirmed, and not measured: run it alone")
+
+
+def _check_tasks(tasks: list[str]) -> None:
+    if SIMILAR_LINES in tasks and (others := [task for task in tasks if task != SIMILAR_LINES]):
+        raise ValueError(
+            f"{SIMILAR_LINES} fills a whole document, so it cannot share one with {others[0]}: "
+            "run it alone"
+        )
 
 
 def _load(model: str, loading: ModelOptions) -> tuple[dict[str, Any], Tokenizer]:
     """Load the config of the model's language part, and its tokenizer."""
-    from transformers import AutoTokenizer, PretrainedConfig
+    from transformers import PretrainedConfig
 
     config, _ = PretrainedConfig.get_config_dict(model, revision=loading.revision)
     if not config:
         raise ValueError(f"{model} has no config.json")
     if trained_with(SimpleNamespace(**config)):
         raise ValueError(f"{model} was trained sparse: it has no budget to choose")
-    tokenizer = AutoTokenizer.from_pretrained(
-        loading.tokenizer or model,
-        revision=loading.tokenizer_revision or loading.revision,
-        trust_remote_code=loading.trust_remote_code,
-    )
-    return config.get("text_config", config), tokenizer
+    return config.get("text_config", config), load_tokenizer(model, loading)
 
 
 def _documents(
@@ -89,52 +151,92 @@ def _documents(
     Without such a text, KL is measured as each document goes on, so one prefill serves both.
     """
     count, sequel = options.documents, options.steps + 2  # one ends the prompt, one is prefill's
+    tasks = list(dict.fromkeys(options.tasks))
     make = partial(
-        make_document,
+        make_similar_lines if SIMILAR_LINES in tasks else partial(make_document, tasks=tasks),
         questions=options.questions,
-        tasks=list(dict.fromkeys(options.tasks)),
         depths=tuple(options.depths),
         sequel=0 if text else sequel,
     )
     documents = [make(tokenizer, length, f"{options.seed}.{number}") for number in range(count)]
     if text is not None:
         documents += make_passages(tokenizer, text.content, length, options.seed, count, sequel)
-    elif length > (prose := len(encode(tokenizer, "".join(paragraphs())))):
+    elif SIMILAR_LINES not in tasks and length > (
+        prose := len(encode(tokenizer, "".join(paragraphs())))
+    ):
         copying = f"so KL at {length} is of copying. Give a longer --text."
         note(f"The built-in prose repeats after {prose} tokens, {copying}")
     return documents
 
 
-def _check_model(plan: Plan, config: dict[str, Any], loading: ModelOptions) -> None:
-    exact_layers = plan.settings[0].others.get("exact_layers", ServerConfig.exact_layers)
-    if exact_layers >= config.get("num_hidden_layers", exact_layers + 1):
-        raise ValueError(f"with exact_layers {exact_layers}, no layer of this model would select")
+def _length_limit(config: dict[str, Any], loading: ModelOptions) -> int | None:
+    """The longest request, or None if the engine works that out, and refuses at start-up."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if loading.max_model_len is not None:
-        limit = int(loading.max_model_len) if loading.max_model_len.isdecimal() else None
-    elif loading.hf_overrides or "factor" in rope:
-        limit = None  # the engine works it out, and refuses at start-up
-    else:
-        limit = config.get("max_position_embeddings")
+        return int(loading.max_model_len) if loading.max_model_len.isdecimal() else None
+    if loading.hf_overrides or ("factor" in rope and rope.get("rope_type") != "llama3"):
+        return None
+    return config.get("max_position_embeddings")
+
+
+def _check_layers(setting: Setting, config: dict[str, Any]) -> None:
+    exact_layers = ServerConfig.load(setting.server_settings, None).exact_layers
+    if exact_layers >= config.get("num_hidden_layers", exact_layers + 1):
+        raise ValueError(f"with exact_layers {exact_layers}, no layer of this model would select")
+
+
+def _check_inputs(options: argparse.Namespace, settings: list[Setting]) -> None:
+    if LOSSLESS in options.sparse and (options.prompts or options.baseline):
+        raise ValueError("--sparse lossless takes neither --prompts nor --baseline")
+    if options.prompts:
+        for name, default in _FOR_DOCUMENTS.items():
+            if getattr(options, name) != default:
+                raise ValueError(f"--{name} is for made-up documents: leave it out with --prompts")
+        return
+    if options.requests != REQUESTS:
+        raise ValueError("--requests is for the file of --prompts, and there is none")
+    _check_tasks(options.tasks)
+    _check_lengths(settings, min(options.lengths))
+    check_text_options(options.text, options.encoding)
+
+
+def _with_documents(plan: Plan, options: argparse.Namespace, limit: int | None) -> Plan:
+    lengths = sorted(set(options.lengths))
+    documents = {each: _documents(options, plan.tokenizer, plan.text, each) for each in lengths}
+    plan = replace(plan, documents=documents)
     if limit is not None and plan.longest > limit:
-        most = limit - (plan.longest - max(plan.documents))
         raise ValueError(
             f"requests come to {plan.longest} tokens, and the model takes {limit}: "
-            f"give --lengths of at most {most}"
+            f"give --lengths of at most {limit - (plan.longest - lengths[-1])}"
         )
+    _note_exact_prompts(plan.settings, lengths)
+    return plan
+
+
+def _with_requests(
+    plan: Plan, options: argparse.Namespace, config: dict[str, Any], limit: int | None
+) -> Plan:
+    shortest = min(rule.selects_from for each in plan.settings for rule in each.rules if rule)
+    limits = Limits(options.requests, options.steps, shortest, limit, plan.vocabulary)
+    requests = read_requests(options.prompts, options.encoding, plan.tokenizer, limits)
+    ends = config.get("eos_token_id")
+    ends = {plan.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+    return replace(plan, requests=requests, end_tokens=frozenset(ends - {None}))
 
 
 def make_plan(options: argparse.Namespace) -> Plan:
     engine = options.engine or next(filter(find_spec, ENGINES), "vllm")
+    _check_modes(options.sparse, engine)
     _check_environment(engine)
     loading = ENGINES[engine].read_eval_arguments(options.engine_arguments)
-    settings = sparse_settings(options.sparse, options.budgets, options.settings)
-    _check_lengths(settings, min(options.lengths))
-    text = _read_text(options)
+    budgets, shares = _sizes(options)
+    settings = sparse_settings(options.sparse, budgets, options.settings, shares)
+    _check_inputs(options, settings)
+    text = options.text and read_text_aloud(options.text, options.encoding)
     config, tokenizer = _load(options.model, loading)
-    lengths = sorted(set(options.lengths))
-    documents = {length: _documents(options, tokenizer, text, length) for length in lengths}
-    vocabulary = config.get("vocab_size", len(tokenizer))
-    plan = Plan(engine, settings, documents, tokenizer, vocabulary, text)
-    _check_model(plan, config, loading)
-    return plan
+    _check_layers(settings[0], config)
+    vocabulary, limit = config.get("vocab_size", len(tokenizer)), _length_limit(config, loading)
+    plan = Plan(engine, settings, {}, tokenizer, vocabulary, text, options.baseline)
+    if options.prompts:
+        return _with_requests(plan, options, config, limit)
+    return _with_documents(plan, options, limit)

@@ -2,25 +2,30 @@
 
 import argparse
 import hashlib
+import json
 import os
 import platform
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from nsa_backend._serving import SETTINGS_VARIABLE
 from nsa_backend._tools.output import format_table, write_json
 
 from .intervals import Estimate
 from .plan import Plan
-from .rows import Row
-from .setting import Setting
+from .rows import Row, make_row, setting_of
+from .setting import Setting, format_share
+from .similar_lines import SIMILAR_LINES
 from .tasks import TASKS
-from .verdict import RULE, judge, recommend
+from .trial import Trial
+from .verdict import RULE, Advice, judge, recommend, smallest_share
 
 FORMAT_VERSION = 1
 _OPTIONS = ("model", "seed", "documents", "tasks", "depths", "steps")
 _SECRET_FLAGS = ("--hf-token", "--api-key", "--admin-api-key", "--ssl-keyfile-password")
 _REDACTED = "<redacted>"
+_ADVICE_KEYS = ("recommended", "recommended_share", "floor_holds")  # for the fields of `Advice`
 
 
 def _redacted(arguments: Sequence[str]) -> Iterator[str]:
@@ -51,7 +56,8 @@ class Report:
 
     def __init__(self, options: argparse.Namespace, plan: Plan) -> None:
         self.file: Path = options.output / self.NAME
-        self._rows: dict[tuple[str, int | None, int], Row] = {}
+        self._rows: dict[tuple[Setting, int], Row] = {}
+        self._runs = plan.runs
         versions = {name: version(name) for name in ("nsa-rocm", plan.engine, "torch")}
         text = plan.text and {
             "file": str(options.text),
@@ -70,18 +76,32 @@ class Report:
     def rows(self) -> list[Row]:
         return list(self._rows.values())
 
-    def update(self, row: Row) -> None:
-        self._rows[row["sparse"], row["budget"], row["length"]] = row
-        self._write(recommended=None)
+    def update(
+        self, served: Setting, length: int, trials: Sequence[Trial], exact: Sequence[Trial]
+    ) -> Row:
+        """Record a server's trials so far, for each setting that it stands for. Return its row."""
+        for setting in self._runs[served]:
+            self._rows[setting, length] = make_row(setting, length, trials, exact, served)
+        self._write(advice=None)
+        return self._rows[served, length]
 
     def finish(self) -> None:
         self._write(recommend(self.rows))
 
-    def _write(self, recommended: dict[str, int | None] | None) -> None:
+    def record(self, key: str, results: object, complete: bool) -> None:
+        """Record the results of a run that has no rows and needs no advice."""
+        self._head[key] = results
+        self._write({} if complete else None)
+
+    def _write(self, advice: dict[str, Advice] | None) -> None:
         rows = [
             {"verdict": judge(row)._asdict() if row["budget"] else None, **row} for row in self.rows
         ]
-        tail = {"complete": recommended is not None, "recommended": recommended, "rows": rows}
+        advised = {
+            key: None if advice is None else {mode: each[field] for mode, each in advice.items()}
+            for field, key in enumerate(_ADVICE_KEYS)
+        }
+        tail = {"complete": advice is not None, **advised, "rows": rows}
         write_json(self.file, self._head | tail, indent=1, allow_nan=False)
 
 
@@ -93,44 +113,95 @@ def _estimate(estimate: Estimate | None, form: str, scale: int = 1) -> str:
 
 
 def _name(row: Row) -> list[str]:
-    return [str(Setting(row["sparse"], row["budget"])), str(row["length"])]
+    return [str(setting_of(row)), str(row["length"])]
 
 
 def _scores(row: Row) -> list[str]:
-    cells = [*_name(row), _estimate(row["accuracy"], ".1f", 100)]
-    if row["budget"] is None:
-        return [*cells, "-", "-", "-", "-"]
+    budgets = ", ".join(str(size) for size in (row["budget"], row["prefill_budget"]) if size)
+    cells = [*_name(row), budgets or "-", _estimate(row["accuracy"], ".1f", 100)]
+    if not (row["budget"] or row["backend"]):
+        return [*cells, "-", "-", "-", "-", "-"]
     cells += [_estimate(row["change"], "+.1f", 100), _estimate(row["kl"], ".4f")]
-    return [*cells, f"{row['sparse_queries']} of {row['eligible_queries']}", str(judge(row))]
+    if row["backend"]:
+        return [*cells, "-", "-", "-"]
+    guarded = "-" if row["guarded_share"] is None else f"{row['guarded_share']:.1%}"
+    counted = f"{row['counted_queries']} of {row['eligible_queries']}"
+    return [*cells, counted, guarded, str(judge(row))]
 
 
-def _counts(row: Row) -> list[str]:
+def _counts(row: Row, tasks: Sequence[str]) -> list[str]:
     answers = [answer for document in row["answers"] for answer in document]
-    groups = [answers, *([a for a in answers if a["task"] == task] for task in TASKS)]
+    groups = [answers, *([a for a in answers if a["task"] == task] for task in tasks)]
     groups += [[a for a in answers if int(3 * a["depth"]) == third] for third in range(3)]
     counts = [f"{sum(answer['correct'] for answer in group)}/{len(group)}" for group in groups]
     kept = f"{row['correct'] / row['exact_correct']:.1%}" if row["exact_correct"] else "-"
     return [*_name(row), kept, *counts]
 
 
-def _advice(rows: Sequence[Row], mode: str, budget: int | None) -> str:
+def _budget_advice(rows: Sequence[Row], budget: int | None) -> str:
     if budget is None:
-        return f'For "{mode}", no budget is shown to hold.'
-    ran = next(row["settings"] for row in rows if (row["sparse"], row["budget"]) == (mode, budget))
+        return "no budget is shown to hold"
+    ran = next(row["settings"] for row in rows if row["budget"] == budget)
     sizes = [f"a {key} of {ran[key]}" for key in ("budget", "prefill_budget") if key in ran]
-    return f'For "{mode}", use {" and ".join(sizes)}.'
+    return f"use {' and '.join(sizes)}"
+
+
+def _share_advice(rows: Sequence[Row], advice: Advice) -> str:
+    fixed = rows[0]["settings"].get("prefill_budget")
+    prefill = f" with a prefill_budget of {fixed}" if fixed else ""
+    if advice.floor_holds:
+        floor, longest = min(row["budget"] or 0 for row in rows), max(row["length"] for row in rows)
+        return (
+            f"the floor of {floor} tokens holds{prefill}, so the default share stands up to a "
+            f"length of {longest}. To choose a share, give longer --lengths"
+        )
+    if advice.share is None:
+        return "no share is shown to hold"
+    named, decimal = format_share(advice.share), str(advice.share)
+    return f"use a budget_share of {decimal}{f' ({named})' * (named != decimal)}{prefill}"
+
+
+def _tested(rows: Sequence[Row]) -> str:
+    """The settings that these rows ran with, and their lengths. There may be no rows."""
+    if not rows:
+        return ""
+    lengths = ", ".join(str(length) for length in sorted({row["length"] for row in rows}))
+    return (
+        f"\n  Tested at {lengths} tokens: {SETTINGS_VARIABLE}='{json.dumps(rows[0]['settings'])}'"
+    )
+
+
+def _advice(rows: Sequence[Row]) -> Iterator[str]:
+    for mode, advice in recommend(rows).items():
+        ours = [row for row in rows if row["sparse"] == mode]
+        if fixed := [row for row in ours if not row["budget_share"]]:
+            tested = _tested([row for row in fixed if row["budget"] == advice.budget])
+            yield f'For "{mode}", {_budget_advice(fixed, advice.budget)}.{tested}'
+        if shares := [row for row in ours if row["budget_share"]]:
+            held = smallest_share(shares)  # which may not be the default, if only the floor held
+            tested = _tested([row for row in shares if row["budget_share"] == held])
+            yield f'For "{mode}", {_share_advice(shares, advice)}.{tested}'
 
 
 def format_results(rows: Sequence[Row]) -> str:
     """Lay out the counts of correct answers, the scores with their verdicts, and the advice."""
-    rows = sorted(rows, key=lambda row: row["length"])
-    counts = ["of exact", "correct", *TASKS, "first third", "middle", "last third"]
-    scores = ["accuracy %", "change", "KL", "sparse queries", "verdict"]
-    advice = [_advice(rows, mode, budget) for mode, budget in recommend(rows).items()]
+    ran = sorted((row for row in rows if not row["same_as"]), key=lambda row: row["length"])
+    tasks = [SIMILAR_LINES] if ran[0]["answers"][0][0]["task"] == SIMILAR_LINES else TASKS
+    counts = ["of exact", "correct", *tasks, "first third", "middle", "last third"]
+    scores = ["budget", "accuracy %", "change", "KL", "queries counted", "guarded", "verdict"]
+    twins = dict.fromkeys(
+        f"{setting_of(row)} has the budgets of {row['same_as']} at these lengths, and its results."
+        for row in rows
+        if row["same_as"]
+    )
+    legend = (
+        'Intervals are 95%, and a change is paired with exact. "guarded" is the share of KV heads '
+        "that the guard kept exact."
+    )
     return "\n\n".join(
         [
-            format_table([["setting", "length", *counts], *map(_counts, rows)]),
-            format_table([["setting", "length", *scores], *map(_scores, rows)]),
-            "\n".join(["Intervals are 95%, and a change is paired with exact.", RULE, *advice]),
+            format_table([["setting", "length", *counts], *(_counts(row, tasks) for row in ran)]),
+            format_table([["setting", "length", *scores], *map(_scores, ran)]),
+            "\n".join([legend, *twins, RULE, *_advice(rows)]),
         ]
     )

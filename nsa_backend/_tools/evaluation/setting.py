@@ -1,50 +1,111 @@
 """The kinds of attention that are compared."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from nsa_backend._methods.sketch import DEFAULT_SHARE
 from nsa_backend._serving.settings import ServerConfig
+from nsa_kernels.common.block_indices import TopK
+from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
+from nsa_kernels.variants import PROMPT_END_LEN
 
-MODES = ("decode", "all")
-_SWEPT = ("sparse", "budget", "exact_below")
+LOSSLESS = "lossless"
+MODES = ("decode", "all", LOSSLESS)
+BUDGETS = [1024, 2048, 4096]
+SHARES = [DEFAULT_SHARE * factor for factor in (0.5, 1, 2, 4)]
+_SWEPT = ("sparse", "budget", "budget_share", "exact_below")
+# Just past the budget, a query block that began before it and the end of that chunk may be exact.
+_RUN_UP = PREFILL_QUERY_BLOCK.value + PROMPT_END_LEN
+
+
+def format_share(share: float) -> str:
+    return f"1/{parts}" if share == 1 / (parts := round(1 / share)) else str(share)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A sparse mode at one budget, or exact attention. `others` are the user's --settings."""
+    """A sparse mode at a fixed budget or at a share of the context, or exact attention.
+
+    `others` are the user's --settings.
+    """
 
     mode: str = "off"
     budget: int | None = None
     others: dict[str, int] = field(default_factory=dict, compare=False)
+    share: float | None = None
+    backend: str | None = None  # the engine's own, if this is the baseline
 
     def __str__(self) -> str:
-        return "exact" if self.budget is None else f"{self.mode}-{self.budget}"
+        size = format_share(self.share) if self.share else self.budget
+        return self.backend or "exact" if size is None else f"{self.mode}-{size}"
+
+    @property
+    def log_name(self) -> str:
+        return f"{'baseline-' * bool(self.backend)}{self}.log".replace("/", "-in-")
 
     @property
     def server_settings(self) -> dict[str, object]:
-        if self.budget is None:
+        if self.mode == "off":
             return {"sparse": self.mode}
-        return {"sparse": self.mode, "budget": self.budget, "exact_below": 0, **self.others}
+        size = {"budget": self.budget} if self.share is None else {"budget_share": self.share}
+        return {"sparse": self.mode, **size, "exact_below": 0, **self.others}
 
     @property
-    def prefill_budget(self) -> int | None:
-        return self.others.get("prefill_budget")
+    def server_backend(self) -> str | dict[str, object]:
+        return self.backend or self.server_settings
+
+    @cached_property
+    def rules(self) -> tuple[TopK | None, TopK | None]:
+        """How a server selects in decode and in prefill. None is exact."""
+        if self.mode == "off":
+            return None, None
+        config = ServerConfig.load(self.server_settings, None).method.config
+        return config._rule, config._prefill_rule
+
+    def budgets_at(self, context: int) -> list[int | None]:
+        """The budgets of decode and of prefill, in tokens."""
+        return [rule.topk_at(context) * rule.block if rule else None for rule in self.rules]
+
+    def is_under_floor(self, context: int) -> bool:
+        """Whether the share of that context is less than the floor, and so has no say."""
+        if self.share is None or (rule := self.rules[0]) is None:
+            return False
+        return rule._replace(topk=0).topk_at(context) < rule.topk
 
     def eligible(self, prompt_positions: range, decode_positions: range) -> int:
-        """Count the queries that should be sparse: those whose context is over the budget."""
-        paths = (prompt_positions, self.prefill_budget), (decode_positions, self.budget)
-        return sum(len(range(max(at.start, budget), at.stop)) for at, budget in paths if budget)
+        """Count the queries that must reach selection, wherever the prompt's chunks end."""
+        (decode, prefill), count = self.budgets_at(0), 0
+        if decode:
+            count += len(range(max(decode_positions.start, decode), decode_positions.stop))
+        if prefill:
+            first = max(prompt_positions.start, prefill + _RUN_UP)
+            count += len(range(first, prompt_positions.stop - PROMPT_END_LEN))
+        return count
+
+    def work(self, longest: Mapping[int, int]) -> Hashable:
+        """What each query that selects may read. `longest` is a request's end, by length."""
+        decode, prefill = self.rules
+        steps = (context for length, end in longest.items() for context in range(length, end + 1))
+        prompts = range(0, max(longest.values()) + 1, prefill.block) if prefill else ()
+        paths = (decode, steps), (prefill, prompts)
+        return tuple((rule.tail_samples, *map(rule.topk_at, at)) for rule, at in paths if rule)
 
 
 EXACT = Setting()
 
 
-def sparse_settings(modes: Sequence[str], budgets: Sequence[int], given: str) -> list[Setting]:
-    """List every mode at every budget, checked as a server would. `given` is --settings."""
+def sparse_settings(
+    modes: Sequence[str], budgets: Sequence[int], given: str, shares: Sequence[float] = ()
+) -> list[Setting]:
+    """List every mode at every budget and share, checked as a server would.
+
+    `given` is --settings.
+    """
     try:
         others = json.loads(given)
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"--settings is not valid JSON: {error}") from None
     if not isinstance(others, dict):
         raise ValueError(f'--settings takes an object such as {{"local": 512}}, not {given}')
@@ -53,11 +114,29 @@ def sparse_settings(modes: Sequence[str], budgets: Sequence[int], given: str) ->
     if "prefill_budget" in others and "all" not in modes:
         raise ValueError("prefill_budget has no effect without --sparse all")
     shared = {key: value for key, value in others.items() if key != "prefill_budget"}
-    settings = [
-        Setting(mode, budget, {"prefill_budget": budget} | others if mode == "all" else shared)
-        for mode in dict.fromkeys(modes)
-        for budget in sorted(set(budgets))
-    ]
+    settings = []
+    for mode in dict.fromkeys(modes):
+        ours = others if mode == "all" else shared
+        for budget in sorted(set(budgets)):
+            prefill = {"prefill_budget": budget} if mode == "all" else {}
+            settings.append(Setting(mode, budget, prefill | ours))
+        settings += [Setting(mode, None, ours, share) for share in sorted(set(shares))]
     for setting in settings:
         ServerConfig.load(setting.server_settings, None)
     return settings
+
+
+def group_by_work(
+    settings: Sequence[Setting], longest: Mapping[int, int]
+) -> dict[Setting, list[Setting]]:
+    """Map each setting that needs a server to all that it stands for, itself included.
+
+    The default share stands for any group that it is in.
+    """
+    groups: dict[Hashable, list[Setting]] = {}
+    for setting in settings:
+        groups.setdefault((setting.backend, setting.work(longest)), []).append(setting)
+    return {
+        min(group, key=lambda setting: setting.share != DEFAULT_SHARE): group
+        for group in groups.values()
+    }

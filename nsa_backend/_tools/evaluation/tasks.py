@@ -5,9 +5,9 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from .text import Tokenizer, encode, opening, paragraphs
+from nsa_backend._tools.text import Tokenizer, encode, encode_parts, opening, paragraphs
 
 _WORDS = """
     airport bakery barn bridge canal castle cathedral cellar cinema circus clinic cottage desert
@@ -17,10 +17,10 @@ _WORDS = """
     stadium submarine temple theater tiger tractor tunnel valley village vineyard violin volcano
     waterfall windmill
 """
-_NOUNS = _WORDS.split()
+NOUNS = _WORDS.split()
 _LABELS = ("secret code", "password", "serial number", "phone extension", "lucky number", "PIN")
 _COLORS = ("red", "green", "blue", "yellow", "black", "white")
-MAX_QUESTIONS = len(_NOUNS) // 2  # a question takes at most two nouns
+MAX_QUESTIONS = len(NOUNS) // 2  # a question takes at most two nouns
 DEPTHS = (0.02, 0.9)
 
 
@@ -54,10 +54,32 @@ class Document:
         return len(self.tokens) + max([len(self.sequel), *asked])
 
 
-class _Fact(NamedTuple):
+class Fact(NamedTuple):
     subject: str
     code: str
     lines: tuple[str, ...]  # in the order in which they must come; the first holds the code
+
+    @classmethod
+    def stated(cls, subject: str, code: str) -> Self:
+        return cls(subject, code, (f"The {subject} is {code}.\n",))
+
+    @property
+    def question(self) -> str:
+        return f"\n\nQuestion: What is the {self.subject}?\nAnswer: The {self.subject} is"
+
+
+def ask(tokenizer: Tokenizer, task: str, fact: Fact, depth: float) -> Question:
+    new_tokens = len(encode(tokenizer, f" {fact.code}."))
+    return Question(encode(tokenizer, fact.question), fact.code, task, round(depth, 3), new_tokens)
+
+
+def check_questions(count: int, depths: tuple[float, float]) -> None:
+    if not 1 <= count <= MAX_QUESTIONS:
+        raise ValueError(f"a document takes from 1 to {MAX_QUESTIONS} questions, not {count}")
+    if not 0 <= depths[0] <= depths[1] <= 1:
+        raise ValueError(
+            f"depths must rise from 0 to 1 at most, not from {depths[0]} to {depths[1]}"
+        )
 
 
 class _Facts:
@@ -65,38 +87,37 @@ class _Facts:
 
     def __init__(self, draw: random.Random) -> None:
         self._draw = draw
-        self._nouns = iter(draw.sample(_NOUNS, len(_NOUNS)))
-        self._codes = map(str, draw.sample(range(10_000, 100_000), len(_NOUNS)))
+        self._nouns = iter(draw.sample(NOUNS, len(NOUNS)))
+        self._codes = map(str, draw.sample(range(10_000, 100_000), len(NOUNS)))
 
-    def _stated(self, subject: str) -> _Fact:
-        code = next(self._codes)
-        return _Fact(subject, code, (f"The {subject} is {code}.\n",))
+    def _stated(self, subject: str) -> Fact:
+        return Fact.stated(subject, next(self._codes))
 
-    def one_key(self) -> list[_Fact]:
+    def one_key(self) -> list[Fact]:
         """Make facts whose keys are like no other: RULER's single needle."""
         labels = self._draw.sample(_LABELS, 4)
         return [self._stated(f"{label} of the {next(self._nouns)}") for label in labels]
 
-    def several_keys(self) -> list[_Fact]:
+    def several_keys(self) -> list[Fact]:
         """Make facts whose keys differ in one word, so that each distracts from the others."""
         label, noun = self._draw.choice(_LABELS), next(self._nouns)
         colors = self._draw.sample(_COLORS, 3)
         return [self._stated(f"{label} of the {color} {noun}") for color in colors]
 
-    def variable_tracking(self) -> list[_Fact]:
+    def variable_tracking(self) -> list[Fact]:
         """Make a variable and a copy of it. The question asks for the value of the copy."""
         first, second, code = next(self._nouns), next(self._nouns), next(self._codes)
         lines = f"Let {first} = {code}.\n", f"Let {second} = {first}.\n"
-        return [_Fact(f"numeric value of {second}", code, lines)]
+        return [Fact(f"numeric value of {second}", code, lines)]
 
 
 TASKS = ("one_key", "several_keys", "variable_tracking")
 
 
-def _choose_facts(draw: random.Random, tasks: Sequence[str], count: int) -> list[tuple[str, _Fact]]:
+def _choose_facts(draw: random.Random, tasks: Sequence[str], count: int) -> list[tuple[str, Fact]]:
     """Make at least `count` facts. The last group is whole, so no key lacks its distractors."""
     maker, turns = _Facts(draw), itertools.cycle(tasks)
-    facts: list[tuple[str, _Fact]] = []
+    facts: list[tuple[str, Fact]] = []
     while len(facts) < count:
         task = next(turns)
         facts += [(task, fact) for fact in getattr(maker, task)()]
@@ -104,7 +125,7 @@ def _choose_facts(draw: random.Random, tasks: Sequence[str], count: int) -> list
 
 
 def _spread(
-    draw: random.Random, facts: Sequence[_Fact], depths: tuple[float, float]
+    draw: random.Random, facts: Sequence[Fact], depths: tuple[float, float]
 ) -> list[tuple[float, str]]:
     """Give each line of the facts a depth, one in each equal share of the range."""
     owners = [fact for fact in facts for _ in fact.lines]
@@ -134,12 +155,7 @@ def make_document(
     sequel: int = 0,
 ) -> Document:
     """Make a document of exactly `length` tokens, with codes planted over a range of depths."""
-    if not 1 <= questions <= MAX_QUESTIONS:
-        raise ValueError(f"a document takes from 1 to {MAX_QUESTIONS} questions, not {questions}")
-    if not 0 <= depths[0] <= depths[1] <= 1:
-        raise ValueError(
-            f"depths must rise from 0 to 1 at most, not from {depths[0]} to {depths[1]}"
-        )
+    check_questions(questions, depths)
     draw = random.Random(f"{seed} {length}")
     facts = _choose_facts(draw, tasks, questions)
     placed = _spread(draw, [fact for _, fact in facts], depths)
@@ -161,12 +177,10 @@ def make_document(
         tokens += paragraph
         paragraph = next(filler)
 
-    def ask(task: str, fact: _Fact) -> Question:
-        text = f"\n\nQuestion: What is the {fact.subject}?\nAnswer: The {fact.subject} is"
-        depth, new_tokens = starts[fact.lines[0]] / length, len(encode(tokenizer, f" {fact.code}."))
-        return Question(encode(tokenizer, text), fact.code, task, round(depth, 3), new_tokens)
-
-    asked = [ask(*fact) for fact in facts[:questions]]
+    asked = [
+        ask(tokenizer, task, fact, starts[fact.lines[0]] / length)
+        for task, fact in facts[:questions]
+    ]
     return Document(tokens[:length], asked, tokens[length : length + sequel])
 
 
@@ -174,7 +188,7 @@ def make_passages(
     tokenizer: Tokenizer, text: str, length: int, seed: int, count: int, sequel: int
 ) -> list[Document]:
     """Take passages from all over the text. They may overlap, but their sequels never do."""
-    first, tokens = opening(tokenizer), encode(tokenizer, text)
+    first, tokens = opening(tokenizer), encode_parts(tokenizer, text, count, 2 * length + sequel)
     size = length - len(first)
     share = (len(tokens) - size) // count
     if share < sequel:

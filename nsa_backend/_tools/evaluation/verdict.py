@@ -1,7 +1,9 @@
-"""Whether a budget holds, and which one to recommend."""
+"""Whether a setting holds, and which one to recommend."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+from nsa_backend._methods.sketch import DEFAULT_SHARE
 
 from .rows import Row
 
@@ -10,9 +12,11 @@ MAX_KL = 0.01
 MIN_DOCUMENTS, MIN_EXACT_CORRECT = 5, 40
 MIN_SELECTED = 0.99  # of the eligible queries; a request that is preempted is recomputed
 RULE = (
-    f"A budget holds if it answers {1 - MAX_LOSS:.0%} as many as exact with KL at most {MAX_KL}, "
+    f"A setting holds if it answers {1 - MAX_LOSS:.0%} as many as exact with KL at most {MAX_KL}, "
     "and the intervals rule out twice that loss and twice that KL."
 )
+
+_Size = TypeVar("_Size", int, float)
 
 
 class Verdict(NamedTuple):
@@ -25,8 +29,10 @@ class Verdict(NamedTuple):
 
 def judge(row: Row) -> Verdict:
     kl, exact = row["kl"], row["exact_correct"]
-    if row["sparse_queries"] < max(1, MIN_SELECTED * row["eligible_queries"]):
+    if (row["counted_share"] or 0) < MIN_SELECTED:
         return Verdict("unclear", "selection did not run on every eligible query")
+    if not row["sparse_heads"]:
+        return Verdict("unclear", "nothing selected: the guard kept every KV head exact")
     if kl is None or kl["high"] is None or len(row["kl_by_step"]) < MIN_DOCUMENTS:
         return Verdict("unclear", f"needs {MIN_DOCUMENTS} documents")
     if kl["value"] > MAX_KL:
@@ -40,15 +46,36 @@ def judge(row: Row) -> Verdict:
     return Verdict("holds")
 
 
-def recommend(rows: Sequence[Row]) -> dict[str, int | None]:
-    """For each mode, the smallest budget that holds at every length, if no larger one fails."""
-    outcomes: dict[str, dict[int, set[str]]] = {}
-    for row in rows:
-        if (budget := row["budget"]) is not None:
-            outcomes.setdefault(row["sparse"], {}).setdefault(budget, set()).add(judge(row).outcome)
+class Advice(NamedTuple):
+    """What the rows show of one mode."""
 
-    def smallest(budgets: dict[int, set[str]]) -> int | None:
-        failed = max((budget for budget in budgets if "fails" in budgets[budget]), default=0)
-        return min((b for b in budgets if b > failed and budgets[b] == {"holds"}), default=None)
+    budget: int | None  # the fixed budget to use
+    share: float | None  # the share to use
+    floor_holds: bool  # whether the floor was enough at every length, so the default share stands
 
-    return {mode: smallest(budgets) for mode, budgets in outcomes.items()}
+
+def _smallest(judged: Iterable[tuple[_Size, Row]]) -> _Size | None:
+    """The smallest size that holds at every length, if no larger one fails."""
+    outcomes: dict[_Size, set[str]] = {}
+    for size, row in judged:
+        outcomes.setdefault(size, set()).add(judge(row).outcome)
+    failed = max((size for size in outcomes if "fails" in outcomes[size]), default=0)
+    return min((s for s in outcomes if s > failed and outcomes[s] == {"holds"}), default=None)
+
+
+def smallest_share(rows: Sequence[Row]) -> float | None:
+    return _smallest((row["budget_share"], row) for row in rows if row["budget_share"])
+
+
+def _advise(rows: Sequence[Row]) -> Advice:
+    budget = _smallest((row["budget"] or 0, row) for row in rows if not row["budget_share"])
+    share = smallest_share(rows)
+    if share and all(row["under_floor"] for row in rows if row["budget_share"] == share):
+        return Advice(budget, DEFAULT_SHARE, floor_holds=True)
+    return Advice(budget, share, floor_holds=False)
+
+
+def recommend(rows: Sequence[Row]) -> dict[str, Advice]:
+    """The advice for each sparse mode."""
+    modes = dict.fromkeys(row["sparse"] for row in rows if row["budget"])
+    return {mode: _advise([row for row in rows if row["sparse"] == mode]) for mode in modes}

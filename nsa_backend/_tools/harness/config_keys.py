@@ -12,6 +12,7 @@ from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._methods.trained import WIDEST_TRAINED_HEAD
+from nsa_backend._triton.dense import scan_rows
 from nsa_backend._triton.tuning import trying
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
@@ -30,6 +31,7 @@ EVERY_OPTION = ["window", "softcap", "alibi_sqrt", "sinks", "spans"]
 """The largest set of options that one layer can have."""
 
 _WINDOW = 4096
+_DECODE_GROUPS = 4, 8
 _SELECTION = SparseConfig(budget=1024, exact_below=0)
 _CASE_FIELDS: dict[str, dict[str, Any]] = {
     "exact": {},
@@ -60,8 +62,10 @@ def _worth_compiling(variant: Variant, dim: int, dtype: str) -> bool:
         return dtype == "bf16"
     if dtype == "fp8" and variant.reads in ("mean_kv", "mean_k"):  # such a cache's means are fp16
         return dim == 128 and not variant.borrows
-    if variant.kernel == "prompt_scan":  # sketches are the same in any cache
+    if variant.reads == "sketches":  # these are the same in any cache
         return dim == 128
+    if variant.kernel in ("anchor", "compact"):  # bf16's longer code covers fp16
+        return dim == 128 or dtype == "fp8"
     return dim == 128 or dtype == "fp8" or not variant.borrows  # bf16's longer code covers fp16
 
 
@@ -84,11 +88,12 @@ def name_of(key: ConfigKey, dtype: str, options: Sequence[str] = ()) -> str:
 def case_for(key: ConfigKey, dtype: str) -> Case:
     """A small ragged batch in a large cache, which launches the key's variant with no other key."""
     variant, group, queries = VARIANTS[key.variant], 4, 1
-    tall = variant.reads is not None and not key.rows  # whether the case is one long prompt
+    # Whether the case is one long prompt.
+    tall = variant.prefill_only or (variant.reads is not None and not key.rows)
     if variant.trained:
         group, tall = 16, key.rows != SHORT_ROWS and variant.kernel != "choose"
     elif variant.rows == "group":
-        group = 4 if key.rows == 8 else key.rows
+        group, queries = (4, 1) if key.rows == 8 else (key.rows // 4, 4)
     elif key.rows > 16:
         group, queries = key.rows // GENERATING_LEN, GENERATING_LEN
     case = Case(
@@ -108,6 +113,23 @@ def case_for(key: ConfigKey, dtype: str) -> Case:
     return replace(case, lengths=((300, 1500),)) if tall else case
 
 
+def cases_for(gpu: Gpu, key: ConfigKey, dtype: str) -> list[Case]:
+    """`case_for`, and for the scan also plain decode, whose loop is other code than a full tile's.
+
+    There a query takes several columns for each head. Such a case's name ends in its GQA group.
+    """
+    full = case_for(key, dtype)
+    if VARIANTS[key.variant].rows != "group":
+        return [full]
+    lengths = tuple((1, context) for _, context in full.lengths)
+    plain = [
+        replace(full, name=f"{full.name}-g{group}", lengths=lengths, heads=group * full.kv_heads)
+        for group in _DECODE_GROUPS
+        if scan_rows(gpu, key.shape, group, generating_len=1) == key.rows
+    ]
+    return [full, *plain]
+
+
 def options_for(key: ConfigKey, options: Sequence[str]) -> list[str]:
     """Those of a layer's `options` that can change the code for this key."""
     return [name for name in options if name in VARIANTS[key.variant].options]
@@ -119,9 +141,13 @@ def launch_for(
     dtype: str,
     options: Collection[str] = (),
     config: KernelConfig | None = None,
+    case: Case | None = None,
 ) -> RecordedLaunch:
-    """Record a key's launch in a layer with `options`, on `config` or else the shipped config."""
-    case, configs = case_for(key, dtype), {key: config or shipped_config(gpu, key)}
+    """Record a key's launch in a layer with `options`, on `config` or else the shipped config.
+
+    `case` is one of `cases_for`, by default the first.
+    """
+    case, configs = case or case_for(key, dtype), {key: config or shipped_config(gpu, key)}
     if not options:
         return offline.launches_of(offline.Job(gpu, case, key.variant, configs))[0]
     settings: dict[str, Any] = {name: _WINDOW if name == "window" else True for name in options}

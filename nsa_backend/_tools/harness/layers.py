@@ -115,6 +115,7 @@ def serve(spec: ServedLayer, cache: PagedKVCache) -> None:
         tensor(_REQUESTS, dtype=torch.int32),
         max_query_len=_TOKENS - _REQUESTS + 1,
         generating=tensor(_REQUESTS, dtype=torch.bool) if flagged else None,
+        spared=tensor(_REQUESTS, dtype=torch.bool) if flagged else None,
         generating_len=spec.generating_len,
         causal=spec.causal,
         spans=tensor(_TOKENS, 2, dtype=torch.int32) if spec.spans else None,

@@ -32,7 +32,7 @@ _SERVING_DEFAULTS = {
 def add_serving_arguments(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--tensor-parallel-size", "-tp", type=int, metavar="N")
     parser.add_argument("--dtype", choices=("auto", "bfloat16", "float16"))
-    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"))
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8", "fp8_e4m3"))
     parser.add_argument("--speculative-tokens", type=int, choices=range(8), metavar="N")
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.set_defaults(**_SERVING_DEFAULTS)
@@ -95,7 +95,7 @@ def _plain_layer(config: Any, options: argparse.Namespace) -> ServedLayer:
         kv_heads=max(1, kv_heads // ranks),
         dims=(dim, v_dim),
         dtype=dtype if dtype == torch.float16 else torch.bfloat16,
-        fp8=options.kv_cache_dtype == "fp8",
+        fp8=options.kv_cache_dtype != "auto",
         max_len=getattr(config, "max_position_embeddings", None) or ServedLayer.max_len,
         generating_len=1 + options.speculative_tokens,
     )

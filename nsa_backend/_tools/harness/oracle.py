@@ -1,5 +1,7 @@
 """Check what the kernels made of a problem, against PyTorch."""
 
+from typing import NamedTuple
+
 import torch
 
 from nsa_backend._api.layouts import convert_cache
@@ -7,18 +9,22 @@ from nsa_backend._reference.topk import as_mask
 
 from .cases import Problem, relative_error
 from .ours import Ours
+from .sketch_stages import TokenList
 
 TOLERANCE = 1e-2
 """On every error here. Rounding to bf16 gives an attention error of about 3e-3."""
 
 
 def attention_error(
-    problem: Problem, out: torch.Tensor, blocks: torch.Tensor | None = None, samples: int = 8
+    problem: Problem,
+    out: torch.Tensor,
+    blocks: torch.Tensor | list[TokenList] | None = None,
+    samples: int = 8,
 ) -> float:
     """Against float64 attention, on a spread of each request's queries. NaN if `out` has one.
 
     With `blocks` [tokens, kv_heads, n], the reference attends to those alone, and is NSA's if the
-    problem has gates.
+    problem has gates. With lists of tokens, it attends to those and to their tails.
     """
     case, errors = problem.case, [out.sum(dtype=torch.float64) * 0]
     for request, token, position in problem.samples(samples):
@@ -28,10 +34,12 @@ def attention_error(
         q = problem.q[token].double().unflatten(1, (case.kv_heads, -1))
         distance = position[:, None, None] - key  # [query, kv_head, key]
         seen = (distance >= 0) & (distance < (case.window or len(key)))
-        kept = seen
-        if blocks is not None:
+        kept, tail = seen, None
+        if isinstance(blocks, list):
+            kept, tail = _kept_and_tail([blocks[each] for each in token.tolist()], seen)
+        elif blocks is not None:
             kept = seen & as_mask(blocks[token], len(key) // case.block + 1)[..., key // case.block]
-        expected = _attention(problem, q, k, v, distance, kept)
+        expected = _attention(problem, q, k, v, distance, kept, tail)
         if blocks is not None and problem.gates is not None:
             gate = problem.gates[token].double().view(*q.shape[:3], 3, 1).unbind(3)
             window = _attention(problem, q, k, v, distance, seen & (distance < case.sparse.window))
@@ -45,6 +53,25 @@ def attention_error(
     return torch.stack(errors).max().item()
 
 
+class _Tail(NamedTuple):
+    """What stands for the tokens that queries dropped."""
+
+    samples: torch.Tensor  # [query, kv_head, 1, key]: how often each key is sampled
+    cap: torch.Tensor  # [query, kv_head, group, 1]
+    tokens: torch.Tensor  # [query, kv_head, 1, 1]
+
+
+def _kept_and_tail(lists: list[TokenList], seen: torch.Tensor) -> tuple[torch.Tensor, _Tail]:
+    kept, samples = [], []
+    for (_, _, blind, choice), visible in zip(lists, seen, strict=True):
+        kept.append(as_mask(choice.kept, visible.shape[1]) | (blind[:, None] & visible))
+        counts = torch.zeros_like(kept[-1], dtype=torch.float64)
+        samples.append(counts.index_add_(1, choice.samples, choice.dropped.double()))
+    every_kept, cap = torch.stack(kept), torch.stack([each.choice.cap[..., 0] for each in lists])
+    dropped = (seen & ~every_kept).sum(-1)[..., None, None]
+    return every_kept, _Tail(torch.stack(samples)[:, :, None], cap.double(), dropped)
+
+
 def _attention(
     problem: Problem,
     q: torch.Tensor,
@@ -52,6 +79,7 @@ def _attention(
     v: torch.Tensor,
     distance: torch.Tensor,
     seen: torch.Tensor,
+    tail: _Tail | None = None,
 ) -> torch.Tensor:
     """[query, kv_head, group, dim], like q. It is zero for a query that sees no key."""
     options, per_head = problem.score_mod, (*q.shape[1:3], 1)
@@ -60,10 +88,17 @@ def _attention(
         logits = options.softcap * torch.tanh(logits / options.softcap)
     if options.alibi_slopes is not None:
         logits -= options.alibi_slopes.view(per_head) * distance[:, :, None]
-    total = logits.masked_fill_(~seen[:, :, None], -torch.inf).logsumexp(-1, keepdim=True)
+    exact = logits.masked_fill(~seen[:, :, None], -torch.inf)
+    if tail is not None:  # its mass is shared among the samples, by their weights in its value
+        capped, log_counts = logits.minimum(tail.cap), tail.samples.log()
+        stands_for = tail.tokens / tail.samples.sum(-1, keepdim=True).clamp(min=1)
+        mass = (capped + log_counts).logsumexp(-1, keepdim=True) + stands_for.log()
+        shares = (capped / 2 + log_counts).softmax(-1).nan_to_num().log()
+        exact = exact.logaddexp(mass + shares)
+    total = exact.logsumexp(-1, keepdim=True)
     if options.sinks is not None:
         total = total.logaddexp(options.sinks.double().view(per_head))
-    return torch.einsum("nhgk,khd->nhgd", (logits - total.clamp(min=-1e300)).exp(), v)
+    return torch.einsum("nhgk,khd->nhgd", (exact - total.clamp(min=-1e300)).exp(), v)
 
 
 def _write_error(ours: Ours) -> float:

@@ -62,19 +62,19 @@ class Ours:
         )
         self.method: Any = case.method
         self.stages = _STAGES.get(self.method.name)
-        self._layer = LayerSpec.of(problem.q, self.cache, case.window)
+        self.layer = LayerSpec.of(problem.q, self.cache, case.window)
         given = {"gates": problem.gates, "block_indices": problem.chosen}
         self._inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
 
     def plan(self) -> Plan:
-        return self.method.plan(self.batch, self._layer, len(self.problem.q))
+        return self.method.plan(self.batch, self.layer, len(self.problem.q))
 
     def __call__(self, out: torch.Tensor) -> None:
         self.method.summarise(self.cache, self._new_slots)
         self.plan().run(out, self.problem.q, self.cache, self.problem.score_mod, **self._inputs)
 
-    def selected_blocks(self) -> torch.Tensor | None:
-        """[tokens, kv_heads, n], perhaps padded with -1, in a case where every query has a list."""
+    def selected_blocks(self) -> torch.Tensor | list[sketch_stages.TokenList] | None:
+        """[tokens, kv_heads, n], perhaps padded with -1. Sparse decode gives lists of tokens."""
         if self.stages is None:
             return self.problem.chosen
         return self.stages.selected_blocks(self, self.plan())

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from nsa_backend._core.batch import GENERATING_LEN
 from nsa_backend._methods.trained import Trained
 from nsa_kernels.cache.means import QUARTERS
+from nsa_kernels.common.block_indices import TopK
 from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
 
 from .cases import Case
@@ -24,20 +25,24 @@ def _dims(case: Case) -> tuple[int, int]:
 class _Sparsity(NamedTuple):
     """What a method that selects has to read and multiply."""
 
-    selected: int  # the most keys that a query attends to
+    rule: TopK
     query_block: int  # the prompt tokens that share one choice
     window: int = 0  # the keys of a window branch
     attended_means: int = 0  # for each block
     scored_means: int = 0  # likewise
+
+    def selected(self, context: int) -> int:
+        """The most keys that a query attends to."""
+        return self.rule.topk_at(context) * self.rule.block
 
 
 def _sparsity(case: Case) -> _Sparsity:
     config = case.sparse
     if not isinstance(method := case.method, Trained):
         rule = config._prefill_rule or config._rule
-        return _Sparsity(rule.topk * rule.block, PREFILL_QUERY_BLOCK.value)
+        return _Sparsity(rule, PREFILL_QUERY_BLOCK.value)
     means = (0, QUARTERS.value) if method.quarters else (1, 0)
-    return _Sparsity(config._rule.topk * case.block, 1, method.branch_window, *means)
+    return _Sparsity(config._rule, 1, method.branch_window, *means)
 
 
 def cache_bytes(case: Case) -> int:
@@ -48,11 +53,11 @@ def cache_bytes(case: Case) -> int:
             tokens // case.block * summary.row_bytes(dims, case.dtype),
             _sparsity(case),
         )
-        seen = sparse.selected + max(sparse.window - 2 * case.block, 0)  # two blocks are in both
+        window = max(sparse.window - 2 * case.block, 0)  # two of its blocks are selected as well
         tokens = 0
         for queries, context in case.lengths:  # a short run of queries could share one choice
             choices = 1 if queries <= GENERATING_LEN else -(-queries // sparse.query_block)
-            tokens += min(context, seen * choices)
+            tokens += min(context, (sparse.selected(context) + window) * choices)
     element = 1 if case.fp8 else case.dtype.itemsize
     return case.kv_heads * (tokens * sum(dims) * element + summaries)
 
@@ -63,7 +68,7 @@ def operations(case: Case) -> int:
         return case.operations
     sparse, (key_dim, value_dim), attended, scored = _sparsity(case), _dims(case), 0, 0
     for keys in (key + 1 for n, context in case.lengths for key in range(context - n, context)):
-        attended += min(keys, sparse.selected) + min(keys, sparse.window)
+        attended += min(keys, sparse.selected(keys)) + min(keys, sparse.window)
         attended += keys * sparse.attended_means // case.block
         scored += keys * sparse.scored_means // case.block
     return 2 * case.heads * (attended * (key_dim + value_dim) + scored * key_dim)

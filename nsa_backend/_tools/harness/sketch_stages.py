@@ -1,50 +1,69 @@
-"""Read back and check the stages of selection by sketches: the summaries, and the top-k blocks."""
+"""Read back and check the stages of selection by sketches: summaries, scores and top-k.
+
+With sparse prefill every request is taken to be a prompt, and otherwise every query to select.
+"""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from nsa_backend._core.summary import BLOCK_SIZE
-from nsa_backend._reference import sketch, topk
+from nsa_backend._reference import dense, sketch, tokens, topk
+from nsa_backend._reference.request import Request, requests_of
 from nsa_kernels.cache.sketch import CODE_ROWS
-from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
+from nsa_kernels.common.score_mod import LOG2_E
+from nsa_kernels.selection.tokens import BINS
 
-from .cases import Case, relative_error
+from .cases import relative_error
 
 if TYPE_CHECKING:
     from .ours import Ours
 
 
-def _selecting(
-    case: Case, device: torch.device
-) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-    """The request, tokens and positions of each query block that selects.
+class TokenList(NamedTuple):
+    """What the kernels of sparse decode made for one query."""
 
-    With sparse prefill, every request is taken to be a prompt.
-    """
-    config, start = case.sparse, 0
-    size = PREFILL_QUERY_BLOCK.value if config.prefill else 1
-    selects_from = (config._prefill_rule or config._rule).selects_from
-    for request, (queries, context) in enumerate(case.lengths):
-        for first in range(0, queries, size):
-            if context - queries + first + 1 >= selects_from:
-                query = torch.arange(first, min(first + size, queries), device=device)
-                yield request, start + query, context - queries + query
-        start += queries
+    bins: torch.Tensor  # [kv_heads, candidates]
+    slots: torch.Tensor  # [kv_heads, n]
+    blind: torch.Tensor  # [kv_heads] bool
+    choice: tokens.Choice  # what the rule makes of those bins
 
 
-def selected_blocks(ours: "Ours", plan: Any) -> torch.Tensor:
-    """Each query's blocks [tokens, kv_heads, n]. A prompt token that does not select has all."""
-    case, arguments = ours.problem.case, (ours.problem.q, ours.cache, ours.problem.score_mod)
+def _selecting(ours: "Ours") -> Iterator[tuple[Request, torch.Tensor, torch.Tensor]]:
+    """The request, tokens and positions of each query block that selects."""
+    config, q = ours.problem.case.sparse, ours.problem.q
+    plan = dense.DensePlan(ours.batch, ours.layer, len(q), config._rule, config._prefill_rule)
+    for request in requests_of(ours.batch, ours.layer, ours.cache, ours.problem.score_mod):
+        for query_block in plan.selecting(request):
+            token = torch.arange(query_block.start, query_block.stop, device=q.device)
+            yield request, token, token + request.to_position
+
+
+def _token_lists(ours: "Ours", plan: Any) -> list[TokenList]:
+    rule, found, queries = ours.problem.case.sparse._rule, [], _selecting(ours)
+    for lists, indices, scores in plan.select(ours.problem.q, ours.cache, ours.problem.score_mod):
+        for nth, (_, _, position) in zip(range(len(lists)), queries, strict=False):
+            bins = scores.bins[nth, :, tokens.candidate_tokens(int(position), rule)].clone()
+            anchor = scores.anchors[nth, :, :, None, None] / LOG2_E.value
+            choice = tokens.choose_by_bins(bins, anchor, int(position), rule)
+            slots = indices.cache_blocks[nth, :, : choice.kept.shape[1]].clone()
+            found.append(TokenList(bins, slots, indices.dropped[nth, :, 0] == 0, choice))
+    return found
+
+
+def selected_blocks(ours: "Ours", plan: Any) -> torch.Tensor | list[TokenList]:
+    """Each query's tokens in decode, or its blocks [tokens, kv_heads, n], padded by -1."""
+    problem, case = ours.problem, ours.problem.case
     if (rule := case.sparse._prefill_rule) is None:
-        return plan.select(*arguments).blocks
-    lists = plan.select_for_prefill(*arguments).blocks
-    count = (rule.selects_from + PREFILL_QUERY_BLOCK.value) // rule.block + 1
-    found = torch.arange(count).to(lists).repeat(len(ours.problem.q), case.kv_heads, 1)
-    for (_, tokens, _), blocks in zip(_selecting(case, lists.device), lists, strict=False):
-        found[tokens] = torch.nn.functional.pad(blocks, (0, count - rule.topk), value=-1)
+        return _token_lists(ours, plan)
+    indices = plan.select_for_prefill(problem.q, ours.cache, problem.score_mod)
+    every = torch.arange(-(-case.max_seq_len // BLOCK_SIZE)).to(indices.blocks)
+    found = every.repeat(len(problem.q), case.kv_heads, 1)
+    for nth, (_, token, position) in enumerate(_selecting(ours)):
+        blocks = indices.blocks[nth, :, : rule.topk_at(int(position[0]) + 1)]
+        blocks = torch.nn.functional.pad(blocks, (0, len(every) - blocks.shape[1]), value=-1)
+        found[token] = torch.where(indices.dropped[nth, :, None] > 0, blocks, every)
     return found
 
 
@@ -62,22 +81,48 @@ def summary_error(ours: "Ours") -> float:
     return torch.stack(errors).max().item()
 
 
-def topk_error(ours: "Ours", blocks: torch.Tensor, samples: int) -> float:
-    """How far the chosen blocks' scores fall short of the best, rank by rank, for every query."""
-    problem, case, summaries = ours.problem, ours.problem.case, ours.summaries()
-    assert not case.logit_options
-    rule, errors = case.sparse._prefill_rule or case.sparse._rule, []
+def topk_error(ours: "Ours", chosen: torch.Tensor | list[TokenList], samples: int) -> float:
+    """The worst error among all the queries' choices. It is infinite for a wrong list or guard."""
+    errors = []
+    for nth, (request, token, position) in enumerate(_selecting(ours)):
+        if isinstance(chosen, list):
+            errors.append(_token_error(ours, request, token, int(position), chosen[nth]))
+        else:
+            errors.append(_block_error(ours, request, token, position, chosen[token[0]].long()))
+    return torch.tensor(errors).max().item()
 
-    def estimate(request: int, q: torch.Tensor, rows: torch.Tensor, some: torch.Tensor) -> Any:
-        sketches = summaries[problem.slots(request, some * BLOCK_SIZE) // BLOCK_SIZE]
-        return sketch.largest_products(q[rows], sketches) * problem.score_mod.scale
 
-    for request, tokens, position in _selecting(case, problem.q.device):
-        chosen, last = blocks[tokens[0], :, : rule.topk].long(), position[-1] // BLOCK_SIZE
-        if (chosen.diff() <= 0).any() or chosen.min() < 0 or chosen.max() > last:
-            return torch.inf
-        estimates = partial(estimate, request, problem.q[tokens])
-        scores = topk.sketch_scores(estimates, position, rule, case.sparse.prefill).clamp(max=1e9)
-        found, best = scores.gather(1, chosen), scores.topk(chosen.shape[1]).values
-        errors.append((1 - found.sort(descending=True).values / best).max())
-    return torch.stack(errors).max().item()
+def _token_error(
+    ours: "Ours", request: Request, token: torch.Tensor, position: int, found: TokenList
+) -> float:
+    """How far a token's score lies outside the bin that it was given."""
+    rule, q = ours.problem.case.sparse._rule, ours.problem.q[token]
+    blind = request.is_blind(q[0], topk.candidates(position, rule))
+    listed, best = found.slots.sort().values, request.slots(found.choice.kept).sort().values
+    if (found.blind != blind).any() or (listed != best)[~blind].any():
+        return torch.inf
+    scores, bins = tokens.token_scores(request, q, position, rule)[0], found.bins
+    under = torch.where(bins == 1, 0, tokens.least_score_in(bins) - scores)
+    over = torch.where(bins == BINS.value - 1, 0, scores - tokens.least_score_in(bins + 1))
+    return under.maximum(over).clamp(min=0).max().item()
+
+
+def _block_error(
+    ours: "Ours",
+    request: Request,
+    token: torch.Tensor,
+    position: torch.Tensor,
+    blocks: torch.Tensor,
+) -> float:
+    """How far the chosen blocks' scores fall short of the best, rank by rank."""
+    rule, q, first = ours.problem.case.sparse._prefill_rule, ours.problem.q[token], int(position[0])
+    blind = request.is_blind(q[-1], topk.candidates(first, rule))
+    if ((blocks[:, -1] >= 0) != blind).any():
+        return torch.inf
+    if not len(chosen := blocks[~blind, : rule.topk_at(first + 1)]):
+        return 0.0
+    if (chosen.diff() <= 0).any() or chosen.min() < 0 or chosen.max() > position[-1] // BLOCK_SIZE:
+        return torch.inf
+    scores = dense.block_scores(request, q, position, rule)[~blind].clamp(max=1e9)
+    found, best = scores.gather(1, chosen), scores.topk(chosen.shape[1]).values
+    return (1 - found.sort(descending=True).values / best).max().item()

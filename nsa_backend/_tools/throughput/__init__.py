@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="NAME",
         help=f"ratios are to the first (default: those of {DEFAULT_BASELINE} {' '.join(MODES)} "
-        "that can run the model)",
+        "that can run the model, and lossless only with --text)",
     )
     parser.add_argument(
         "--points",
@@ -44,6 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="POINT",
         help=f"{SYNTAX} (default: those of {DEFAULT_POINTS} that fit the model)",
     )
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="for the prompts (default: random tokens)"
+    )
+    parser.add_argument("--encoding", metavar="NAME", help="of that file, if it is not Unicode")
     parser.add_argument(
         "--json",
         type=Path,
@@ -63,6 +67,7 @@ class _Run:
         self.report = Report(
             sweep.model, sweep.arguments, sweep.backends, device="", versions={}, rows=[], errors=[]
         )
+        self.report.complete = False
         self._sweep, self._path, self._began = sweep, path, time.monotonic()
         self._logs = path.with_name(f"{path.stem}-logs")
 
@@ -70,7 +75,7 @@ class _Run:
         sweep = self._sweep
         self._logs.mkdir(exist_ok=True)
         with ExitStack() as stack:
-            load = LoadGenerator(sweep.vocabulary, self._logs / "load.log")
+            load = LoadGenerator(sweep.prompts, self._logs / "load.log")
             stack.callback(load.close)
             servers = {}  # they all do their imports together, while the first one starts
             for name, settings in sweep.backends.items():
@@ -84,6 +89,8 @@ class _Run:
                     if backend == self.report.baseline:  # its options are every server's
                         raise ServerError(f"{backend}: {error}") from None
                     self._fail(f"{backend}: {error}")
+        self.report.complete = True
+        self.report.write(self._path)
 
     def _measure_backend(self, load: LoadGenerator, backend: str, server: VllmServer) -> None:
         sweep, report, log = self._sweep, self.report, server.log
@@ -128,7 +135,8 @@ def _require(package: str, extra: str) -> None:
 def run(options: argparse.Namespace) -> int:
     """Run the command. Return 1 if anything failed, and 130 if the sweep was interrupted."""
     if options.served:
-        if options.model not in ENGINES or options.backends or options.points or options.redraw:
+        others = options.backends, options.points, options.redraw, options.text, options.encoding
+        if options.model not in ENGINES or any(others):
             raise ValueError(f"--served takes only {' or '.join(ENGINES)}, and options after --")
         served.compare(ENGINES[options.model], None, options.vllm or [])
         return 0
@@ -142,8 +150,9 @@ def run(options: argparse.Namespace) -> int:
     path = options.json
     if path.suffix != ".json" or path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ValueError(f"cannot write {path}: --json takes a .json file in a folder that exists")
-    sweep = plan_sweep(options.model, options.backends, options.points, options.vllm or [])
-    job = _Run(sweep, path)
+    choices = options.backends, options.points, options.vllm or [], options.text, options.encoding
+    job = _Run(plan_sweep(options.model, *choices), path)
+    job.report.text = options.text and str(options.text)
     try:
         with signals_as_interrupts():
             job.measure()

@@ -4,9 +4,10 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
+from itertools import pairwise
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from nsa_backend._tools.engines import ServerError, VllmServer
 from nsa_backend._tools.engines.server import PRIVATE
 
 from .points import Point
+from .prompts import Passages, RandomPrompts
 
 _COMMAND = sys.executable, "-u", "-m", "nsa_vllm._tools.load_generator"
 _NO_PROXY = {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
@@ -23,8 +25,8 @@ _NO_PROXY = {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
 class LoadGenerator:
     """`vllm bench serve`, in one process for a whole sweep. It loads while a server starts."""
 
-    def __init__(self, vocabulary: int, log: Path) -> None:
-        self._vocabulary, self._log = vocabulary, log
+    def __init__(self, prompts: RandomPrompts | Passages, log: Path) -> None:
+        self._prompts, self._log = prompts, log
         self._pipe, theirs = Pipe()
         with theirs, log.open("w") as output:
             self._process = subprocess.Popen(
@@ -47,7 +49,9 @@ class LoadGenerator:
     def run(self, server: VllmServer, point: Point) -> dict[str, Any]:
         """Send a point's requests, and return the detailed result of `vllm bench serve`."""
         model = server.post("/v1/models", None)["data"][0]["id"]
-        return self._answer(server.url, model, self._vocabulary, asdict(point))
+        return self._answer(
+            server.url, server.headers, model, self._prompts.of(point), asdict(point)
+        )
 
     def _answer(self, *job: object) -> dict[str, Any]:
         try:
@@ -58,8 +62,27 @@ class LoadGenerator:
             raise ChildProcessError(f"the load generator stopped: see {self._log}") from None
 
 
+def decode_rate(progress: Sequence[Sequence[tuple[float, int]]], concurrency: int) -> float | None:
+    """Tokens a second, over the spans in which every request in flight is past its prompt.
+
+    `progress` holds, for each request, the time of each message and its count of tokens so far.
+    """
+    # Each is a time, the change in the requests that are decoding, and new tokens.
+    events: list[tuple[float, int, int]] = []
+    for messages in filter(lambda messages: len(messages) > 1, progress):
+        events += (messages[0][0], 1, 0), (messages[-1][0], -1, 0)
+        events += ((time, 0, now - before) for (_, before), (time, now) in pairwise(messages))
+    events.sort(key=lambda event: (event[0], event[1] != 0))
+    decoding, seconds, tokens = 0, 0.0, 0
+    for (earlier, change, _), (later, _, new) in pairwise(events):
+        decoding += change
+        if decoding == concurrency:
+            seconds, tokens = seconds + later - earlier, tokens + new
+    return tokens / seconds if seconds else None
+
+
 def summarise(point: Point, result: Mapping[str, Any]) -> dict[str, Any]:
-    """Reduce a result to its median TTFT, its median ITL and its output throughput.
+    """Reduce a result to its median TTFT, its median ITL and its two rates of output.
 
     Raises unless every request ran in full, since one that did less would look fast.
     """
@@ -74,17 +97,27 @@ def summarise(point: Point, result: Mapping[str, Any]) -> dict[str, Any]:
         "first_token_ms": 1000 * statistics.median(result["ttfts"]),
         "between_tokens_ms": 1000 * statistics.median(itls) if itls else None,
         "output_tokens_per_second": result["output_throughput"],
+        "decode_tokens_per_second": decode_rate(result["progress"], point.concurrency),
     }
 
 
 def measure(load: LoadGenerator, server: VllmServer, point: Point) -> dict[str, Any]:
     """Warm up and then time a point. The counters leave out the warm-up."""
     summarise(point.warm_up(), load.run(server, point.warm_up()))
-    before = _counters(server)
+    counts, preemptions, drafts = server.counts(), _preemptions(server), server.draft_counts()
     figures = summarise(point, load.run(server, point))
-    return figures | {name: count - before[name] for name, count in _counters(server).items()}
+    counts = server.counts().since(counts)
+    drafted, accepted = (
+        now - then for now, then in zip(server.draft_counts(), drafts, strict=True)
+    )
+    return figures | {
+        "drafted_tokens": drafted,
+        "accepted_tokens": accepted,
+        "sparse_queries": counts.sparse_queries,
+        "guarded_share": counts.guarded_share,
+        "preemptions": _preemptions(server) - preemptions,
+    }
 
 
-def _counters(server: VllmServer) -> dict[str, int]:
-    preemptions = int(server.metric("vllm:num_preemptions_total"))
-    return {"sparse_queries": server.sparse_queries(), "preemptions": preemptions}
+def _preemptions(server: VllmServer) -> int:
+    return int(server.metric("vllm:num_preemptions_total"))

@@ -15,6 +15,7 @@ _STYLES = {
     "exact": ("nsa_rocm, exact", "#0072b2"),
     "decode": ("nsa_rocm, sparse decode", "#e69f00"),
     "all": ("nsa_rocm, sparse prefill and decode", "#009e73"),
+    "lossless": ("nsa_rocm, lossless", "#d55e00"),
     "trained": ("nsa_rocm, sparse as trained", "#cc79a7"),
 }
 
@@ -59,12 +60,13 @@ def _lines(axes: Any, report: Report, rows: Sequence[Row], metric: Metric) -> No
 def draw(report: Report, path: Path) -> Figure:
     loads = defaultdict(list)
     for row in sorted(report.rows, key=lambda row: row["input_tokens"]):
-        loads[row["concurrency"], row["output_tokens"]].append(row)
+        loads[row["concurrency"], row["output_tokens"], row.get("temperature", 0)].append(row)
 
     figure = Figure((11, 0.9 + 2.9 * len(loads)), layout="constrained")
     bands = figure.subfigures(len(loads), squeeze=False)[:, 0]
-    for band, ((concurrency, output), rows) in zip(bands, sorted(loads.items()), strict=True):
-        band.suptitle(f"{concurrency} at once, {output} out", x=0.01, ha="left", weight="bold")
+    for band, (load, rows) in zip(bands, sorted(loads.items()), strict=True):
+        title = "{} at once, {} out" + ", temperature {:g}" * bool(load[-1])
+        band.suptitle(title.format(*load), x=0.01, ha="left", weight="bold")
         metrics = [metric for metric in METRICS if all(row[metric.key] for row in rows)]
         panel = _lines if rows[0]["input_tokens"] < rows[-1]["input_tokens"] else _bars
         for axes, metric in zip(band.subplots(1, len(metrics)), metrics, strict=True):

@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from nsa_backend._tools.harness.cases import K
 
-SYNTAX = "IN:OUT:CONCURRENCY[:REQUESTS]"
+SYNTAX = "IN:OUT:CONCURRENCY[:REQUESTS][@TEMPERATURE]"
 _ROUNDS = 3
 _WARM_UP_INPUT, _WARM_UP_OUTPUT = 32 * K, 8
 
@@ -20,6 +20,7 @@ class Point:
     output_tokens: int
     concurrency: int
     requests: int
+    temperature: float = field(default=0.0, kw_only=True)
 
     @property
     def length(self) -> int:
@@ -35,7 +36,8 @@ class Point:
         )
 
     def __str__(self) -> str:
-        return f"{format_count(self.input_tokens)}:{self.output_tokens}:{self.concurrency}"
+        sizes = f"{format_count(self.input_tokens)}:{self.output_tokens}:{self.concurrency}"
+        return f"{sizes}@{self.temperature:g}" if self.temperature else sizes
 
 
 def format_count(count: int) -> str:
@@ -48,15 +50,24 @@ def _parse_count(text: str) -> int:
     return int(text) if text.isdigit() else int(text[:-1]) * K
 
 
+def _parse_temperature(text: str) -> float:
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        raise ValueError(f"{text!r} is not a temperature such as 0 or 0.7")
+    return float(text)
+
+
 def parse_points(text: str) -> list[Point]:
     """Parse `SYNTAX`, where each field may be a list with commas, into every combination."""
     try:
-        fields = [[_parse_count(item) for item in field.split(",")] for field in text.split(":")]
+        sizes, at, sampling = text.partition("@")
+        fields = [[_parse_count(item) for item in part.split(",")] for part in sizes.split(":")]
         if len(fields) not in (3, 4):
             raise ValueError(f"expected {SYNTAX}")
+        temperatures = map(_parse_temperature, sampling.split(",")) if at else [0.0]
         points = [
-            Point(prompt, output, concurrency, requests[0] if requests else _ROUNDS * concurrency)
-            for prompt, output, concurrency, *requests in itertools.product(*fields)
+            Point(prompt, output, at_once, *requests or [_ROUNDS * at_once], temperature=each)
+            for each in temperatures
+            for prompt, output, at_once, *requests in itertools.product(*fields)
         ]
         if any(point.requests < point.concurrency for point in points):
             raise ValueError("there are too few requests to reach that concurrency")

@@ -25,6 +25,11 @@ class _RowSchema(Point):
     output_tokens_per_second: float | None
     sparse_queries: int
     preemptions: int
+    # A saved report may lack the rest.
+    guarded_share: float | None = None  # of the KV heads
+    decode_tokens_per_second: float | None = None  # while no request is in its prompt
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class _Version(msgspec.Struct):
@@ -42,10 +47,16 @@ METRICS = (
     Metric("between_tokens_ms", "Between tokens", "ms"),
     Metric("output_tokens_per_second", "Output", "tokens/s"),
 )
+_DECODING = Metric("decode_tokens_per_second", "Decoding", "tokens/s")
+
+
+def guard_remarks(share: float | None) -> list[str]:
+    """Say what the guard kept exact, if anything, since that work was not sped up."""
+    return [f"(the guard kept {share:.1%} of the KV heads exact)"] if share else []
 
 
 def point_of(row: Row) -> Point:
-    return Point(*(row[key.name] for key in fields(Point)))
+    return Point(**{key.name: row[key.name] for key in fields(Point) if key.name in row})
 
 
 @dataclass
@@ -59,6 +70,8 @@ class Report:
     versions: dict[str, str]
     rows: list[Row]
     errors: list[str]
+    text: str | None = None  # the file that the prompts came from
+    complete: bool = True  # whether the sweep reached its end
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -70,7 +83,7 @@ class Report:
             msgspec.convert(report.rows, list[_RowSchema])
             if not (report.rows and report.backends):
                 raise ValueError("it has no results")
-        except (ValueError, msgspec.ValidationError) as error:
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
             problem = re.sub(r"Object missing required field `(\w+)`", r"it lacks '\1'", str(error))
             raise ValueError(f"cannot use the throughput report {path}: {problem}") from None
         return report
@@ -82,30 +95,42 @@ class Report:
     def baseline(self) -> str:
         return next(iter(self.backends))
 
+    @property
+    def _columns(self) -> tuple[Metric, ...]:
+        return (
+            (*METRICS, _DECODING) if any(row.get(_DECODING.key) for row in self.rows) else METRICS
+        )
+
     def ratio(self, row: Row, metric: Metric) -> float | None:
         """A row's speed as a multiple of the baseline's at that point, so above 1 is faster."""
         for base in self.rows:
             same = base["backend"] == self.baseline and point_of(base) == point_of(row)
-            if same and row[metric.key] and base[metric.key]:
+            if same and row.get(metric.key) and base.get(metric.key):
                 ratio = row[metric.key] / base[metric.key]
                 return 1 / ratio if metric.unit == "ms" else ratio
         return None
 
     def format_table(self) -> str:
         """Lay out the rows with the backends of each point together, and then any failures."""
-        titles = [f"{metric.title}, {metric.unit}" for metric in METRICS]
+        titles = [f"{metric.title}, {metric.unit}" for metric in self._columns]
         header = ["In:out:at once", "Backend", *titles, "Sparse queries", ""]
         points = [point_of(row) for row in self.rows]
         rows = sorted(self.rows, key=lambda row: points.index(point_of(row)))
-        columns = ["<14", "<12", *[">20"] * len(METRICS), ">"]
+        columns = ["<14", "<12", *[">20"] * len(titles), ">"]
         table = format_table([header, *map(self._cells, rows)], columns)
-        return "\n".join([table, *(f"FAILED {error}" for error in self.errors)])
+        ending = [] if self.complete else ["INTERRUPTED: the sweep did not reach its end"]
+        return "\n".join([table, *(f"FAILED {error}" for error in self.errors), *ending])
 
     def _cells(self, row: Row) -> list[object]:
         cells = [point_of(row), row["backend"]]
-        for metric in METRICS:
-            value, ratio = row[metric.key], self.ratio(row, metric)
+        for metric in self._columns:
+            value, ratio = row.get(metric.key), self.ratio(row, metric)
             speedup = "-" if ratio is None else f"{ratio:.2f}x"
             cells.append(f"{'-' if value is None else f'{value:.2f}'}{speedup:>8}")
-        remark = f"({row['preemptions']} preemptions)" if row["preemptions"] else ""
-        return [*cells, row["sparse_queries"], remark]
+        remarks = [f"({row['preemptions']} preemptions)"] if row["preemptions"] else []
+        remarks += guard_remarks(row.get("guarded_share"))
+        if (drafted := row.get("drafted_tokens")) and self.text:
+            remarks.append(f"({row['accepted_tokens'] / drafted:.0%} of the drafts were accepted)")
+        elif drafted:
+            remarks.append("(drafts on random prompts say nothing of real ones: give --text)")
+        return [*cells, row["sparse_queries"], " ".join(remarks)]

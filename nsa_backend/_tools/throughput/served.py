@@ -18,6 +18,8 @@ from nsa_backend._tools.engines import ENGINES, Server, ServerError
 from nsa_backend._tools.engines.server import signals_as_interrupts
 from nsa_backend._tools.output import print_table, write_json
 
+from .report import guard_remarks
+
 _MODEL = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -35,17 +37,17 @@ _REQUESTS, _CONTEXT, _NEW_TOKENS = 6, 65536, 200
 _SETTINGS = {"exact": {}, "sparse": {"sparse": "decode"}}
 
 
-def _token_times(server: Server, seed: int) -> list[float]:
+def _token_times(server: Server, new_tokens: int, seed: int) -> list[float]:
     prompt = random.Random(seed).choices(range(100_000), k=_CONTEXT)
-    with server.stream(prompt, _NEW_TOKENS) as response:
+    with server.stream(prompt, new_tokens) as response:
         lines = response.iter_lines(chunk_size=None)  # each as soon as it arrives
         return [time.perf_counter() for line in lines if line.startswith(b"data: {")]
 
 
-def _median_itl_ms(server: Server) -> float:
+def median_itl_ms(server: Server, new_tokens: int) -> float:
     """The median ITL over the span in which every request is decoding, and none is in prefill."""
     with ThreadPoolExecutor(_REQUESTS) as pool:
-        streams = list(pool.map(partial(_token_times, server), range(_REQUESTS)))
+        streams = list(pool.map(partial(_token_times, server, new_tokens), range(_REQUESTS)))
     begin, end = max(times[0] for times in streams), min(times[-1] for times in streams)
     pairs = [pair for times in streams for pair in itertools.pairwise(times)]
     gaps = [later - earlier for earlier, later in pairs if begin <= earlier and later <= end]
@@ -69,9 +71,10 @@ def compare(
             signals_as_interrupts(),
             engine(str(folder), arguments, log, backend=backend) as server,
         ):
-            itl[name], count = _median_itl_ms(server), server.sparse_queries()
+            itl[name], counts = median_itl_ms(server, _NEW_TOKENS), server.counts()
         cells = f"{itl[name]:.2f} ms", f"{itl[baseline] / itl[name]:.2f}x"
-        print_table([[name, *cells, f"{count} sparse queries"]], ["<12", ">8", ">6"])
+        remarks = f"{counts.sparse_queries} sparse queries", *guard_remarks(counts.guarded_share)
+        print_table([[name, *cells, " ".join(remarks)]], ["<12", ">8", ">6"])
 
 
 def main() -> None:

@@ -1,19 +1,30 @@
 """The servers and points of a run, checked before any server starts."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from nsa_backend._core.method import trained_with
 from nsa_backend._serving import SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig
+from nsa_backend._serving.settings import parse_variable
 from nsa_backend._tools.engines.server import Settings, flag_names
 from nsa_backend._tools.engines.vllm import VllmServer
 from nsa_backend._tools.harness.model import read_text_config
+from nsa_backend._tools.text import check_text_options
 
 from .points import Point, parse_points
+from .prompts import Passages, RandomPrompts
 
-MODES = {"exact": "off", "decode": "decode", "all": "all", "trained": "auto"}
+MODES = {
+    "exact": "off",
+    "decode": "decode",
+    "all": "all",
+    "lossless": "lossless",
+    "trained": "auto",
+}
 DEFAULT_BASELINE = "TRITON_ATTN" if torch.version.hip else VllmServer.baseline
 DEFAULT_POINTS = "1k,4k,16k,64k:128:1,8"
 _REFUSED = {
@@ -31,7 +42,7 @@ class Sweep(NamedTuple):
     """Every point, on a server for each backend."""
 
     model: str
-    vocabulary: int
+    prompts: RandomPrompts | Passages
     backends: dict[str, Settings | None]  # None for one of vLLM's own
     points: list[Point]
     arguments: list[str]  # for every server
@@ -42,15 +53,18 @@ def plan_sweep(
     backends: Sequence[str] | None,
     specs: Sequence[str] | None,
     arguments: Sequence[str],
+    text: Path | None = None,
+    encoding: str | None = None,
 ) -> Sweep:
     """Check the user's choices against the model, and fill in the defaults."""
     flags = _checked_flags(arguments)
     points = [point for spec in specs or [DEFAULT_POINTS] for point in parse_points(spec)]
     _require_distinct("point", [str(point) for point in points])
     config = read_text_config(model, "--trust-remote-code" in flags)
-    backends = backends or _backends_for(config)
+    backends = backends or _default_backends(config, has_text=text is not None)
     _require_distinct("backend", backends)
-    settings = {name: _settings(name, name == backends[0], config) for name in backends}
+    given = _given_settings(backends)
+    settings = {name: _settings(name, name == backends[0], config, given) for name in backends}
 
     if limit := None if "--hf-overrides" in flags else _length_limit(config):
         if specs is None:
@@ -59,13 +73,17 @@ def plan_sweep(
             raise ValueError(
                 f"point {longest} needs {longest.length} tokens, and {model} takes {limit}"
             )
+    check_text_options(text, encoding)
+    prompts: RandomPrompts | Passages = RandomPrompts(config.vocab_size)
+    if text is not None:
+        prompts = Passages.read(text, encoding, model, VllmServer.model_options(arguments), points)
     arguments = [
         f"--max-num-seqs={max(point.concurrency for point in points)}",
         *arguments,
         f"--max-model-len={max(point.length for point in points)}",
         "--no-enable-prefix-caching",
     ]
-    return Sweep(model, config.vocab_size, settings, points, arguments)
+    return Sweep(model, prompts, settings, points, arguments)
 
 
 def _checked_flags(arguments: Sequence[str]) -> set[str]:
@@ -89,11 +107,28 @@ def _require_distinct(kind: str, names: Sequence[str]) -> None:
 def _backends_for(config: Any) -> tuple[str, ...]:
     """The backends that can run a checkpoint. The default baseline stands for all of vLLM's."""
     if (kind := trained_with(config)) is None:
-        return DEFAULT_BASELINE, "exact", "decode", "all"
+        return DEFAULT_BASELINE, "exact", "decode", "all", "lossless"
     return (DEFAULT_BASELINE, "exact", "trained") if kind.has_dense_form else ("trained",)
 
 
-def _settings(backend: str, is_first: bool, config: Any) -> Settings | None:
+def _default_backends(config: Any, has_text: bool) -> list[str]:
+    """vLLM's own backends need a GPU, and the lossless mode's speed means nothing without text."""
+    usable = {DEFAULT_BASELINE: torch.cuda.device_count() > 0, "lossless": has_text}
+    return [name for name in _backends_for(config) if usable.get(name, True)]
+
+
+def _given_settings(backends: Sequence[str]) -> Settings:
+    given = parse_variable(os.environ.get(SETTINGS_VARIABLE, "").strip() or "{}")
+    if not isinstance(given, dict):
+        raise ValueError(f'{SETTINGS_VARIABLE} takes an object such as {{"budget": 2048}}')
+    if "sparse" in given:
+        raise ValueError(f'leave "sparse" out of {SETTINGS_VARIABLE}: --backends sets it')
+    if "drafts" in given and "lossless" not in backends:
+        raise ValueError(f"drafts, in {SETTINGS_VARIABLE}, is only for the backend lossless")
+    return given
+
+
+def _settings(backend: str, is_first: bool, config: Any, given: Settings) -> Settings | None:
     """The settings that a backend's name stands for, or None for one of vLLM's own."""
     is_baseline = is_first and backend.isupper() and backend != "NSA_ROCM"
     if not is_baseline and backend not in MODES:
@@ -109,9 +144,8 @@ def _settings(backend: str, is_first: bool, config: Any) -> Settings | None:
         )
     if is_baseline:
         return None
-    if "sparse" in (given := ServerConfig.from_environment().given):
-        raise ValueError(f'leave "sparse" out of {SETTINGS_VARIABLE}: --backends sets it')
     settings = {"sparse": MODES[backend], **given}
+    settings.pop("prefill_budget" if backend == "lossless" else "drafts", None)  # another's key
     ServerConfig.load(settings, None).for_checkpoint(config)
     return settings
 

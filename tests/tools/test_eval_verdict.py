@@ -1,0 +1,173 @@
+"""How `nsa-rocm eval` gets from trials to intervals, verdicts and advice."""
+
+import math
+import random
+
+import pytest
+
+from nsa_backend._tools.engines.server import Counts
+from nsa_backend._tools.evaluation import intervals
+from nsa_backend._tools.evaluation.divergence import Prediction
+from nsa_backend._tools.evaluation.report import format_results
+from nsa_backend._tools.evaluation.rows import make_row
+from nsa_backend._tools.evaluation.setting import Setting, group_by_work, sparse_settings
+from nsa_backend._tools.evaluation.trial import Phase, Trial
+from nsa_backend._tools.evaluation.verdict import Advice, judge, recommend
+
+SELECTED = Phase(Counts(100, 100, 400, 0), 100)
+
+
+def bounds(estimate):
+    return pytest.approx((estimate["low"], estimate["high"]), abs=1e-3)
+
+
+def test_intervals_have_their_textbook_values():
+    assert bounds(intervals.proportion([[1] * 8 + [0] * 2] * 10)) == (0.711, 0.867)
+    assert bounds(intervals.paired_change([[0] * 10] * 10)) == (-0.027, 0.027)
+    assert bounds(intervals.positive_mean([[4], [5], [6]])) == (2.516, 7.484)
+    assert bounds(intervals.positive_mean([[9]] * 5 + [[10]] + [[11]] * 5)) == (9.328, 10.672)
+    assert intervals.positive_mean([[1, 2]]) == {"value": 1.5, "low": 0, "high": None}
+
+
+def test_intervals_cover_the_truth_when_documents_fail_together():
+    draw, covered = random.Random(0), 0
+    for _ in range(400):
+        chances = [draw.uniform(0, 0.6) for _ in range(6)]
+        losses = [[-(draw.random() < chance) for _ in range(24)] for chance in chances]
+        estimate = intervals.paired_change(losses)
+        covered += estimate["low"] < -0.3 < estimate["high"]
+    assert covered > 0.93 * 400
+
+
+def test_eligible_queries_are_those_over_the_budget_of_their_path():
+    prompt, decode = range(64, 2043), range(2043, 2053)
+    assert Setting().eligible(prompt, decode) == 0
+    assert Setting("decode", 1024).eligible(prompt, decode) == 10
+    assert Setting("decode", share=1 / 8).eligible(prompt, decode) == 5
+    assert Setting("all", share=1 / 8).eligible(prompt, decode) == 5
+    both = Setting("all", 2048, {"prefill_budget": 1024})
+    assert both.eligible(prompt, decode) == 5 + (2043 - 128) - (1024 + 256)
+    assert both.eligible(range(1984, 2043), decode) == 5  # a question, after a cached document
+
+
+def test_settings_that_read_the_same_tokens_share_a_server():
+    def groups(modes, longest):
+        settings = sparse_settings(modes, [2048, 4096], "{}", [1 / 32, 1 / 16, 1 / 4])
+        found = group_by_work([Setting(), *settings], longest)
+        return {
+            str(served): set(map(str, group)) - {str(served)} for served, group in found.items()
+        }
+
+    assert groups(["decode"], {16384: 16514}) == {
+        "exact": set(),
+        "decode-1/16": {"decode-2048", "decode-1/32"},
+        "decode-4096": {"decode-1/4"},
+    }
+    assert groups(["decode"], {16384: 16514, 65536: 65666})["decode-2048"] == {"decode-1/32"}
+    assert groups(["decode"], {16384: 16514, 65536: 65666})["decode-1/16"] == set()
+    assert groups(["decode"], {16384: 16640})["decode-4096"] == set()  # 1/4 grows by a block
+    assert groups(["decode", "all"], {16384: 16514})["all-1/16"] == {"all-1/32"}
+
+
+def test_prefill_has_the_swept_budget_unless_it_is_given():
+    common = {"budget": 512, "exact_below": 0}
+    swept, share = sparse_settings(["all"], [512], "{}", [0.1])
+    assert swept.server_settings == {"sparse": "all", **common, "prefill_budget": 512}
+    assert share.server_settings == {"sparse": "all", "budget_share": 0.1, "exact_below": 0}
+    decode, fixed = sparse_settings(["decode", "all"], [512], '{"prefill_budget": 1024}')
+    assert decode.server_settings == {"sparse": "decode", **common}
+    assert fixed.server_settings == {"sparse": "all", **common, "prefill_budget": 1024}
+
+
+def row(size=1024, length=8192, lost=(0,) * 8, known=20, shifts=(0.02,) * 8, phases=(SELECTED,)):
+    """Exact answers `known` of 24 on each document. A shift of 0.1 is a KL of 0.02."""
+
+    def trial(correct, shift):
+        prediction = Prediction.of({0: math.log(0.5 + shift), 1: math.log(0.5 - shift)})
+        answers = [{"correct": n < correct, "task": "one_key", "depth": 0.5} for n in range(24)]
+        return Trial(answers, [prediction], phases)
+
+    trials = [trial(known - loss, shift) for loss, shift in zip(lost, shifts, strict=False)]
+    setting = Setting("decode", size) if size > 1 else Setting("decode", share=size)
+    return make_row(setting, length, trials, [trial(known, 0)] * len(trials))
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ({}, "holds"),
+        ({"lost": [1] * 8}, "holds"),
+        ({"lost": [1] * 7 + [2]}, "fails: loses"),
+        ({"lost": [0] * 7 + [8]}, "unclear: the intervals"),
+        ({"shifts": [0.08] * 8}, "fails: KL"),
+        ({"shifts": [0] * 7 + [0.18]}, "unclear: the intervals"),
+        ({"lost": [0] * 4}, "unclear: needs 5 documents"),
+        ({"known": 4}, "unclear: needs 40 questions"),
+        ({"phases": [Phase(Counts(0, 100, 200, 200), 100)]}, "holds"),  # a layer is all guarded
+        ({"phases": [Phase(Counts(900, 990, 3600, 0), 950), SELECTED]}, "holds"),  # chunk ends
+        ({"phases": [Phase(Counts(), 0), SELECTED]}, "holds"),  # an exact prompt
+        ({"phases": [Phase(Counts(90, 90, 360, 0), 100)]}, "unclear: selection did not run"),
+        ({"phases": [Phase(Counts(), 100)]}, "unclear: selection did not run"),
+        ({"phases": [Phase(Counts(), 0)]}, "unclear: selection did not run"),
+        ({"phases": [Phase(Counts(0, 100, 0, 400), 100)]}, "unclear: nothing selected"),
+        (
+            {"phases": [Phase(Counts(9900, 9999, 9900, 0), 9600), Phase(Counts(), 100)]},
+            "unclear: selection did not run",  # in decode, whatever the prompt did
+        ),
+    ],
+)
+def test_the_verdict_on_a_budget(change, verdict):
+    assert str(judge(row(**change))).startswith(verdict)
+
+
+def advice(*rows):
+    return recommend(rows)["decode"]
+
+
+def advice_lines(rows):
+    return [line for line in format_results(rows).splitlines() if line.startswith("For ")]
+
+
+def test_the_recommendation_holds_at_every_length_with_no_failure_above_it():
+    bad, thin = {"lost": [5] * 8}, {"known": 4}
+    assert advice(row(512, **bad), row(1024), row(2048)) == Advice(1024, None, False)
+    assert advice(row(512), row(512, 16384, **thin), row(1024)).budget == 1024
+    assert advice(row(512), row(1024, **bad), row(2048)).budget == 2048
+    assert advice(row(512, **thin), row(1024, **bad)).budget is None
+
+
+@pytest.mark.parametrize(
+    ("length", "failing", "expected", "words"),
+    [
+        (65536, [], (1 / 32, False), "use a budget_share of 0.03125 (1/32)."),
+        (65536, [1 / 16], (1 / 8, False), "use a budget_share of 0.125 (1/8)."),
+        (65536, [1 / 8], (None, False), "no share is shown to hold."),
+        (24576, [], (1 / 16, True), "the floor of 2048 tokens holds, so the default share"),
+        (24576, [1 / 32, 1 / 16], (1 / 8, False), "use a budget_share of 0.125 (1/8)."),
+    ],
+)
+def test_a_share_under_the_floor_is_not_what_held(length, failing, expected, words):
+    shares = 1 / 32, 1 / 16, 1 / 8
+    rows = [row(share, length, lost=[5 * (share in failing)] * 8) for share in shares]
+    assert [each["budget"] for each in rows] == [max(2048, length * share) for share in shares]
+    assert advice(*rows) == Advice(None, *expected)
+    assert advice_lines(rows)[0].startswith(f'For "decode", {words}')
+
+
+def test_the_guards_share_is_reported():
+    guarded = row(phases=[Phase(Counts(0, 100, 300, 100), 100), SELECTED])
+    assert (guarded["guarded_heads"], guarded["guarded_share"]) == (800, 1 / 8)
+    assert "12.5%" in format_results([guarded]).split()
+
+
+@pytest.mark.parametrize(("given", "prefill"), [("{}", 1024), ('{"prefill_budget": 2048}', 2048)])
+def test_the_advice_names_every_budget_that_was_measured(given, prefill):
+    rows = [
+        row(setting.budget, lost=[5 * (setting.budget == 512)] * 8)
+        | {"sparse": setting.mode, "settings": setting.server_settings}
+        for setting in sparse_settings(["decode", "all"], [512, 1024], given)
+    ]
+    assert advice_lines(rows) == [
+        'For "decode", use a budget of 1024.',
+        f'For "all", use a budget of 1024 and a prefill_budget of {prefill}.',
+    ]

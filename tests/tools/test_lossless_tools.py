@@ -1,0 +1,94 @@
+"""The lossless mode in `eval` and in `throughput`."""
+
+import json
+
+import pytest
+
+from nsa_backend._cli import main
+from nsa_backend._tools.evaluation import lossless
+from nsa_backend._tools.text import encode, paragraphs
+from nsa_backend._tools.throughput.load import decode_rate
+from nsa_backend._tools.throughput.points import Point
+from nsa_backend._tools.throughput.sweep import plan_sweep
+from support import forked
+from support.models import checkpoint
+from tools.test_eval import tiny_tokenizer
+from tools.test_throughput import SECONDS, fake, saved  # noqa: F401  # fixtures
+
+TEXT = "Déjà vu.\n" + "".join(paragraphs()[:20]).strip()
+
+
+@pytest.fixture
+def model(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    checkpoint(tmp_path / "model", "qwen3")
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    return str(tmp_path / "model")
+
+
+@pytest.mark.engine
+@pytest.mark.host
+def test_eval_confirms_the_output_unless_drafts_go_unverified(model, tmp_path, monkeypatch, capsys):
+    class Server(forked.VllmServer):
+        def __enter__(self):
+            super().__enter__()
+            if self.log.name == "lossless-256.log":
+                self.post("/collective_rpc", {"method": "accept_every_draft"})
+            return self
+
+    monkeypatch.setattr(lossless, "VllmServer", Server)
+    options = "--sparse lossless --lengths 640 --budgets 192 256 --documents 1 --questions 2"
+    options += ' --steps 24 --settings {"local":64} -- --dtype=float32 --kv-cache-memory-bytes=64M'
+    options += " --worker-extension-cls=support.worker_probe.Probe"
+    assert main(["eval", model, *options.split()]) == 0
+
+    report = json.loads((tmp_path / "nsa-rocm-eval/results.json").read_text())
+    verified, unverified = report["lossless"]
+    assert report["complete"] and verified["drafted_tokens"] > verified["accepted_tokens"]
+    assert verified["same_tokens"] == verified["tokens"] > 26
+    assert [row["verdict"]["outcome"] for row in (verified, unverified)] == ["holds", "fails"]
+    assert f"{verified['tokens']} of {verified['tokens']}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("lossless decode", "run it alone"), ("lossless --engine sglang", "lossless needs vLLM")],
+)
+def test_eval_names_what_it_cannot_confirm(capsys, options, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["eval", "model", "--sparse", *options.split()])
+    assert message in capsys.readouterr().err
+
+
+def test_prompts_are_different_passages_of_the_text(model, tmp_path):
+    sweep = plan_sweep(model, None, ["200:8:4:4"], [], tmp_path / "text.txt")
+    assert list(sweep.backends)[-1] == "lossless"
+    prompts, tokens = sweep.prompts.of(Point(200, 8, 4, 4)), encode(tiny_tokenizer(), TEXT)
+    assert len({tuple(prompt) for prompt in prompts}) == 4
+    for first, *passage in prompts:
+        assert first == 1 and len(passage) == 199
+        assert any(tokens[at : at + 199] == passage for at in range(len(tokens)))
+    with pytest.raises(ValueError, match=f"the text has {len(tokens)} tokens, .* need"):
+        plan_sweep(model, None, [f"{len(tokens)}:8:2"], [], tmp_path / "text.txt")
+
+
+@pytest.mark.usefixtures("fake")
+@pytest.mark.parametrize(
+    ("text", "remark"),
+    [(["--text=text.txt"], "(75% of the drafts were accepted)"), ([], "give --text)")],
+)
+def test_acceptance_is_shown_only_for_real_text(model, monkeypatch, capsys, text, remark):
+    monkeypatch.setitem(SECONDS, "lossless", 0.2)
+    monkeypatch.setenv("NSA_ROCM", '{"drafts": 4}')
+    options = "--backends", "exact", "lossless", "--points", "200:8:2@0.7"
+    assert main(["throughput", model, *options, *text]) == 0
+    exact, drafting = capsys.readouterr().out.splitlines()[1:3]
+    assert exact.endswith(" 0") and drafting.endswith(remark)
+
+
+def test_the_decoding_rate_counts_tokens_while_no_prompt_is_computed():
+    first = [(1, 1), (2, 4), (4, 10), (6, 16), (7, 17)]
+    second = [(3, 1), (4, 2), (6, 8)]
+    third = [(9, 1), (10, 7)]  # it takes the second's place, when the first has ended
+    assert decode_rate([first, second, third], concurrency=2) == (6 + 6 + 1 + 6) / (6 - 3)
+    assert decode_rate([first, third], concurrency=2) is None
