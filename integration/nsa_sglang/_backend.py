@@ -29,6 +29,7 @@ from . import _pool
 from ._batch import Batches, PoolStep, mark_generating
 from ._exact_requests import SparedRows
 from ._hooks import hook
+from ._metrics import Publisher
 from ._other_stores import check_other_backend, limit_fused_store
 from ._support import check_layer, check_sglang, server_config
 
@@ -40,7 +41,7 @@ _REPORTS_STATE = (
 )
 
 _every_layer: weakref.WeakSet[Layer] = weakref.WeakSet()
-_spared = SparedRows()
+_spared, _publisher = SparedRows(), Publisher(_every_layer)
 
 
 def _report_stats(reply: Any, *_: Any) -> None:
@@ -74,6 +75,7 @@ class NSARocmBackend(AttentionBackend):
         _join_scheduler()
         self._runner, self._config = runner, server_config(runner.model_config)
         _spared.config = self._config
+        _publisher.start(self._config)
         if self._config.method.summary is not None and not _pool.room_is_reserved:
             raise RuntimeError("SGLang sized its pool without asking nsa_rocm about summaries")
         # SGLang's own code reads these from any backend.

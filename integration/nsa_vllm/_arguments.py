@@ -31,10 +31,11 @@ def _create_engine_config(
     create: Callable[..., Any], arguments: Any, *rest: Any, **more: Any
 ) -> Any:
     if chooses_backend(arguments):
-        from ._exact_requests import join_api_process
+        from . import _exact_requests, _metrics
 
         _take_settings(arguments)
-        join_api_process()
+        _exact_requests.join_api_process()
+        _metrics.join_api_process()
     elif _has_settings(arguments):
         _logger.warning("nsa_rocm's settings do nothing without --attention-backend nsa_rocm.")
     return create(arguments, *rest, **more)

@@ -2,10 +2,11 @@
 
 import logging
 import os
+import sys
 from importlib.metadata import entry_points, version
 from typing import Any
 
-from . import _arguments
+from . import _arguments, _metrics
 from ._lossless import hooks
 from ._names import BACKEND_NAME, SUPPORTED
 
@@ -18,6 +19,8 @@ def load() -> None:
         register()
         _arguments.install()
         hooks.install()
+        if "vllm.v1.worker.worker_base" in sys.modules:
+            _metrics.join_workers()
     except Exception as error:
         logging.getLogger("vllm.nsa_rocm").warning(
             "nsa_rocm could not register with vLLM %s (%r). Other backends are not affected. "

@@ -21,9 +21,9 @@ from nsa_backend._core.summary import BLOCK_SIZE, Dims, SummaryFormat
 from nsa_backend._triton import dense
 from nsa_kernels.cache.sketch import Sketches, sketch_bytes, sketches
 from nsa_kernels.common.block_indices import TopK
+from nsa_kernels.common.counters import COUNTERS
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK, SHARE_UNIT
-from nsa_kernels.selection.guard import COUNTERS
 from nsa_kernels.selection.prefill_scores import ANCHORS
 
 from .paths import path_for

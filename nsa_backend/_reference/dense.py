@@ -1,5 +1,6 @@
 """The plan for dense checkpoints in PyTorch: exact attention, or top-k selection by sketches."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +10,12 @@ from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.common.block_indices import TopK
+from nsa_kernels.common.counters import COUNTERS
 from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.variants import PROMPT_END_LEN
 
+from . import counters
 from .request import Request, requests_of
 from .tokens import attend_with_tail, choose_tokens
 from .topk import best_blocks, candidates, prefill_scores
@@ -43,16 +46,16 @@ class DensePlan:
             for exact in range(every.start, begin), range(end, every.stop):
                 for tokens in request.pieces(exact):
                     out[tokens] = request.attend_exactly(q[tokens], tokens).to(out.dtype)
-            counts = q.new_tensor([0, every.stop - end, 0, 0], dtype=torch.int64)
+            counts = counters.tally(request, selecting=end - begin)
+            counts["kept_exact_queries"] = every.stop - end
             for query_block in selecting:
                 tokens = torch.arange(query_block.start, query_block.stop, device=q.device)
-                result, blind = self._attend_sparsely(request, q[tokens], tokens)
+                result, more = self._attend_sparsely(request, q[tokens], tokens)
                 out[tokens] = result.to(out.dtype)
-                counts += len(tokens) * torch.stack(
-                    [~blind.all(), blind.all(), (~blind).sum(), blind.sum()]
-                )
+                counts += more
             if sparse_count is not None:
-                sparse_count += counts[: sparse_count.numel()].view(sparse_count.shape)
+                wanted = [counts[name] for name in COUNTERS[: sparse_count.numel()]]
+                sparse_count += sparse_count.new_tensor(wanted).view(sparse_count.shape)
 
     def selecting(self, request: Request) -> list[range]:
         """The query blocks that select, as consecutive tokens of q."""
@@ -67,14 +70,17 @@ class DensePlan:
 
     def _attend_sparsely(
         self, request: Request, q: torch.Tensor, tokens: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Attention for one query block, and which of its KV heads the guard kept exact."""
+    ) -> tuple[torch.Tensor, Counter[str]]:
+        """Attention for one query block, and what it adds to the counters."""
         rule = self.rule if request.generating else self.prefill_rule
         assert rule is not None
         position = tokens + request.to_position
         blind = request.is_blind(q[-1], candidates(first := int(position[0]), rule))
+        counts = counters.selection(request, position, rule, blind)
         if request.generating:
-            result = attend_with_tail(request, q, first, choose_tokens(request, q, first, rule))
+            choice = choose_tokens(request, q, first, rule)
+            result, dropped = attend_with_tail(request, q, first, choice)
+            counts += counters.dropped_mass(dropped[~blind])
         else:
             result = request.attend_to_blocks(
                 q, position, choose_blocks(request, q, position, rule)
@@ -82,7 +88,7 @@ class DensePlan:
         if blind.any():
             exact_heads = blind.repeat_interleave(self.layer.group)[:, None]
             result = torch.where(exact_heads, request.attend_exactly(q, tokens), result)
-        return result, blind
+        return result, counts
 
 
 def block_scores(

@@ -78,8 +78,11 @@ def choose_by_bins(bins: torch.Tensor, anchor: torch.Tensor, position: int, rule
 
 def attend_with_tail(
     request: Request, q: torch.Tensor, position: int, choice: Choice
-) -> torch.Tensor:
-    """Attention [1, heads, dim] over the kept tokens, and over one term for all the others."""
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Attention [1, heads, dim] over the kept tokens, and over one term for all the others.
+
+    The second result is that term's share [kv_heads, group] of the softmax.
+    """
     logits, v = request.gather(q, position, choice.kept)
     sample_logits, sample_v = request.gather(q, position, choice.samples.expand(len(v), -1))
     dropped, tiny = choice.dropped[:, None, None], torch.finfo(torch.float32).tiny
@@ -90,4 +93,5 @@ def attend_with_tail(
 
     weights = request.with_sinks(torch.cat([tail, logits], -1)).softmax(-1)
     sample_weights = weights[..., :1] * roots / roots.sum(-1, keepdim=True).clamp(min=tiny)
-    return weighted(weights[..., 1 : 1 + v.shape[1]], v) + weighted(sample_weights, sample_v)
+    result = weighted(weights[..., 1 : 1 + v.shape[1]], v) + weighted(sample_weights, sample_v)
+    return result, weights[:, :, 0, 0]

@@ -72,7 +72,7 @@ class Layer:
         method.check_layer(score_mod)
         self.score_mod, self.method = score_mod, method
         self.window, self.spans_in_window = window, spans_in_window
-        self.sparse_count = None
+        self.sparse_count, self.kv_heads = None, 1  # the second is known from the first call
         if method.selects:
             self.sparse_count = torch.zeros(len(method.counters), dtype=torch.int64, device=device)
         self._warm_for: dict[Hashable, object] = {}  # the cache, for each kind of batch
@@ -101,7 +101,7 @@ class Layer:
     ) -> None:
         """Attend with q [tokens, heads, head_dim] into `out`, given the method's `inputs`."""
         spec = LayerSpec.of(q, cache, self.window, self.spans_in_window)
-        plan = plans.plan_for(self, spec, len(q))
+        plan, self.kv_heads = plans.plan_for(self, spec, len(q)), spec.kv_heads
         self._warm_up(out, q, cache, plans.batch, spec, inputs)
         plan.run(out, q, cache, self.score_mod, self.sparse_count, **inputs)
 
@@ -163,13 +163,16 @@ class Layer:
             plan.run(out[rows], q[rows], cache, self.score_mod, self.sparse_count, **inputs)
 
 
+def read_counters(layers: Iterable[Layer]) -> dict[Layer, dict[str, int]]:
+    """The counters of those layers that select, in one copy from the device."""
+    tensors = {layer: layer.sparse_count for layer in layers if layer.sparse_count is not None}
+    counts = iter(torch.cat(list(tensors.values())).tolist() if tensors else ())
+    return {layer: {name: next(counts) for name in layer.method.counters} for layer in tensors}
+
+
 def selection_stats(layers: Iterable[Layer]) -> dict[str, int]:
     """Sum up the layers' counters. `docs/sparse.md` defines the keys."""
-    counts = [
-        Counter(dict(zip(layer.method.counters, layer.sparse_count.tolist(), strict=True)))
-        for layer in layers
-        if layer.sparse_count is not None
-    ]
+    counts = [Counter(count) for count in read_counters(layers).values()]
     eligible = (count["sparse_queries"] + count["kept_exact_queries"] for count in counts)
     return {
         "sparse_layers": len(counts),

@@ -54,6 +54,12 @@ def _decode_variant(rule: TopK | None) -> str:
     return "decode" if rule is None else "selection"
 
 
+def _counting_dropped_mass(out: Output, q: torch.Tensor, counters: torch.Tensor | None) -> Output:
+    if counters is None or counters.numel() == 1:
+        return out
+    return out._replace(counters=counters, tail_lse=q.new_empty(q.shape[:2], dtype=torch.float32))
+
+
 def scan_rows(gpu: Gpu, shape: Shape, group: int, generating_len: int) -> int:
     """The `ConfigKey.rows` of the scan, for requests of up to that many generating queries."""
     wanted = triton.next_power_of_2(group) * generating_len
@@ -87,7 +93,8 @@ def workspace_bytes(
         selection.append(
             BlockSelector(launcher, layer, prefill_rule, max_len, lists).workspace_bytes()
         )
-    return 4 * max(map(launcher.partials_size, configs)) + max(selection)
+    tail_lse = limits.tokens * layer.heads if rule else 0
+    return 4 * (max(map(launcher.partials_size, configs)) + tail_lse) + max(selection)
 
 
 class DensePlan:
@@ -226,7 +233,8 @@ class DensePlan:
         if self._rule is not None:
             rounds = (each[:2] for each in self.select(q, cache, score_mod, sparse_count))
             decode, by_token = launches[DECODE], self._context(cache, constant(1))
-            launcher.attend_in_rounds(decode, output, q, by_token, mask, score_mod, rounds)
+            counted = _counting_dropped_mass(output, q, sparse_count)
+            launcher.attend_in_rounds(decode, counted, q, by_token, mask, score_mod, rounds)
         elif DECODE in launches:
             launcher.attend(launches[DECODE], output, q, context, mask, score_mod)
         if PREFILL in launches:

@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from in_vllm.test_serve_features import MIXED_WINDOWS, MODELS, SELECTION, SPARSE, stats_of_one_layer
 from nsa_backend import PagedKVCache, SparseConfig
 from nsa_backend._methods.infllm import InfLLMConfig
-from support import exact_requests, forked
+from support import exact_requests, forked, metrics
 from support.models import (
     assert_greedy,
     checkpoint,
@@ -87,6 +87,19 @@ def test_an_exact_request_on_a_sparse_server(serve_sglang, tmp_path):
     model, arguments = checkpoint(tmp_path, "qwen3"), [*ARGUMENTS, "--chunked-prefill-size=384"]
     server = serve_sglang(tmp_path, *arguments, settings=exact_requests.SETTINGS)
     exact_requests.assert_exact_requests_are_exact(server, model, "custom_params")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "exact_layers"),
+    [([], {}, 0), (["--tp-size=2"], TWO_RANKS, 0), (["--pp-size=2"], TWO_RANKS, 1)],
+    ids=["one-worker", "tensor-parallel", "a-stage-with-no-sparse-layer"],
+)
+def test_the_metrics_are_the_counts(serve_sglang, tmp_path, arguments, env, exact_layers):
+    checkpoint(tmp_path, "qwen3")
+    arguments = *ARGUMENTS, *arguments, "--chunked-prefill-size=384", "--enable-metrics"
+    settings = metrics.SETTINGS | {"exact_layers": exact_layers}
+    server = serve_sglang(tmp_path, *arguments, settings=settings, env=env)
+    metrics.assert_metrics_are_the_counts(server, "custom_params", heads=4, layers=2 - exact_layers)
 
 
 def test_a_mixed_batch_tells_prompts_from_generation(serve_sglang, tmp_path):

@@ -1,4 +1,4 @@
-"""What an operator sees and steers in a real server: the log, the fingerprint, exact requests."""
+"""What an operator sees and steers in a real server: metrics, the log, and exact requests."""
 
 import json
 import re
@@ -6,13 +6,14 @@ import re
 import pytest
 
 from nsa_backend._tools.engines import ServerError
-from support import exact_requests
+from support import exact_requests, metrics
 from support.models import assert_greedy, checkpoint, complete, prompts
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]
 
 ARGUMENTS = ["--dtype=float32", "--skip-tokenizer-init", "--kv-cache-memory-bytes=16M"]
 ARGUMENTS += ["--max-model-len=1024", "--max-num-batched-tokens=384"]
+AS_DEPLOYED = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_SERVER_DEV_MODE": "0"}
 
 
 def capacity(server):
@@ -29,6 +30,23 @@ def test_an_exact_request_on_a_sparse_server(serve, tmp_path):
     exact_requests.assert_exact_requests_are_exact(server, model, "vllm_xargs")
     with pytest.raises(ServerError, match=r"must be true or false.*\[400\]"):
         complete(server, prompts(5), 1, stream=True, vllm_xargs={"nsa_rocm_exact": "yes"})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "exact_layers"),
+    [
+        ([], {}, 0),
+        (["--tensor-parallel-size=2"], AS_DEPLOYED, 0),
+        (["--pipeline-parallel-size=2"], {}, 1),
+        (["--data-parallel-size=2"], AS_DEPLOYED, 0),
+    ],
+    ids=["one-worker", "tensor-parallel", "a-stage-with-no-sparse-layer", "two-api-processes"],
+)
+def test_the_metrics_are_the_counts(serve, tmp_path, arguments, env, exact_layers):
+    checkpoint(tmp_path, "qwen3")
+    settings = metrics.SETTINGS | {"exact_layers": exact_layers}
+    server = serve(tmp_path, *ARGUMENTS, *arguments, settings=settings, env=env)
+    metrics.assert_metrics_are_the_counts(server, "vllm_xargs", heads=4, layers=2 - exact_layers)
 
 
 def test_a_server_says_what_really_runs(serve, tmp_path):

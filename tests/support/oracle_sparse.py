@@ -154,16 +154,22 @@ class Decode:
         mass = logits.logsumexp(1, keepdim=True) + math.log(dropped / len(samples))
         return mass, (logits / 2).softmax(1) @ v[samples, head]
 
-    def attention(self, v, bins=None):
-        """[heads, dim]: a softmax over the kept tokens and the tail, by default of its own bins."""
-        bins = list(self.bins())[1] if bins is None else bins
-        v, out = v.double(), []
+    def _terms(self, v, bins):
+        """For each KV head, the tail's share of the softmax [group, 1], and the output."""
+        v = v.double()
         for head, kept in enumerate(self.kept(bins)):
             logits, sinks = self.logits[head][:, kept], self.sinks[head]
             mass, value = self._tail(bins, v, head) or (torch.full_like(sinks, -torch.inf), 0)
             weights = torch.cat([mass, sinks, logits], 1).softmax(1)
-            out.append(weights[:, :1] * value + weights[:, 2:] @ v[kept, head])
-        return torch.cat(out)
+            yield weights[:, :1], weights[:, :1] * value + weights[:, 2:] @ v[kept, head]
+
+    def tail_shares(self, v, bins):
+        return torch.cat([share for share, _ in self._terms(v, bins)]).flatten()
+
+    def attention(self, v, bins=None):
+        """[heads, dim]: a softmax over the kept tokens and the tail, by default of its own bins."""
+        bins = list(self.bins())[1] if bins is None else bins
+        return torch.cat([out for _, out in self._terms(v, bins)])
 
 
 def query_blocks(config, first, end):

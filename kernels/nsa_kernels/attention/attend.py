@@ -41,7 +41,7 @@ from nsa_kernels.common.tail import tail_softmax
 
 from .mask import Mask, visible_keys
 from .merge import Partials, store_partial
-from .output import Output, store_output
+from .output import Output, row_number, store_output
 
 # The kinds of K/V tile. The last two need no mask, and the last also skips the softmax's `row_max`.
 _MASKED, _UNMASKED, _UNSHIFTED = map(tl.constexpr, range(3))
@@ -268,6 +268,9 @@ def attend_kernel(
     if indices.tail is not None:
         if selected & (item.kv_split == 0):
             state = tail_softmax(indices.tail, context, list_id, head - kv_head * context.group)
+        if out.counters is not None:
+            tail_lse = tl.where(selected, state.row_max, -float("inf"))
+            tl.store(out.tail_lse + row_number(context, token, head), tail_lse, item.kv_split == 0)
 
     # Tiles [inner, outer) need no mask, and PEEL gives them a loop of their own.
     begin, end = kv_split_range(item, kv.begin // KEYS, tl.cdiv(kv.end, KEYS))

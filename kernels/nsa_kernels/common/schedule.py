@@ -15,6 +15,7 @@ import triton.language as tl
 
 from nsa_kernels.variants import PROMPT_END_LEN
 
+from .counters import TALLY
 from .kernel_config import KernelConfig
 from .launch import launch
 
@@ -60,6 +61,7 @@ class WorkList(NamedTuple):
     # scoring stage, of every job.
     merge_items: tl.tensor
     counts: tl.tensor  # [2] int32: how many items and merge items are in use
+    tally: tl.tensor = None  # int64, for `SCORE` only: the whole step's `TALLY`
 
 
 class Batch(NamedTuple):
@@ -92,6 +94,18 @@ class ScheduleRequest(NamedTuple):
     target: int  # the items to aim for. With 1, no job is split
 
 
+class _Request(NamedTuple):
+    """What every stage knows of one request. The fields may be vectors over requests."""
+
+    query_start: tl.tensor
+    query_len: tl.tensor
+    seq_len: tl.tensor
+    generating: tl.tensor
+    spared: tl.tensor
+    selecting: tl.tensor  # how many of its last queries select, if it is generating
+    query_blocks: tl.tensor  # or else how many of its last query blocks do
+
+
 class _Workload(NamedTuple):
     """One request's work in one stage. The fields may be vectors over requests."""
 
@@ -105,18 +119,17 @@ class _Workload(NamedTuple):
 
 
 @triton.jit
-def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.constexpr) -> _Workload:
-    """Size a request's work. Padding tokens count as one more request, which has no keys."""
-    requests, tokens, short_len, generating_len = sizes
+def _request(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.constexpr) -> _Request:
+    """Read a request. Padding tokens count as one more request, which has no keys."""
+    requests, tokens, _, generating_len = sizes
     real = request < requests
     start = tl.load(batch.query_start + request, request <= requests, other=tokens)
     query_len = tl.load(batch.query_start + request + 1, real, other=tokens) - start
     seq_len = tl.load(batch.seq_lens + request, real, other=0)
 
-    # How many of its last queries select, and how many of its last query blocks of prompt tokens.
     selecting, query_blocks = query_len * 0, query_len * 0
+    generating, spared = query_len <= generating_len, query_len < 0
     if PARAMS.selects_from > 0:
-        generating = query_len <= generating_len
         if batch.generating is not None:
             generating &= tl.load(batch.generating + request, real, other=0) != 0
         long_enough = tl.maximum(seq_len - PARAMS.selects_from + 1, 0)
@@ -131,7 +144,16 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
             spared = tl.load(batch.spared + request, real, other=0) != 0
             selecting = tl.where(spared, 0, selecting)
             query_blocks = tl.where(spared, 0, query_blocks)
-    selects = selecting > 0
+    return _Request(start, query_len, seq_len, generating, spared, selecting, query_blocks)
+
+
+@triton.jit
+def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.constexpr) -> _Workload:
+    """Size a request's work."""
+    start, query_len, seq_len, _, _, selecting, query_blocks = _request(
+        batch, request, sizes, PARAMS
+    )
+    real, short_len, selects = request < sizes[0], sizes[2], selecting > 0
     short = selects | ((tl.where(real, query_len, _UNBOUNDED) <= short_len) & (query_blocks == 0))
 
     # A stage that takes only some of a request's queries sees them as the whole request.
@@ -165,6 +187,28 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
     jobs = tl.where(in_stage, jobs + tail_jobs, 0)
     list_rows, tiles = query_block * PARAMS.group, tl.cdiv(keys, PARAMS.keys)
     return _Workload(start, query_len, seq_len, list_rows, lists, jobs, tiles)
+
+
+@triton.jit
+def _write_tally(tally: tl.tensor, batch: Batch, sizes: tl.tuple, PARAMS: tl.constexpr) -> None:
+    """Sum `TALLY` over the batch. Engines pad with contexts of one token, so those are left out."""
+    zero = tl.zeros([_WIDTH], tl.int64)
+    prompt, short, spared, decode_keys, prefill_keys = zero, zero, zero, zero, zero
+    for first in range(0, sizes[0], _WIDTH):
+        each = _request(batch, first + tl.arange(0, _WIDTH), sizes, PARAMS)
+        queries = tl.where(each.seq_len > 1, each.query_len, 0)
+        unfilled = (-queries + END_QUERIES) & (PREFILL_QUERY_BLOCK - 1)  # of the last query block
+        in_blocks = tl.maximum(each.query_blocks * PREFILL_QUERY_BLOCK - unfilled, 0)
+        exact = tl.where(each.spared, 0, queries - each.selecting - in_blocks)
+        keys = queries.to(tl.int64) * (2 * each.seq_len - queries + 1) >> 1
+        prompt += tl.where(each.generating, 0, exact)
+        short += tl.where(each.generating, exact, 0)
+        spared += tl.where(each.spared, queries, 0)
+        decode_keys += tl.where(each.generating, keys, 0)
+        prefill_keys += tl.where(each.generating, 0, keys)
+    sums = prompt, short, spared, decode_keys, prefill_keys
+    for nth in tl.static_range(len(sums)):
+        tl.store(tally + nth, tl.sum(sums[nth]))
 
 
 @triton.jit
@@ -280,6 +324,8 @@ def _write_items(
     if request == requests:
         tl.store(work.counts, first_item + own.jobs)
         tl.store(work.counts + 1, first_list if PARAMS.stage == PREFILL_SCORE else first_merge)
+        if work.tally is not None:
+            _write_tally(work.tally, batch, sizes, PARAMS)
 
 
 @triton.constexpr_function
@@ -312,7 +358,9 @@ def _allocate(schedule_request: ScheduleRequest, device: torch.device) -> WorkLi
     params, max_jobs, target = schedule_request
     merge_items = max_jobs if params.stage >= SCORE else min(max_jobs, target // 2)
     shapes = (max_jobs + target, _FIELDS.value), (merge_items, _FIELDS.value), (2,)
-    return WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
+    items, merges, counts = (torch.empty(size, dtype=torch.int32, device=device) for size in shapes)
+    tally = counts.new_empty(len(TALLY), dtype=torch.int64) if params.stage == SCORE else None
+    return WorkList(items, merges, counts, tally)
 
 
 def plan(

@@ -1,4 +1,4 @@
-"""The guard against a blind sketch, and the counters of what selected and what it kept exact.
+"""The guard against a blind sketch, and the count of what selected and what it kept exact.
 
 Rounding a key to 2 bits errs by about a third of the sketch's step in each channel. So the *noise*
 in an estimated logit is about 0.35 * |q| * step * scale. Outlying channels raise it to where a key
@@ -19,9 +19,6 @@ from .sketch_scores import load_steps
 ROUNDING_ERROR = tl.constexpr(0.35)  # its root mean square, over the step
 MAX_NOISE = tl.constexpr(3.0)  # in natural logits
 STEP_SAMPLES = tl.constexpr(64)  # the evenly spaced candidate blocks whose steps are averaged
-
-COUNTERS = ("sparse_queries", "kept_exact_queries", "sparse_heads", "guarded_heads")
-"""What a layer counts. A *head* is one KV head of one query, and a query is sparse if any is."""
 
 
 @triton.jit
@@ -55,14 +52,16 @@ def count_queries(
     indices: BlockIndices,
     context: Context,
     first_list_id: tl.tensor,
-    queries: tl.tensor,
-    also_exact: tl.tensor,
+    counts: tl.tuple,
+    SKIPPED_AT: tl.constexpr,
     EVERY_COUNTER: tl.constexpr,
 ) -> None:
-    """Count the `queries` that share a list, once the guard has judged all of its KV heads.
+    """Count the queries that share a list, once the guard has judged all of its KV heads.
 
-    `counters` holds `COUNTERS`, or only the first of them.
+    `counters` holds `COUNTERS`, or only the first of them. `counts` is how many those queries are,
+    how many more are exact on purpose, and the keys that each skips in a KV head that selects.
     """
+    queries, also_exact, skipped = counts
     kv_head = tl.arange(0, triton.next_power_of_2(context.k.heads))
     dropped = tl.load(indices.dropped + first_list_id + kv_head, kv_head < context.k.heads, other=0)
     heads = tl.sum((dropped > 0).to(tl.int64))
@@ -72,3 +71,4 @@ def count_queries(
         tl.atomic_add(counters + 1, queries - sparse + also_exact, sem="relaxed")
         tl.atomic_add(counters + 2, heads * queries, sem="relaxed")
         tl.atomic_add(counters + 3, (-heads + context.k.heads) * queries, sem="relaxed")
+        tl.atomic_add(counters + SKIPPED_AT, heads * queries * skipped, sem="relaxed")

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 
 from nsa_kernels.common.addressing import Context
-from nsa_kernels.common.block_indices import BlockIndices, candidates_end, list_id_of
+from nsa_kernels.common.block_indices import BlockIndices, candidates_end, list_id_of, topk_at
+from nsa_kernels.common.counters import PREFILL_SKIPPED
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
 from nsa_kernels.common.schedule import END_QUERIES, WorkList, item_rows, load_item
@@ -50,14 +51,18 @@ def topk_kernel(
     if query_block >= tl.load(work.counts + 1):
         return
     list_id = list_id_of(item, kv_head, context)
+    _, _, position = item_rows(item, 0, kv_head, context.group)
     if counters is not None:
         if kv_head == 0:  # the other heads' programs turn no verdict of the guard into another
             is_last = item.first_row + item.rows == item.query_len * context.group
             queries, end_queries = item.rows // context.group, tl.where(is_last, END_QUERIES, 0)
-            count_queries(counters, indices, context, list_id, queries, end_queries, EVERY_COUNTER)
+            blocks = tl.cdiv(position + queries, context.block) - topk_at(position, indices.rule)
+            counts = queries, end_queries, blocks * context.block
+            count_queries(
+                counters, indices, context, list_id, counts, PREFILL_SKIPPED, EVERY_COUNTER
+            )
     if tl.load(indices.dropped + list_id) == 0:
         return
-    _, _, position = item_rows(item, 0, kv_head, context.group)
     end = candidates_end(position, indices.rule)
 
     first_row = (tl.program_id(0) * context.k.heads + kv_head) * estimates.rows

@@ -12,6 +12,7 @@ import triton.language as tl
 from nsa_kernels.cache.sketch import BLOCK
 from nsa_kernels.common.addressing import Context, Rows, rows
 from nsa_kernels.common.block_indices import BlockIndices
+from nsa_kernels.common.counters import DECODE_SKIPPED, add_tally
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
 from nsa_kernels.common.schedule import Item, WorkList, load_item
@@ -131,6 +132,9 @@ def compact_kernel(
 
     A program serves one query and KV head. Whatever the bins hold, the list is full.
     """
+    if EVERY_COUNTER:
+        if tl.program_id(0) + tl.program_id(1) + first_list == 0:
+            add_tally(counters, work.tally)
     index, kv_head = tl.program_id(0) // context.k.heads, tl.program_id(0) % context.k.heads
     samples, part, nth = index < max_jobs * PARTS, index % PARTS, tl.program_id(1)
     if samples:
@@ -145,7 +149,11 @@ def compact_kernel(
 
     if counters is not None:
         if samples & (part == 0) & (kv_head == 0):
-            count_queries(counters, indices, context, query.list_id, 1, 0, EVERY_COUNTER)
+            skipped = query.position + 1 - query.listed - indices.rule.tail_samples
+            counts = 1, 0, skipped
+            count_queries(
+                counters, indices, context, query.list_id, counts, DECODE_SKIPPED, EVERY_COUNTER
+            )
     selects = tl.load(indices.dropped + query.list_id) > 0
     standing = _cut_off(scores, context, item, query, nth)
     if selects & samples:

@@ -1,0 +1,96 @@
+"""Carry the workers' counters to `/metrics` in vLLM's API process. Its imports are light."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from ._hooks import around
+from ._names import BACKEND_NAME
+
+_logger = logging.getLogger("vllm.nsa_rocm")
+_TAKE = "nsa_rocm_take_reading"
+
+
+def join_workers() -> None:
+    """Give every worker the method, since even one that has no layer of ours must answer."""
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    setattr(WorkerBase, _TAKE, _take_reading)
+
+
+def _take_reading(worker: Any) -> dict[str, float]:
+    from .stats import _layers_of
+
+    return _meter().take(_layers_of(worker.vllm_config))
+
+
+@cache
+def _meter() -> Any:
+    from nsa_backend._serving import Meter
+
+    return Meter()
+
+
+@cache
+def join_api_process() -> None:
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    join_workers()  # a forked process loads no plugin again
+    around(AsyncLLM, "__init__", _start_engine)
+    around(AsyncLLM, "_add_request", _add_request)
+
+
+def _start_engine(start: Callable[..., None], engine: Any, *arguments: Any, **options: Any) -> None:
+    from ._settings import settings_for
+
+    start(engine, *arguments, **options)
+    config, engine.nsa_rocm_poller = engine.vllm_config, None
+    backend = config.attention_config.backend
+    if engine.log_stats and (backend is None or backend.name == BACKEND_NAME):
+        method = settings_for(config.model_config, config.additional_config).method
+        if method.selects:
+            engine.nsa_rocm_poller = _Poller(method, config.model_config.served_model_name)
+
+
+def _add_request(add: Callable[..., Any], engine: Any, *arguments: Any, **options: Any) -> Any:
+    if engine.nsa_rocm_poller is not None:
+        engine.nsa_rocm_poller.wake(engine)
+    return add(engine, *arguments, **options)
+
+
+class _Poller:
+    """Takes readings while requests run, and one after. An idle engine is left alone.
+
+    A reading goes to whoever asks first, so several API processes count nothing twice.
+    """
+
+    def __init__(self, method: Any, model_name: str) -> None:
+        from nsa_backend._serving import Metrics
+
+        self._metrics, self._due = Metrics(method, model_name), False
+        self._task: asyncio.Task | None = None
+
+    def wake(self, engine: Any) -> None:
+        self._due = True
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._poll(engine))
+
+    async def _poll(self, engine: Any) -> None:
+        from nsa_backend._serving import PERIOD
+
+        while self._due and not engine.errored:
+            self._due = False
+            await asyncio.sleep(PERIOD)
+            self._due |= engine.get_num_unfinished_requests() > 0
+            try:
+                # Not `engine.collective_rpc`, which drops all replicas' answers but the first's.
+                replicas = await engine.engine_core.call_utility_all_async("collective_rpc", _TAKE)
+            except Exception as error:
+                _logger.warning("nsa_rocm's metrics wait for the next request: %r", error)
+                return
+            for workers in replicas:
+                readings = list(filter(None, workers))
+                for reading in readings:
+                    self._metrics.add(reading, len(readings))

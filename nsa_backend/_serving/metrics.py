@@ -1,0 +1,92 @@
+"""The Prometheus metrics of selection. `docs/metrics.md` defines them.
+
+Kernels count on the device, and no step reads the counts. Between steps, at most once in `PERIOD`
+seconds, each worker's `Meter` takes what is new, and `Metrics` adds that to the engine's registry.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from nsa_backend._core.method import Method
+from nsa_kernels.common.counters import MASS_BUCKETS, MASS_EDGES, MASS_UNIT
+
+from .layer import Layer, read_counters
+
+PERIOD = 5.0
+
+_HELP = {
+    "sparse_queries": "Queries that selected, as a mean over the sparse layers and KV heads.",
+    "exact_queries": "Queries that stayed exact in the sparse layers, as the same mean.",
+    "kv_tokens": "Tokens of K/V that exact attention reads for those queries, in one layer.",
+    "kv_tokens_skipped": "Tokens of K/V that selection left unread, as the same mean.",
+    "dropped_mass": "Estimated share of attention that sparse decode dropped, for each head.",
+}
+
+# For a layer's counter, the metric that it adds to, and that series' labels.
+_SERIES: dict[str, tuple[str, dict[str, str]]] = {
+    "sparse_queries": ("sparse_queries", {}),
+    "prompt_queries": ("exact_queries", {"reason": "prompt"}),
+    "short_queries": ("exact_queries", {"reason": "short_context"}),
+    "spared_queries": ("exact_queries", {"reason": "request"}),
+    "guarded_heads": ("exact_queries", {"reason": "guard"}),
+    "decode_keys": ("kv_tokens", {"phase": "decode"}),
+    "prefill_keys": ("kv_tokens", {"phase": "prefill"}),
+    "decode_skipped_keys": ("kv_tokens_skipped", {"phase": "decode"}),
+    "prefill_skipped_keys": ("kv_tokens_skipped", {"phase": "prefill"}),
+}
+_OVER_KV_HEADS = "sparse_heads", "guarded_heads", "decode_skipped_keys", "prefill_skipped_keys"
+
+
+class Meter:
+    """Reads one worker's layers. It leaves their counters as they are, for `selection_stats`."""
+
+    def __init__(self) -> None:
+        self._taken: WeakKeyDictionary[Layer, dict[str, int]] = WeakKeyDictionary()
+
+    def take(self, layers: Iterable[Layer]) -> dict[str, float]:
+        """What is new since the last call: the histogram's sums, and the other counters' means."""
+        counters, reading = read_counters(layers), defaultdict[str, float](float)
+        for layer, counts in counters.items():
+            before, self._taken[layer] = self._taken.get(layer, {}), counts
+            for name, count in counts.items():
+                parts = len(counters) if name in _SERIES or name in _OVER_KV_HEADS else 1
+                parts *= layer.kv_heads if name in _OVER_KV_HEADS else 1
+                reading[name] += (count - before.get(name, 0)) / parts
+        if "sparse_heads" in reading:  # the guard can leave a query partly sparse
+            reading["sparse_queries"] = reading.pop("sparse_heads")
+        return dict(reading)
+
+
+@cache
+def _family(name: str, *labels: str) -> Any:
+    # Not imported sooner: an engine first chooses whether its processes share their metrics.
+    from prometheus_client import Counter, Histogram
+
+    arguments = f"nsa_rocm_{name}", _HELP[name], ["model_name", *labels]
+    if name == "dropped_mass":
+        return Histogram(*arguments, buckets=MASS_EDGES)
+    return Counter(*arguments)
+
+
+class Metrics:
+    """The series that a method's counters feed, in this process's Prometheus registry."""
+
+    def __init__(self, method: Method, model_name: str) -> None:
+        self._series, self._histogram = {}, None
+        for counter in filter(_SERIES.__contains__, method.counters):
+            name, labels = _SERIES[counter]
+            self._series[counter] = _family(name, *labels).labels(model_name, *labels.values())
+        if "dropped_mass" in method.counters:
+            self._histogram = _family("dropped_mass").labels(model_name)
+
+    def add(self, reading: Mapping[str, float], workers: float) -> None:
+        """Add a reading from one of the `workers` that share the model's sparse layers."""
+        for counter, series in self._series.items():
+            series.inc(reading.get(counter, 0) / workers)
+        if self._histogram is not None:  # whose public method takes one observation at a time
+            self._histogram._sum.inc(reading.get("dropped_mass", 0) / MASS_UNIT.value)
+            for counter, bucket in zip(MASS_BUCKETS, self._histogram._buckets, strict=True):
+                bucket.inc(reading.get(counter, 0))

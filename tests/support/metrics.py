@@ -1,0 +1,64 @@
+"""One test of the metrics, for both engines."""
+
+import time
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.models import complete, prompts
+
+SETTINGS = {"sparse": "all", "budget": 256, "local": 64, "prefill_budget": 384, "exact_below": 0}
+
+
+def scrape(server):
+    """Our series, by their name and then their labels' values, less the model's."""
+    found = {}
+    for family in text_string_to_metric_families(server.request("/metrics").text):
+        for name, labels, value, *_ in family.samples:
+            if name.startswith("nsa_rocm_") and not name.endswith("_created"):
+                assert labels.pop("model_name")
+                found[" ".join([name.removeprefix("nsa_rocm_"), *labels.values()])] = value
+    return found
+
+
+def settled(server, done):
+    """The metrics once `done` accepts them. They lag by a few seconds."""
+    deadline = time.monotonic() + 40
+    while not done(found := scrape(server)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return found
+
+
+def assert_metrics_are_the_counts(server, field, heads, layers):
+    """The server has `SETTINGS` and chunks of 384. `field` holds a request's extra options.
+
+    The first prompt's second chunk has query blocks of 128 and 60, and then its exact end. The
+    second request passes the budget as it generates.
+    """
+    wanted = {
+        "sparse_queries_total": 316 - 128 + 3 + 2,
+        "exact_queries_total prompt": 384 + 128 + 254,
+        "exact_queries_total short_context": 2,
+        "exact_queries_total request": 300 + 1,
+        "exact_queries_total guard": 0,
+        "kv_tokens_total prefill": sum(range(701)) + sum(range(255)) + sum(range(301)),
+        "kv_tokens_total decode": 701 + 702 + 703 + 255 + 256 + 257 + 258 + 301,
+        "kv_tokens_skipped_total prefill": 128 * (512 - 384) + 60 * (576 - 384),
+        "kv_tokens_skipped_total decode": 701 + 702 + 703 + 257 + 258 - 5 * 256,
+        "dropped_mass_count": 5 * heads * layers,
+    }
+    # A first reading brings in whatever the engine ran as it warmed up.
+    complete(server, prompts(7, seed=9), 1, **{field: {"nsa_rocm_exact": True}})
+    before = settled(server, lambda found: found.get("exact_queries_total request", 0) > 6.99)
+
+    def added(found):
+        return {name: found[name] - before[name] for name in wanted}
+
+    long, crossing, spared = prompts(700, 254, 300)
+    complete(server, [long], 4)
+    complete(server, [crossing], 5)
+    complete(server, [spared], 2, **{field: {"nsa_rocm_exact": True}})
+    after = settled(server, lambda found: added(found) == pytest.approx(wanted))
+    assert added(after) == pytest.approx(wanted)
+    assert 0 < after["dropped_mass_sum"] < after["dropped_mass_count"]
+    assert after["dropped_mass_bucket 0.01"] < after["dropped_mass_bucket +Inf"]
