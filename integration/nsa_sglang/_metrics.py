@@ -37,7 +37,7 @@ class Publisher:
             self._metrics.add(self._meter.take(self._layers), self._workers())
 
     def _workers(self) -> float:
-        """How many like this one would hold all the sparse layers. A pipeline stage may have none."""
+        """How many workers like this would hold all the sparse layers. Pipeline stages differ."""
         parallel, own = get_parallel(), sum(layer.method.selects for layer in self._layers)
         if parallel.pp_size > 1 and self._sparse_layers and own:
             return parallel.attn_tp_size * self._sparse_layers / own

@@ -9,9 +9,13 @@ from attention.test_features import expected_with, fp8_dtype, per_head
 from attention.test_logit_range import shifted
 from conftest import Path
 from methods.test_sparse import SMALL, check_sparse
+from methods.test_sparse_counters import ALL
 from methods.test_sparse_prefill import SMALL as PROMPTS
 from methods.test_sparse_prefill import check_prompts
 from methods.test_trained import INFLLM, NSA, check_trained
+from nsa_backend._core.layer_spec import LayerSpec
+from nsa_backend._reference.dense import DensePlan
+from nsa_kernels.common.counters import COUNTERS
 from nsa_kernels.common.score_mod import ScoreMod
 from support import oracle
 from support.batches import Batch, poisoned
@@ -97,6 +101,24 @@ def test_sparse_decode_with_a_guarded_head(target, runs):
     _, (_, noisy) = check_sparse(batch)
     assert noisy.kept.all(1).tolist() == [False, True]
     assert working_variants(runs) >= SPARSE_DECODE
+
+
+def test_the_counters_are_those_of_the_pytorch_path(target, runs):
+    """Rounding moves the dropped mass a little, and so may move a head to the next bucket."""
+    config, lengths = replace(ALL, budget=1024), [(1, 2900), (1, 200), (1, 1100), (200, 700)]
+    batch = Batch(target, lengths, (8, 2), 128, sparse=config)
+    batch.q[2, 4:] *= 16
+    spec, rules = LayerSpec.of(batch.q, batch.cache, None), (config._rule, config._prefill_rule)
+    plans = batch.plan(), DensePlan(batch.metadata(), spec, len(batch.q), *rules)
+    ours, theirs = torch.zeros(2, len(COUNTERS), dtype=torch.int64)
+    for plan, counters in zip(plans, (ours, theirs), strict=True):
+        logits = ScoreMod(128**-0.5, None, None, None)
+        plan.run(torch.empty_like(batch.q), batch.q, batch.cache, logits, counters)
+    mass = COUNTERS.index("dropped_mass")
+    assert ours[:mass].tolist() == theirs[:mass].tolist()
+    assert ours[mass].item() == pytest.approx(theirs[mass].item(), rel=0.02)
+    assert ours[mass + 1 :].sum() == 12 and (ours - theirs)[mass + 1 :].abs().sum() <= 2
+    assert working_variants(runs) >= SPARSE_DECODE | {"merge", "topk"}
 
 
 def test_sparse_decode_in_packed_fp8_with_softcap_alibi_and_sinks(target, runs):

@@ -46,6 +46,11 @@ def count_dropped_mass(counters: tl.tensor, tail_lse: tl.tensor, row_lse: tl.ten
     bucket = tl.zeros(share.shape, tl.int32)
     for nth in tl.static_range(_EDGE_COUNT):
         bucket += share > _EDGES[nth]
-    tl.atomic_add(counters + _MASS_AT + 1 + bucket, 1, selected, sem="relaxed")
+    # One sum counts all the buckets, a byte for each. On AMD, an atomic for each row is long code.
+    tl.static_assert(share.shape[0] < 256 and _EDGE_COUNT < 8)
+    counts = tl.sum(selected.to(tl.int64) << 8 * bucket)
+    for nth in tl.static_range(_EDGE_COUNT + 1):
+        count = counts >> 8 * nth & 0xFF
+        tl.atomic_add(counters + _MASS_AT + 1 + nth, count, count > 0, sem="relaxed")
     total = tl.sum((share * MASS_UNIT + 0.5).to(tl.int32))
     tl.atomic_add(counters + _MASS_AT, total.to(tl.int64), total > 0, sem="relaxed")
