@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._hooks import around
-from ._names import BACKEND_NAME
+from ._names import BACKEND_NAME, is_ours
 
 _logger = logging.getLogger("vllm.nsa_rocm")
 
@@ -19,26 +19,34 @@ def install() -> None:
 
 
 def chooses_backend(arguments: Any) -> bool:
-    from vllm.platforms import current_platform
-
-    backend = arguments.attention_backend or arguments.attention_config.backend
-    if (name := (getattr(backend, "name", backend) or "auto").upper()) != "AUTO":
-        return name == BACKEND_NAME
-    return type(current_platform).__module__.startswith("nsa_vllm.")  # it has no other default
+    return is_ours(arguments.attention_backend or arguments.attention_config.backend)
 
 
 def _create_engine_config(
     create: Callable[..., Any], arguments: Any, *rest: Any, **more: Any
 ) -> Any:
     if chooses_backend(arguments):
-        from . import _exact_requests, _metrics
-
         _take_settings(arguments)
-        _exact_requests.join_api_process()
-        _metrics.join_api_process()
+        _join_frontend(arguments)
     elif _has_settings(arguments):
         _logger.warning("nsa_rocm's settings do nothing without --attention-backend nsa_rocm.")
     return create(arguments, *rest, **more)
+
+
+def _join_frontend(arguments: Any) -> None:
+    from vllm import envs
+
+    from . import _engine_core, _exact_requests, _metrics
+    from ._settings import settings_in
+
+    # A process that is forked from this one loads no plugin again.
+    _engine_core.join()
+    _metrics.join_workers()
+    if not envs.VLLM_USE_RUST_FRONTEND:
+        _exact_requests.join_api_process()
+        _metrics.join_api_process()
+    elif settings_in(arguments.additional_config).method.selects:
+        _logger.warning("nsa_rocm's metrics need the Python frontend, and this is the Rust one.")
 
 
 def _extra(arguments: Any) -> dict[str, Any]:

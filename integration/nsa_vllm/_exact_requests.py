@@ -1,4 +1,4 @@
-"""Carry a request's wish for exact attention from vLLM's API process to its workers."""
+"""Carry a request's wish for exact attention from vLLM's frontend to its workers."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,8 +12,6 @@ from nsa_backend._serving import EXACT_OPTION, asks_for_exact, is_spared
 from ._hooks import around
 from ._settings import settings_for
 
-_SALT = "@exact"  # vLLM refuses "@" in a client's own salt
-
 
 @cache
 def join_api_process() -> None:
@@ -21,7 +19,7 @@ def join_api_process() -> None:
     from vllm.v1.engine.input_processor import InputProcessor
 
     around(SamplingParams, "_verify_args", _verify)
-    around(InputProcessor, "process_inputs", _salt)
+    around(InputProcessor, "process_inputs", _check)
 
 
 def _verify(verify: Callable[..., None], sampling: Any) -> None:
@@ -33,17 +31,28 @@ def _verify(verify: Callable[..., None], sampling: Any) -> None:
         raise VLLMValidationError(str(error), parameter=EXACT_OPTION) from None
 
 
-def _salt(process: Callable[..., Any], processor: Any, *arguments: Any, **options: Any) -> Any:
-    """Give exact requests a prefix cache of their own."""
-    request, config = process(processor, *arguments, **options), processor.vllm_config
-    if asks_for_exact(extra := _extra_args(request)):
-        try:
-            spared = is_spared(extra, settings_for(config.model_config, config.additional_config))
-        except ValueError as error:
-            raise VLLMValidationError(str(error), parameter=EXACT_OPTION) from None
-        if spared:
-            request.cache_salt = (request.cache_salt or "") + _SALT
+def _check(process: Callable[..., Any], processor: Any, *arguments: Any, **options: Any) -> Any:
+    """Refuse here what the engine would, since a client then gets a 400 for certain."""
+    _is_spared(request := process(processor, *arguments, **options), processor.vllm_config)
     return request
+
+
+def _is_spared(request: Any, config: Any) -> bool:
+    try:
+        if not asks_for_exact(extra := _extra_args(request)):
+            return False
+        return is_spared(extra, settings_for(config.model_config, config.additional_config))
+    except ValueError as error:
+        raise VLLMValidationError(str(error), parameter=EXACT_OPTION) from None
+
+
+def salt(request: Any, vllm_config: Any) -> None:
+    """Give exact requests a prefix cache of their own, which no client's salt can name."""
+    spared, given = _is_spared(request, vllm_config), request.cache_salt or ""
+    if spared or "@" in given:
+        request.cache_salt = given + ("@exact" if spared else "@sparse")
+        if getattr(request, "block_hashes", None):  # which a frontend made with the old salt
+            request.block_hashes = None
 
 
 def _extra_args(request: Any) -> object:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from ._hooks import around
-from ._names import BACKEND_NAME
+from ._names import is_ours
 
 _logger = logging.getLogger("vllm.nsa_rocm")
 _TAKE = "nsa_rocm_take_reading"
@@ -37,7 +37,6 @@ def _meter() -> Any:
 def join_api_process() -> None:
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    join_workers()  # a forked process loads no plugin again
     around(AsyncLLM, "__init__", _start_engine)
     around(AsyncLLM, "_add_request", _add_request)
 
@@ -47,8 +46,7 @@ def _start_engine(start: Callable[..., None], engine: Any, *arguments: Any, **op
 
     start(engine, *arguments, **options)
     config, engine.nsa_rocm_poller = engine.vllm_config, None
-    backend = config.attention_config.backend
-    if engine.log_stats and (backend is None or backend.name == BACKEND_NAME):
+    if engine.log_stats and is_ours(config.attention_config.backend):
         method = settings_for(config.model_config, config.additional_config).method
         if method.selects:
             engine.nsa_rocm_poller = _Poller(method, config.model_config.served_model_name)

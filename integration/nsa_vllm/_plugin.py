@@ -6,7 +6,7 @@ import sys
 from importlib.metadata import entry_points, version
 from typing import Any
 
-from . import _arguments, _metrics
+from . import _arguments, _engine_core, _metrics
 from ._lossless import hooks
 from ._names import BACKEND_NAME, SUPPORTED
 
@@ -19,6 +19,8 @@ def load() -> None:
         register()
         _arguments.install()
         hooks.install()
+        if "vllm.v1.engine.core" in sys.modules:
+            _engine_core.join()
         if "vllm.v1.worker.worker_base" in sys.modules:
             _metrics.join_workers()
     except Exception as error:

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from in_vllm.test_serve_smollm import MODEL as SMOLLM
 from nsa_backend._tools.engines import ServerError
 from support import exact_requests, metrics
 from support.models import assert_greedy, checkpoint, complete, prompts
@@ -30,6 +31,23 @@ def test_an_exact_request_on_a_sparse_server(serve, tmp_path):
     exact_requests.assert_exact_requests_are_exact(server, model, "vllm_xargs")
     with pytest.raises(ServerError, match=r"must be true or false.*\[400\]"):
         complete(server, prompts(5), 1, stream=True, vllm_xargs={"nsa_rocm_exact": "yes"})
+
+
+def test_the_rust_frontend_spares_a_request_and_survives_a_bad_one(serve):
+    """It runs none of our code, so the engine must salt and check for itself."""
+    arguments = "--dtype=float32", "--max-model-len=1024", "--kv-cache-memory-bytes=64M"
+    env, settings = {"VLLM_USE_RUST_FRONTEND": "1"}, exact_requests.SETTINGS
+    server = serve(SMOLLM, *arguments, "--enable-prompt-tokens-details", settings=settings, env=env)
+    assert "metrics need the Python frontend" in server.log.read_text()
+
+    def cached(value):
+        body = {"model": SMOLLM, "prompt": prompts(130)[0], "max_tokens": 1}
+        reply = server.post("/v1/completions", body | {"vllm_xargs": {"nsa_rocm_exact": value}})
+        return (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+
+    with pytest.raises(ServerError, match=r"must be true or false.*\[400\]"):
+        cached("yes")
+    assert [cached(value) for value in (False, False, True, True)] == [0, 128, 0, 128]
 
 
 @pytest.mark.parametrize(
