@@ -4,7 +4,9 @@ import json
 import re
 
 import pytest
+from prometheus_client import REGISTRY
 
+from nsa_backend._serving import Metrics
 from nsa_backend._serving.provenance import describe
 from nsa_backend._serving.settings import SETTINGS_KEY, ServerConfig
 from support.examples import FOLDER, arguments_for
@@ -42,6 +44,16 @@ def test_sglangs_example_is_private_and_sparse():
         r"'(.*)'", (FOLDER / "sglang_sparse_decode.sh").read_text().split("export")[1]
     )
     assert describe(ServerConfig.load(None, settings[1])).startswith("sparse decode")
+
+
+@pytest.mark.parametrize("file", ["dashboard.json", "alerts.yml"])
+def test_monitoring_names_series_that_exist(file):
+    Metrics(ServerConfig.load({"sparse": "decode"}, None).method, "model")
+    samples = [sample for family in REGISTRY.collect() for sample in family.samples]
+    text = (FOLDER / "monitoring" / file).read_text().replace("\\", "")
+    names, reasons = re.findall(r"nsa_rocm_\w+", text), re.findall(r'reason="(\w+)"', text)
+    assert names and set(names) <= {sample.name for sample in samples}
+    assert reasons and set(reasons) <= {sample.labels.get("reason") for sample in samples}
 
 
 def test_the_readme_lists_every_example():

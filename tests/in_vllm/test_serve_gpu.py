@@ -14,6 +14,7 @@ import transformers
 from nsa_backend import SparseConfig
 from nsa_backend._cli import main
 from nsa_backend._tools.text import encode, paragraphs
+from support import metrics
 from support.mixed_load import PROBE, PROBE_ENV, assert_withstands_load
 from support.models import checkpoint, complete, draftable, make_sparse, prompts, reference_logprobs
 
@@ -214,3 +215,10 @@ def test_three_minutes_of_lossless_load(serve, tmp_path):
     sampled = {"temperature": 0.7, "top_p": 0.9, "presence_penalty": 0.5}
     assert_withstands_load(server, samplings=({}, {"temperature": 0.7}, sampled))
     assert server.metric("vllm:num_preemptions_total") > 0
+
+
+def test_the_metrics_are_the_counts_under_graphs(serve, tmp_path):
+    checkpoint(tmp_path, "llama", torch.bfloat16, **SHAPE)
+    settings = metrics.SETTINGS | {"exact_layers": 0}
+    server = serve(tmp_path, *ARGUMENTS, "--max-num-batched-tokens=384", settings=settings)
+    metrics.assert_metrics_are_the_counts(server, "vllm_xargs", heads=8, layers=2)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from in_vllm.test_serve_smollm import MODEL as SMOLLM
+from in_vllm.test_serve_lossless import save_tokenizer
 from nsa_backend._tools.engines import ServerError
 from support import exact_requests, metrics
 from support.models import assert_greedy, checkpoint, complete, prompts
@@ -33,15 +33,18 @@ def test_an_exact_request_on_a_sparse_server(serve, tmp_path):
         complete(server, prompts(5), 1, stream=True, vllm_xargs={"nsa_rocm_exact": "yes"})
 
 
-def test_the_rust_frontend_spares_a_request_and_survives_a_bad_one(serve):
+def test_the_rust_frontend_spares_a_request_and_survives_a_bad_one(serve, tmp_path):
     """It runs none of our code, so the engine must salt and check for itself."""
-    arguments = "--dtype=float32", "--max-model-len=1024", "--kv-cache-memory-bytes=64M"
+    checkpoint(tmp_path, "qwen3")
+    save_tokenizer(tmp_path)
+    arguments = [word for word in ARGUMENTS if word != "--skip-tokenizer-init"]
+    arguments.append("--enable-prompt-tokens-details")
     env, settings = {"VLLM_USE_RUST_FRONTEND": "1"}, exact_requests.SETTINGS
-    server = serve(SMOLLM, *arguments, "--enable-prompt-tokens-details", settings=settings, env=env)
+    server = serve(tmp_path, *arguments, settings=settings, env=env)
     assert "metrics need the Python frontend" in server.log.read_text()
 
     def cached(value):
-        body = {"model": SMOLLM, "prompt": prompts(130)[0], "max_tokens": 1}
+        body = {"model": str(tmp_path), "prompt": prompts(130)[0], "max_tokens": 1}
         reply = server.post("/v1/completions", body | {"vllm_xargs": {"nsa_rocm_exact": value}})
         return (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
 
