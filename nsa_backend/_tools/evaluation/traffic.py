@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import NamedTuple, TypedDict
 
 from nsa_backend._tools.engines import ENGINES, Server
-from nsa_backend._tools.output import format_table, note
+from nsa_backend._tools.output import format_table, note, progress
 
 from .divergence import TOP, Prediction, divergence
 from .intervals import positive_mean
@@ -86,9 +86,11 @@ def compare(options: argparse.Namespace, plan: Plan) -> Iterator[Comparison]:
         arguments = options.model, options.engine_arguments, log, setting.server_backend
         with ENGINES[plan.engine].for_eval(*arguments, plan.longest, TOP) as server:
             if setting == EXACT:
-                continuations = [_continue(server, plan, each) for each in plan.requests.usable]
+                continued = (_continue(server, plan, each) for each in plan.requests.usable)
+                continuations = [*progress(str(setting), continued, len(plan.requests.usable))]
                 continue
-            outcomes = [_follow(server, plan, setting, each) for each in continuations]
+            followed = (_follow(server, plan, setting, each) for each in continuations)
+            outcomes = [*progress(str(setting), followed, len(continuations))]
         yield Comparison(
             setting=str(setting),
             settings=None if setting.backend else setting.server_settings,
