@@ -92,14 +92,13 @@ def main() -> None:
     arguments = parser.parse_args()
     reader = Reader(arguments.model, arguments.text.read_text("utf-8-sig"), arguments.context)
     exact = reader.decode(None)
-    print("budget | mean reported, true | over 0.3 reported, true | error: median, 95% | KL")
+    print("budget | mean reported, true | error: median, 95% | KL")
     for budget in BUDGETS:
         logprobs, reported, true = masses(reader, SparseConfig(budget=budget, exact_below=0))
         error = (reported - true).abs().quantile(torch.tensor([0.5, 0.95]))
         kl = (exact.exp() * (exact - logprobs)).sum(-1).mean()
         print(
             f"{budget} | {reported.mean():.3f}, {true.mean():.3f}",
-            f"| {(reported > 0.3).float().mean():.1%}, {(true > 0.3).float().mean():.1%}",
             f"| {error[0]:.3f}, {error[1]:.3f} | {kl:.4f}",
             flush=True,
         )
