@@ -19,10 +19,6 @@ def load() -> None:
         register()
         _arguments.install()
         hooks.install()
-        if "vllm.v1.engine.core" in sys.modules:
-            _engine_core.join()
-        if "vllm.v1.worker.worker_base" in sys.modules:
-            _metrics.join_workers()
     except Exception as error:
         logging.getLogger("vllm.nsa_rocm").warning(
             "nsa_rocm could not register with vLLM %s (%r). Other backends are not affected. "
@@ -42,6 +38,11 @@ def register() -> Any:
         # A spawned engine unpickles its config, this member included, before it loads plugins.
         AttentionBackendEnum[BACKEND_NAME].__reduce_ex__ = lambda protocol: (register, ())
         _register_model()
+    # Here and not in `load`, which a spawned script may have run before it became an engine.
+    if "vllm.v1.engine.core" in sys.modules:
+        _engine_core.join()
+    if "vllm.v1.worker.worker_base" in sys.modules:
+        _metrics.join_workers()
     return AttentionBackendEnum[BACKEND_NAME]
 
 

@@ -39,7 +39,7 @@ def test_the_rust_frontend_spares_a_request_and_survives_a_bad_one(serve, tmp_pa
     save_tokenizer(tmp_path)
     arguments = [word for word in ARGUMENTS if word != "--skip-tokenizer-init"]
     arguments.append("--enable-prompt-tokens-details")
-    env, settings = {"VLLM_USE_RUST_FRONTEND": "1"}, exact_requests.SETTINGS
+    env, settings = AS_DEPLOYED | {"VLLM_USE_RUST_FRONTEND": "1"}, exact_requests.SETTINGS
     server = serve(tmp_path, *arguments, settings=settings, env=env)
     assert "metrics need the Python frontend" in server.log.read_text()
 
