@@ -60,8 +60,7 @@ class WorkList(NamedTuple):
     # The follow-up kernel's work: the first item of each job that has KV splits to merge or, in a
     # scoring stage, of every job.
     merge_items: tl.tensor
-    counts: tl.tensor  # [2] int32: how many items and merge items are in use
-    tally: tl.tensor = None  # int64, for `SCORE` only: the whole step's `TALLY`
+    counts: tl.tensor  # int32: how many items and merge items are in use, and then `tally_of`
 
 
 class Batch(NamedTuple):
@@ -187,6 +186,12 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
     jobs = tl.where(in_stage, jobs + tail_jobs, 0)
     list_rows, tiles = query_block * PARAMS.group, tl.cdiv(keys, PARAMS.keys)
     return _Workload(start, query_len, seq_len, list_rows, lists, jobs, tiles)
+
+
+@triton.jit
+def tally_of(work: WorkList) -> tl.tensor:
+    """Point to the whole step's `TALLY`, which only the work list of `SCORE` has."""
+    return (work.counts + 2).to(tl.pointer_type(tl.int64))
 
 
 @triton.jit
@@ -324,8 +329,8 @@ def _write_items(
     if request == requests:
         tl.store(work.counts, first_item + own.jobs)
         tl.store(work.counts + 1, first_list if PARAMS.stage == PREFILL_SCORE else first_merge)
-        if work.tally is not None:
-            _write_tally(work.tally, batch, sizes, PARAMS)
+        if PARAMS.stage == SCORE:
+            _write_tally(tally_of(work), batch, sizes, PARAMS)
 
 
 @triton.constexpr_function
@@ -357,10 +362,9 @@ def plan_kernel(
 def _allocate(schedule_request: ScheduleRequest, device: torch.device) -> WorkList:
     params, max_jobs, target = schedule_request
     merge_items = max_jobs if params.stage >= SCORE else min(max_jobs, target // 2)
-    shapes = (max_jobs + target, _FIELDS.value), (merge_items, _FIELDS.value), (2,)
-    items, merges, counts = (torch.empty(size, dtype=torch.int32, device=device) for size in shapes)
-    tally = counts.new_empty(len(TALLY), dtype=torch.int64) if params.stage == SCORE else None
-    return WorkList(items, merges, counts, tally)
+    counts = 2 + 2 * len(TALLY) if params.stage == SCORE.value else 2
+    shapes = (max_jobs + target, _FIELDS.value), (merge_items, _FIELDS.value), (counts,)
+    return WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
 
 
 def plan(

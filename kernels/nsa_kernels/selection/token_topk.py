@@ -15,7 +15,7 @@ from nsa_kernels.common.block_indices import BlockIndices
 from nsa_kernels.common.counters import DECODE_SKIPPED, add_tally
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import Item, WorkList, load_item
+from nsa_kernels.common.schedule import Item, WorkList, load_item, tally_of
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.tail import PARTS
 
@@ -134,7 +134,7 @@ def compact_kernel(
     """
     if EVERY_COUNTER:
         if tl.program_id(0) + tl.program_id(1) + first_list == 0:
-            add_tally(counters, work.tally)
+            add_tally(counters, tally_of(work))
     index, kv_head = tl.program_id(0) // context.k.heads, tl.program_id(0) % context.k.heads
     samples, part, nth = index < max_jobs * PARTS, index % PARTS, tl.program_id(1)
     if samples:
