@@ -176,6 +176,7 @@ SLOW_IN_THE_INTERPRETER = (  # on the PyTorch path they are fast
     "tests/api/test_unpaged.py::test_nsa_forward",
     "tests/attention/test_faults.py::test_graph_padding",
     "tests/attention/test_features.py::test_head_sizes",
+    "tests/attention/test_prefixes.py::test_random_trees",
     "tests/attention/test_properties.py",
     "tests/methods/test_sparse.py::test_ragged_requests",
     "tests/methods/test_sparse.py::test_reused_pages",

@@ -11,13 +11,13 @@ PROMPT_END_LEN = 128
 
 
 class StepShape(NamedTuple):
-    """A kind of engine step. Every real step is planned like one of the four below."""
+    """A kind of engine step. Every real step is planned like one of the five below."""
 
     requests: int
     max_query_len: int
 
 
-_DECODE, _SHORT_MIXED = StepShape(1, 1), StepShape(2, PROMPT_END_LEN)
+_DECODE, _DECODES, _SHORT_MIXED = StepShape(1, 1), StepShape(2, 1), StepShape(2, PROMPT_END_LEN)
 _PROMPT, _MIXED = StepShape(1, 1 << 20), StepShape(2, 1 << 20)
 
 SCORE_OPTIONS = ("softcap", "alibi", "alibi_sqrt")
@@ -51,7 +51,7 @@ class Variant(NamedTuple):
     methods: tuple[str, ...]
     reads: Literal["kv", "mean_kv", "mean_k", "sketches", None] = None
     rows: Literal["free", "decode", "group", "branch", "query_block"] = "free"
-    steps: tuple[StepShape, ...] = (_DECODE, _SHORT_MIXED, _PROMPT, _MIXED)
+    steps: tuple[StepShape, ...] = (_DECODE, _DECODES, _SHORT_MIXED, _PROMPT, _MIXED)
     options: tuple[str, ...] = ()
     borrows: str | None = None
     tuned: bool = False
@@ -70,11 +70,12 @@ class Variant(NamedTuple):
     @property
     def prefill_only(self) -> bool:
         """Whether a step of decodes never launches the variant."""
-        return bool(self.steps) and _DECODE not in self.steps
+        return bool(self.steps) and _DECODES not in self.steps
 
 
 _DENSE, _TRAINED = ("exact", "sketch"), ("nsa", "infllm")
 _ALL = (*_DENSE, *_TRAINED, "given")
+_SEVERAL = (_DECODES, _SHORT_MIXED, _MIXED)  # the steps of several requests
 _EXACT_OPTIONS = (*OPTIONS, "uncached", "bidirectional", "chunked")
 _SPARSE_OPTIONS = (*SCORE_OPTIONS, "sinks", "spans")  # a layer that selects has no window
 
@@ -88,7 +89,10 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="attend", methods=("exact",), reads="kv", options=_EXACT_OPTIONS),
     Variant("decode", "Exact attention for short runs of queries.",
             kernel="attend", methods=("exact",), reads="kv", rows="decode",
-            steps=(_DECODE, _SHORT_MIXED, _MIXED), options=_EXACT_OPTIONS, tuned=True),
+            steps=(_DECODE, *_SEVERAL), options=_EXACT_OPTIONS, tuned=True),
+    Variant("shared", "Exact attention to a prefix, for all the short runs that share it.",
+            kernel="attend", methods=("exact",), reads="kv", steps=_SEVERAL, options=SCORE_OPTIONS,
+            borrows="prefill", tuned=True),
     Variant("selection", "Sparse decode: attention over each query's top-k tokens.",
             kernel="attend", methods=("sketch",), reads="kv", rows="decode",
             options=_SPARSE_OPTIONS, tuned=True),
@@ -136,6 +140,8 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="unite", methods=("given",), typed=False),
     Variant("write", "Writes new keys and values into the paged cache.",
             kernel="write", methods=_ALL, steps=()),
+    Variant("prefix", "Finds the prefixes that a step's requests share, from the block table.",
+            kernel="prefix", methods=("exact",), steps=_SEVERAL, borrows="plan", typed=False),
     Variant("plan", "Schedules a step on the GPU, as work lists with KV splits.",
             kernel="plan", methods=_ALL, typed=False),
     Variant("merge", "Merges the partial results of split-KV.",

@@ -84,7 +84,7 @@ def _shrunk(case: Case) -> Case:
     lengths = tuple(
         (min(queries, longest), min(context, 1400)) for queries, context in case.lengths
     )
-    heads = case.heads // case.kv_heads
+    heads, case = case.heads // case.kv_heads, replace(case, shared=min(case.shared, 1024))
     return replace(case, lengths=lengths, heads=heads, kv_heads=1, dtype=torch.float16, far=False)
 
 

@@ -73,6 +73,9 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> Worklo
         workload("prefill", None, ((4 * K, 4 * K),), ((K + 3, 16 * K),)),
         workload("decode", None, long, short),
     ]
+    if base.window is None:
+        key, (case,) = workload("shared", None, decodes(32, 33 * K + 3, queries))
+        found.append((key, [replace(case, shared=32 * K)]))
     if base.head_dim % 8 == 0:
         lone, chunk = decodes(1, 128 * K + 3, queries), ((2 * K, 48 * K),)
         for variant in "selection", "scan":

@@ -4,7 +4,8 @@
     prefill  [prompt_scan -> topk ->] prefill or prompt -> merge  [prefill -> merge]
 
 Those are the names of kernel variants. The steps in brackets run only where queries select. The
-last of them is for the end of each chunk, which is exact.
+last of them is for the end of each chunk, which is exact. Exact decode of several requests also
+looks for the prefixes that they share, in `prefixes.py`.
 """
 
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices, TopK
 from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig, Shape
 from nsa_kernels.common.launch import constant
+from nsa_kernels.common.prefixes import NO_PREFIXES
 from nsa_kernels.common.schedule import (
     DECODE,
     PREFILL,
@@ -31,17 +33,19 @@ from nsa_kernels.common.schedule import (
     PREFILL_SCORE,
     PROMPT_END,
     SCORE,
-    UNBOUNDED,
+    SHARED,
     Batch,
     ScheduleRequest,
     SplitParams,
 )
 from nsa_kernels.common.score_mod import ScoreMod
+from nsa_kernels.common.work_list import UNBOUNDED
 from nsa_kernels.selection.prefill_scores import parts_of
 from nsa_kernels.selection.token_scores import queries_per_job
 from nsa_kernels.variants import PROMPT_END_LEN
 
 from .launcher import Launch, Launcher, mask_of, packed_jobs, target_work_items
+from .prefixes import Sharing, can_share, sharing_workspace
 from .sketch import BlockSelector, Inputs, Round, TokenSelector
 
 
@@ -93,8 +97,12 @@ def workspace_bytes(
         selection.append(
             BlockSelector(launcher, layer, prefill_rule, max_len, lists).workspace_bytes()
         )
-    tail_lse = limits.tokens * layer.heads if rule else 0
-    return 4 * (max(map(launcher.partials_size, configs)) + tail_lse) + max(selection)
+    partials = max(map(launcher.partials_size, configs))
+    if rule is None and layer.window is None:
+        decode = max(launcher.partials_size(launcher.config("decode", rows)) for rows in heights)
+        partials = max(partials, decode + sharing_workspace(launcher))
+    row_lse = limits.tokens * layer.heads  # of a tail, or of a request's own keys
+    return 4 * (partials + row_lse) + max(selection)
 
 
 class DensePlan:
@@ -133,6 +141,11 @@ class DensePlan:
         elif requests == 1 and rule is None:
             short_len = 0
 
+        self._sharing = None
+        if short_len and rule is None and can_share(batch, layer):
+            decode = self._launcher.config("decode", short_rows)
+            self._sharing = Sharing(self._launcher, batch, layer, short_len, decode)
+
         stages = list(self._stages(short_rows, short_len, tokens))
         flags = (batch.generating, batch.spared) if rule else (None, None)
         work_lists = schedule.plan(
@@ -142,6 +155,7 @@ class DensePlan:
             short_len,
             batch.generating_len,
             config=self._launcher.config("plan"),
+            prefixes=self._sharing.prefixes if self._sharing else NO_PREFIXES,
         )
         self._launches = {
             stage: Launch(config, work)
@@ -190,6 +204,8 @@ class DensePlan:
             )
             jobs = min(exact + self._selecting * per_query, tokens * per_query)
             yield DECODE, config_of(_decode_variant(self._rule), short_rows), jobs
+        if self._sharing is not None:
+            yield SHARED, self._sharing.config, self._sharing.max_jobs
         if self._rule is not None:
             longest = self._batch.generating_len
             height = scan_rows(self._launcher.gpu, self._launcher.shape, group, longest)
@@ -235,6 +251,9 @@ class DensePlan:
             decode, by_token = launches[DECODE], self._context(cache, constant(1))
             counted = _counting_dropped_mass(output, q, sparse_count)
             launcher.attend_in_rounds(decode, counted, q, by_token, mask, score_mod, rounds)
+        elif self._sharing is not None:
+            own, shared = launches[DECODE], launches[SHARED]
+            self._sharing.attend(own, shared, output, q, context, mask, score_mod)
         elif DECODE in launches:
             launcher.attend(launches[DECODE], output, q, context, mask, score_mod)
         if PREFILL in launches:

@@ -1,6 +1,8 @@
 """What the Triton plans share: looking configs up, and launching attention with split-KV."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -16,9 +18,9 @@ from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.common.launch import constant
-from nsa_kernels.common.schedule import LARGEST_TARGET, WorkList
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.shipped import shape_of
+from nsa_kernels.common.work_list import LARGEST_TARGET, WorkList
 
 from .tuning import config_for
 
@@ -50,6 +52,26 @@ def mask_of(batch: BatchMetadata, window: int | None, spans_in_window: bool = Fa
     )
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def fork(device: torch.device, wanted: bool = True) -> Iterator[AbstractContextManager]:
+    """Yield a context whose kernels run on a second stream, if a CUDA graph is being captured.
+
+    An eager step waits on Python and not on the GPU, so it keeps to one stream.
+    """
+    if not (wanted and device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        yield nullcontext()
+        return
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(main)
+    yield torch.cuda.stream(side)
+    main.wait_stream(side)
+
+
 class Launcher:
     """Launches kernels on one GPU, for one kind of layer, with a block table if `paged`."""
 
@@ -60,8 +82,17 @@ class Launcher:
     def config(self, variant: str, rows: int = 0) -> KernelConfig:
         return config_for(self.gpu, ConfigKey(variant, self.shape, rows), self._paged)
 
-    def _partial_rows(self, config: KernelConfig) -> int:
-        return target_work_items(self.gpu, config, self._kv_heads) * self._kv_heads * config.rows
+    def _partial_rows(self, config: KernelConfig, items: int = 0) -> int:
+        items = items or target_work_items(self.gpu, config, self._kv_heads)
+        return items * self._kv_heads * config.rows
+
+    def new_partials(
+        self, config: KernelConfig, q: torch.Tensor, items: int = 0, results: bool = True
+    ) -> Partials:
+        """Room for that many items' results, or by default for those of the jobs that are split."""
+        rows = self._partial_rows(config, items)
+        room = q.new_empty((rows, self.shape.value_dim), dtype=torch.float32) if results else None
+        return Partials(room, q.new_empty(rows, dtype=torch.float32))
 
     def partials_size(self, config: KernelConfig) -> int:
         """The float32 elements that `attend` takes for the results of KV splits."""
@@ -92,10 +123,7 @@ class Launcher:
     ) -> None:
         """`attend`, with indices that hold some of the lists at a time."""
         config, work = launch
-        rows, results = self._partial_rows(config), None
-        if out.rows is not None:
-            results = q.new_empty((rows, context.v.padded_dim.value), dtype=torch.float32)
-        partials = Partials(results, q.new_empty(rows, dtype=torch.float32))
+        partials = self.new_partials(config, q, results=out.rows is not None)
         for lists, indices in rounds:
             attend(out, q, context, mask, score_mod, indices, work, partials, config, lists)
         if len(work.merge_items):

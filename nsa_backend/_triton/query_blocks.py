@@ -25,17 +25,11 @@ from nsa_kernels.common.block_indices import (
 from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant
-from nsa_kernels.common.schedule import (
-    DECODE,
-    PREFILL,
-    UNBOUNDED,
-    Batch,
-    ScheduleRequest,
-    SplitParams,
-)
+from nsa_kernels.common.schedule import DECODE, PREFILL, Batch, ScheduleRequest, SplitParams
 from nsa_kernels.common.score_mod import LOG2_E, ScoreMod
 from nsa_kernels.common.shipped import QUERY_BLOCK_ROWS, SHORT_ROWS, trained_rows
 from nsa_kernels.common.softmax import MIN_LOGIT
+from nsa_kernels.common.work_list import UNBOUNDED
 from nsa_kernels.selection.union import union
 from nsa_kernels.variants import VARIANTS
 

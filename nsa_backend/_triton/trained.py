@@ -6,10 +6,6 @@
 Those are the names of kernel variants.
 """
 
-import functools
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-
 import torch
 
 from nsa_backend._core.batch import BatchMetadata
@@ -20,12 +16,13 @@ from nsa_kernels.common.addressing import Context, rows
 from nsa_kernels.common.block_indices import BlockIndices
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.launch import constant
-from nsa_kernels.common.schedule import UNBOUNDED, SplitParams
+from nsa_kernels.common.schedule import SplitParams
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.shipped import trained_rows
+from nsa_kernels.common.work_list import UNBOUNDED
 from nsa_kernels.selection.mean_scores import Scores, score
 
-from .launcher import Launcher, mask_of
+from .launcher import Launcher, fork, mask_of
 from .query_blocks import (
     QueryBlockPlan,
     Runs,
@@ -61,26 +58,6 @@ def workspace_bytes(gpu: Gpu, layer: LayerSpec, limits: Limits, scoring: MeanSco
         per_list = 3 * list_capacity(rule, queries, max_blocks) + 1  # the four of `BlockIndices`
         sizes.append(max(scores, partials) + lists * per_list)
     return 4 * (max(sizes) + tokens * layer.heads)  # with the log-sum-exp, all of 32 bits
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-@contextmanager
-def _fork(device: torch.device, wanted: bool) -> Iterator[AbstractContextManager]:
-    """Yield a context whose kernels run on a second stream, if a CUDA graph is being captured.
-
-    An eager step waits on Python and not on the GPU, so it keeps to one stream.
-    """
-    if not (wanted and device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        yield nullcontext()
-        return
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
-    side.wait_stream(main)
-    yield torch.cuda.stream(side)
-    main.wait_stream(side)
 
 
 class TrainedPlan(QueryBlockPlan):
@@ -132,7 +109,7 @@ class TrainedPlan(QueryBlockPlan):
         for runs in self.runs:
             union, window = runs.launches["union"], runs.launches.get("window")
             lse = self.attend_to_means(runs, output(_COMPRESSED), q, cache, score_mod)
-            with _fork(q.device, runs.short and window is not None) as second_stream:
+            with fork(q.device, runs.short and window is not None) as second_stream:
                 indices = self.select(runs, lse, q, cache, score_mod, sparse_count)
                 if window is not None:
                     with second_stream:  # top-k leaves the memory idle

@@ -7,6 +7,7 @@ import torch
 
 from attention.test_features import expected_with, fp8_dtype, per_head
 from attention.test_logit_range import shifted
+from attention.test_prefixes import TWO_LEVELS, own_from, two_levels
 from conftest import Path
 from methods.test_sparse import SMALL, check_sparse
 from methods.test_sparse_counters import ALL
@@ -54,7 +55,7 @@ def run_step(batch, **options):
 
 def test_exact_on_either_side_of_2_gib_with_the_same_code(target, runs):
     Batch(target, MIXED, (8, 2), 128).check()
-    assert working_variants(runs) == {"write", "plan", "decode", "prefill", "merge"}
+    assert working_variants(runs) == {"write", "prefix", "plan", "decode", "prefill", "merge"}
     near = {run.hash for run in runs}
 
     batch = FarBatch(target, MIXED, (8, 2), 128)
@@ -62,6 +63,17 @@ def test_exact_on_either_side_of_2_gib_with_the_same_code(target, runs):
     assert ((offsets > 2 << 30) & (offsets < 4 << 30)).any() and (offsets > 4 << 30).any()
     batch.check()
     assert {run.hash for run in runs} == near
+
+
+@pytest.mark.parametrize("in_fp8", [False, True], ids=["plain", "fp8-and-options"])
+def test_exact_on_a_tree_of_shared_prefixes(target, runs, in_fp8):
+    options = {}
+    for option in ("softcap", "alibi", "sinks") if in_fp8 else ():
+        options |= per_head(target, option, heads=8)
+    batch = two_levels(FarBatch(target, TWO_LEVELS, (8, 2), 128, **fp8(target) if in_fp8 else {}))
+    batch.check(**options)
+    assert working_variants(runs) >= {"prefix", "shared", "decode", "merge"}
+    assert own_from(batch) == [1536, 512, 1536, 0, 512, 1536]
 
 
 @pytest.mark.parametrize("shift", [-110, 90])

@@ -46,12 +46,14 @@ def test_summaries_of_the_released_size_are_enough(dim):
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 def test_the_workspace_is_bounded(arch):
-    def workspace(sparse, max_len):
+    def workspace(sparse, max_len, layer=LLAMA):
         return method_of(sparse).workspace_bytes(
-            KNOWN_GPUS[arch], LLAMA, Limits(1024, 1024, max_len)
+            KNOWN_GPUS[arch], layer, Limits(1024, 1024, max_len)
         )
 
-    assert workspace(None, 8192) == workspace(None, 1 << 20) < 48 << 20
+    unshared = LLAMA._replace(window=1 << 20)
+    assert workspace(None, 8192, unshared) == workspace(None, 1 << 20, unshared) < 48 << 20
+    assert workspace(None, 8192) == workspace(None, 1 << 20) < 144 << 20
     for power in range(13, 21):
         assert workspace(SparseConfig(prefill=True), 1 << power) < 320 << 20
 
@@ -78,15 +80,16 @@ class PeakBytes(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("requests", "generating_len", "longest"), [(1, 1, 1), (256, 1, 1), (64, 4, 4), (16, 4, 8192)]
 )
-def test_a_sparse_step_allocates_no_more_than_was_reserved(
-    arch, max_len, requests, generating_len, longest
+@pytest.mark.parametrize("config", [None, SparseConfig(prefill=True)], ids=["exact", "sparse"])
+def test_a_step_allocates_no_more_than_was_reserved(
+    config, arch, max_len, requests, generating_len, longest
 ):
     """On meta tensors, with the launches only recorded. ALiBi takes the most."""
 
     def tensor(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    gpu, method = KNOWN_GPUS[arch], method_of(config := SparseConfig(prefill=True))
+    gpu, method = KNOWN_GPUS[arch], method_of(config)
     q = tensor((requests - 1) * generating_len + longest, 32, 128, dtype=torch.bfloat16)
     tensors = tensor(requests, max_len // 64), tensor(requests + 1), tensor(requests)
     batch = BatchMetadata(*tensors, longest, generating_len=generating_len)

@@ -11,7 +11,8 @@ from nsa_backend._triton import launcher
 from nsa_kernels.common import schedule
 from nsa_kernels.common.gpus import KNOWN_GPUS
 from nsa_kernels.common.kernel_config import KernelConfig
-from nsa_kernels.common.schedule import DECODE, UNBOUNDED, Batch, Item, ScheduleRequest, SplitParams
+from nsa_kernels.common.schedule import DECODE, Batch, ScheduleRequest, SplitParams
+from nsa_kernels.common.work_list import UNBOUNDED, Item
 
 KEYS = 64
 

@@ -113,6 +113,15 @@ class Batch:
         with mock.patch.dict(os.environ, {"NSA_ROCM_INTERPRET": "0"} if len(slots) > 800 else {}):
             write_kv(self.cache, torch.cat(self.k), torch.cat(self.v), slots)
 
+    def share(self, request, other, pages):
+        """Give a request those pages of another's, a slice of the block table, for its own."""
+        size = self.cache.page_size
+        tokens = slice((pages.start or 0) * size, pages.stop * size)
+        self.table[request, pages] = self.table[other, pages]
+        self.k[request][tokens], self.v[request][tokens] = (
+            x[other][tokens] for x in (self.k, self.v)
+        )
+
     def stored(self, request):
         """The request's keys and values, after the cache's rounding."""
         dtype, limit = self.cache.dtype, torch.finfo(self.cache.dtype).max

@@ -57,15 +57,17 @@ def launches_by_step(gpu, config, batch_invariant):
         layer.attend(q, q, cache, PlanCache(batch), **inputs)
 
     # Warm-up comes between the real step's plan and the rest of its launches.
-    warm_up, found = launches[len(writes) + 1 : 1 - len(once_warm)], {None: writes}
-    starts = [at for at, launch in enumerate(warm_up) if launch.key.variant == "plan"]
+    planning = 1 + (once_warm[0].key.variant == "prefix")
+    warm_up, found = launches[len(writes) + planning : planning - len(once_warm)], {None: writes}
+    names = [launch.key.variant for launch in warm_up]
+    starts = [at - (names[at - 1] == "prefix") for at, name in enumerate(names) if name == "plan"]
     for step, (start, end) in zip(WARM_UP_STEPS, pairwise([*starts, None]), strict=True):
         found[step] = warm_up[start:end]
     return found
 
 
-def test_warm_up_runs_the_four_kinds_of_step():
-    assert WARM_UP_STEPS == ((1, 1), (2, 128), (1, 1 << 20), (2, 1 << 20))
+def test_warm_up_runs_the_five_kinds_of_step():
+    assert WARM_UP_STEPS == ((1, 1), (2, 1), (2, 128), (1, 1 << 20), (2, 1 << 20))
 
 
 def test_every_method_of_the_table_is_tested_here():

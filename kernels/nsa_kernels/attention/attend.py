@@ -1,6 +1,6 @@
 """The FlashAttention loop over a paged cache, for prefill, decode and block-sparse attention.
 
-Options that are off compile away. `schedule.py` defines the rows, items and KV splits it runs.
+Options that are off compile away. `work_list.py` defines the rows, items and KV splits it runs.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from nsa_kernels.common.addressing import (
 from nsa_kernels.common.block_indices import BlockIndices, list_id_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import WorkList, item_rows, kv_split_range, load_item
+from nsa_kernels.common.prefixes import load_sharer
 from nsa_kernels.common.score_mod import ScoreMod, alibi, per_head, soft_capped
 from nsa_kernels.common.softmax import (
     Softmax,
@@ -38,6 +38,7 @@ from nsa_kernels.common.softmax import (
     with_sink,
 )
 from nsa_kernels.common.tail import tail_softmax
+from nsa_kernels.common.work_list import WorkList, item_rows, kv_split_range, load_item
 
 from .mask import Mask, visible_keys
 from .merge import Partials, store_partial
@@ -218,6 +219,7 @@ def attend_kernel(
     score_mod: ScoreMod,
     indices: BlockIndices,
     work: WorkList,
+    sharers: tl.tensor,
     first_list: int | None,
     end_list: int | None,
     ROWS: tl.constexpr,
@@ -230,6 +232,9 @@ def attend_kernel(
     It reads only keys that one of its rows sees, so the rest of the cache may hold anything.
     If `indices` holds only the lists [first_list, end_list), the items of other lists wait for
     another *round*. Exact items run in the first.
+
+    With `Prefixes.sharers`, the items are those of shared prefixes. Their rows then come from
+    several requests, and their results are always partial.
     """
     index, kv_head = _item_and_head(context, indices)
     item = load_item(work.items, index)
@@ -242,6 +247,8 @@ def attend_kernel(
 
     row = tl.arange(0, ROWS)
     token, head, position = item_rows(item, row, kv_head, context.group)
+    if sharers is not None:
+        token, position = load_sharer(sharers, token)
     first, last = visible_keys(mask, context, item, token, position)
     table = item.query_start if context.block_table is None else pages_of(context, item.request)
     selected, blocks, members, bit = None, None, None, None
@@ -260,7 +267,7 @@ def attend_kernel(
             members = indices.members + list_id * indices.capacity
             bit = 1 << (token - item.query_start) % indices.query_block
     kv = _KVRange(table, selected, blocks, members, kv_head, tl.min(first), tl.max(last) + 1)
-    q_tile, qk_scale = load_queries(q, token, head, context.k, score_mod.scale)
+    q_tile, qk_scale = load_queries(q, token, head, context.k, score_mod.scale, sharers is None)
     window_start = first if mask.window > 0 else None
     queries = _Queries(q_tile, qk_scale, head, position, window_start, last, bit)
 
@@ -273,7 +280,8 @@ def attend_kernel(
             tl.store(out.tail_lse + row_number(context, token, head), tail_lse, item.kv_split == 0)
 
     # Tiles [inner, outer) need no mask, and PEEL gives them a loop of their own.
-    begin, end = kv_split_range(item, kv.begin // KEYS, tl.cdiv(kv.end, KEYS))
+    first_tile = tl.maximum(kv.begin, item.first_key) // KEYS
+    begin, end = kv_split_range(item, first_tile, tl.cdiv(kv.end, KEYS))
     inner, outer = begin, begin
     PLAIN: tl.constexpr = score_mod.alibi_slopes is None and indices.members is None
     KIND: tl.constexpr = _unmasked_kind(ROWS, q_tile.dtype, PLAIN)
@@ -307,7 +315,7 @@ def attend_kernel(
         state = with_sink(state, sink)
     result, row_lse = softmax_finalize(state)
     result, valid = scaled(result, context.v), row < item.rows
-    if item.kv_splits == 1:
+    if sharers is None and item.kv_splits == 1:
         store_output(out, context, token, head, result, row_lse, valid)
     else:
         store_partial(partials, item.partial * context.k.heads + kv_head, result, row_lse, valid)
@@ -324,10 +332,11 @@ def attend(
     partials: Partials,
     config: KernelConfig,
     lists: range | None = None,
+    sharers: torch.Tensor | None = None,
 ) -> None:
     """Launch attention over a work list. Split jobs leave their results in `partials`."""
     grid = (work.items.shape[0] * context.k.heads.value,)
-    arguments = out, partials, rows(q), context, mask, score_mod, indices, work
+    arguments = out, partials, rows(q), context, mask, score_mod, indices, work, sharers
     bounds = (None, None) if lists is None else (lists.start, lists.stop)
     constants = config.rows, config.keys, config.peel, config.lds
     launch(attend_kernel, grid, config, *arguments, *bounds, *constants)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from nsa_kernels.common.addressing import Context
-from nsa_kernels.common.schedule import Item
+from nsa_kernels.common.work_list import Item
 
 
 class Mask(NamedTuple):

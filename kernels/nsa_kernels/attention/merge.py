@@ -5,13 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from nsa_kernels.common.addressing import Context
+from nsa_kernels.common.addressing import Context, load_tile, row_pointers
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import WorkList, item_rows, load_item
-from nsa_kernels.common.softmax import MIN_LOGIT
+from nsa_kernels.common.prefixes import LEVELS, load_segment
+from nsa_kernels.common.softmax import MIN_LOGIT, Softmax, softmax_init
+from nsa_kernels.common.work_list import UNBOUNDED, WorkList, item_rows, load_item
 
-from .output import Output, store_output
+from .output import Output, row_number, store_output
 
 _ELEMENTS_PER_STEP = 8192
 
@@ -21,6 +22,18 @@ class Partials(NamedTuple):
 
     results: tl.tensor  # [partials * kv_heads, rows, padded_dim]; None if `Output.rows` is None
     lse: tl.tensor  # [partials * kv_heads, rows]
+
+
+class SharedPartials(NamedTuple):
+    """The `Partials` of the shared prefixes, and where each request finds its rows in them."""
+
+    results: tl.tensor = None
+    lse: tl.tensor = None
+    segments: tl.tensor = None  # as in `Prefixes`
+    job_rows: tl.constexpr = tl.constexpr(0)
+
+
+NOTHING_SHARED = SharedPartials()
 
 
 @triton.jit
@@ -36,34 +49,22 @@ def store_partial(
 
 
 @triton.jit
-def merge_kernel(
-    out: Output,
+def _add_partials(
+    state: Softmax,
     partials: Partials,
-    context: Context,
-    work: WorkList,
-    JOB_ROWS: tl.constexpr,
-    ROWS: tl.constexpr,
-    KV_SPLITS: tl.constexpr,
-) -> None:
-    """One program merges `ROWS` rows of one job and KV head, `KV_SPLITS` splits at a time.
-
-    The order is fixed, so the result is the same on every run.
-    """
-    DIM: tl.constexpr = context.v.padded_dim
-    index, kv_head, first_row = tl.program_id(0), tl.program_id(1), tl.program_id(2) * ROWS
-    item = load_item(work.merge_items, index)
-    if (index >= tl.load(work.counts + 1)) | (first_row >= item.rows):
-        return
-
-    job_row = first_row + tl.arange(0, ROWS)
-    valid = job_row < item.rows
-    row_max = tl.full([ROWS], MIN_LOGIT, tl.float32)
-    row_sum = tl.zeros([ROWS], tl.float32)
-    acc = tl.zeros([ROWS, DIM], tl.float32)
-    for first in range(0, item.kv_splits, KV_SPLITS):
-        kv_split = first + tl.arange(0, KV_SPLITS)[:, None]
-        row = ((item.partial + kv_split) * context.v.heads + kv_head) * JOB_ROWS + job_row[None, :]
-        present = (kv_split < item.kv_splits) & valid[None, :]  # [KV_SPLITS, ROWS]
+    first_row: tl.tensor,
+    stride: tl.constexpr,
+    kv_splits: tl.tensor,
+    valid: tl.tensor,
+    AT_ONCE: tl.constexpr,
+) -> Softmax:
+    """Add each row's `kv_splits` results, which lie `stride` apart from `first_row` [rows]."""
+    DIM: tl.constexpr = state.acc.shape[1]
+    row_max, row_sum, acc = state
+    for first in range(0, kv_splits, AT_ONCE):
+        kv_split = first + tl.arange(0, AT_ONCE)[:, None]
+        row = first_row[None, :] + kv_split * stride
+        present = (kv_split < kv_splits) & valid[None, :]  # [AT_ONCE, rows]
         row_lse = tl.load(partials.lse + row, present, other=MIN_LOGIT)
         result = 0.0
         if partials.results is not None:
@@ -75,9 +76,61 @@ def merge_kernel(
         row_sum = row_sum * rescale + tl.sum(weight, 0)
         acc = acc * rescale[:, None] + tl.sum(weight[:, :, None] * result, 0)
         row_max = new_max
+    return Softmax(row_max, row_sum, acc)
 
+
+@triton.jit
+def _stored_result(out: Output, context: Context, token: tl.tensor, head: tl.tensor) -> Softmax:
+    """Read back what a job with one KV split has stored, as a softmax to add to."""
+    result = load_tile(row_pointers(out.rows, token, head, context.v.padded_dim), None, context.v)
+    row_lse = tl.load(out.lse + row_number(context, token, head))
+    return Softmax(row_lse, tl.full(row_lse.shape, 1.0, tl.float32), result.to(tl.float32))
+
+
+@triton.jit
+def merge_kernel(
+    out: Output,
+    partials: Partials,
+    shared: SharedPartials,
+    context: Context,
+    work: WorkList,
+    JOB_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KV_SPLITS: tl.constexpr,
+) -> None:
+    """One program merges `ROWS` rows of one job and KV head, `KV_SPLITS` splits at a time.
+
+    It takes the job's own results, and then those for each segment of its shared prefix. The order
+    is fixed, so the result is the same on every run.
+    """
+    HEADS: tl.constexpr = context.v.heads
+    index, kv_head, first_row = tl.program_id(0), tl.program_id(1), tl.program_id(2) * ROWS
+    item = load_item(work.merge_items, index)
+    if (index >= tl.load(work.counts + 1)) | (first_row >= item.rows):
+        return
+
+    job_row = first_row + tl.arange(0, ROWS)
+    valid = job_row < item.rows
     token, head, _ = item_rows(item, job_row, kv_head, context.group)
-    merged, merged_lse = acc / row_sum[:, None], row_max + tl.log2(row_sum)
+    state = softmax_init(ROWS, context.v.padded_dim)
+    if shared.segments is not None and item.kv_splits == 1:
+        state = _stored_result(out, context, token, head)
+    else:
+        at = (item.partial * HEADS + kv_head) * JOB_ROWS + job_row
+        stride: tl.constexpr = HEADS * JOB_ROWS
+        state = _add_partials(state, partials, at, stride, item.kv_splits, valid, KV_SPLITS)
+
+    if shared.segments is not None:
+        theirs, step = Partials(shared.results, shared.lse), HEADS * shared.job_rows
+        for level in range(tl.where(item.first_key > 0, LEVELS, 0)):
+            segment = load_segment(shared.segments, item.request * LEVELS + level)
+            row = segment.first_query * context.group + item.first_row + job_row
+            partial = segment.first_partial + row // shared.job_rows * segment.kv_splits
+            place = (partial * HEADS + kv_head) * shared.job_rows + row % shared.job_rows
+            state = _add_partials(state, theirs, place, step, segment.kv_splits, valid, KV_SPLITS)
+        tl.debug_barrier()  # every thread has read the stored result that is now replaced
+
+    merged, merged_lse = state.acc / state.row_sum[:, None], state.row_max + tl.log2(state.row_sum)
     store_output(out, context, token, head, merged, merged_lse, valid)
 
 
@@ -88,9 +141,13 @@ def merge(
     work: WorkList,
     job_rows: int,
     config: KernelConfig,
+    shared: SharedPartials = NOTHING_SHARED,
+    most_rows: int = UNBOUNDED,
 ) -> None:
+    """Launch the merge. No job has more than `most_rows` of its `job_rows` in use."""
     # A query's rows go to at most four programs. More would each find too little to load.
     rows = max(1, job_rows // 16, min(triton.next_power_of_2(context.group.value), job_rows) // 4)
     kv_splits = max(1, _ELEMENTS_PER_STEP // (rows * context.v.padded_dim.value))
-    grid = work.merge_items.shape[0], context.v.heads.value, job_rows // rows
-    launch(merge_kernel, grid, config, out, partials, context, work, job_rows, rows, kv_splits)
+    parts = triton.cdiv(min(job_rows, most_rows), rows)
+    grid, sizes = (len(work.merge_items), context.v.heads.value, parts), (job_rows, rows, kv_splits)
+    launch(merge_kernel, grid, config, out, partials, shared, context, work, *sizes)

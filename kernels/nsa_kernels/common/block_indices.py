@@ -16,7 +16,8 @@ import triton.language as tl
 
 from .addressing import Context, pages_of
 from .launch import constant
-from .schedule import SHARE_UNIT, Item
+from .schedule import SHARE_UNIT
+from .work_list import Item
 
 MAX_QUERY_BLOCK = 32  # the bits of an entry of `members`
 

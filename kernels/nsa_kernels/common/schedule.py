@@ -1,9 +1,7 @@
 """The split-KV scheduler: turn a batch's lengths into work lists, on the device.
 
-A request's *rows* are its queries times the heads of a GQA group. A *job* is one tile of rows. When
-there are too few jobs to fill the GPU, each job's keys are cut into *KV splits*, in proportion to
-its length (as in Flash-Decoding). An *item* is one KV split of one job, and one program per KV head
-runs it. The host reads no length, so a CUDA graph can capture the scheduler.
+`work_list.py` defines its jobs, KV splits and items. The host reads no length, so a CUDA graph can
+capture the scheduler.
 """
 
 from collections.abc import Sequence
@@ -18,10 +16,19 @@ from nsa_kernels.variants import PROMPT_END_LEN
 from .counters import TALLY
 from .kernel_config import KernelConfig
 from .launch import launch
+from .prefixes import NO_PREFIXES, Prefixes, write_shared_items
+from .work_list import (
+    ITEM_FIELDS,
+    UNBOUNDED,
+    WIDTH,
+    Item,
+    WorkList,
+    kv_splits_of,
+    split_rate,
+    store_items,
+)
 
-UNBOUNDED = 2**31 - 1
 _UNBOUNDED = tl.constexpr(UNBOUNDED)
-LARGEST_TARGET = 2047  # times the longest context's 2**20 tiles, fits int32 in `kv_split_range`
 
 # The *stages* of a step, each with a work list. A query *selects* if it attends to its top-k only.
 PREFILL = tl.constexpr(0)  # attention for long runs of queries
@@ -29,38 +36,11 @@ DECODE = tl.constexpr(1)  # attention for short runs, and for every query that s
 PROMPT_END = tl.constexpr(2)  # exact attention for the last queries of a chunk that selects
 SCORE = tl.constexpr(3)  # token scoring, for generating queries that select
 PREFILL_SCORE = tl.constexpr(4)  # block scoring, for query blocks of prompt tokens that select
+SHARED = tl.constexpr(5)  # attention to the prefixes that requests of `DECODE` share
 
 PREFILL_QUERY_BLOCK = tl.constexpr(128)  # the prompt tokens that share one top-k
 END_QUERIES = tl.constexpr(PROMPT_END_LEN)
 SHARE_UNIT = tl.constexpr(4096)  # a share of the context is counted in parts of this
-_WIDTH = tl.constexpr(256)  # the requests, or items, that one loop iteration handles
-_MIN_SPLIT_TILES = tl.constexpr(2)  # the fewest tiles of keys in a KV split
-
-
-class Item(NamedTuple):
-    """One entry of a work list: one KV split of one job."""
-
-    request: tl.tensor
-    query_start: tl.tensor  # the request's first token in q
-    query_len: tl.tensor
-    seq_len: tl.tensor
-    first_row: tl.tensor  # counted within the request
-    rows: tl.tensor
-    kv_split: tl.tensor  # which of the job's `kv_splits` this is
-    kv_splits: tl.tensor
-    partial: tl.tensor  # the workspace slot for its result, if that is to be merged
-    list_index: tl.tensor  # its first query's list in `BlockIndices`, or -1 if it attends densely
-
-
-_FIELDS = tl.constexpr(len(Item._fields))
-
-
-class WorkList(NamedTuple):
-    items: tl.tensor  # [capacity, fields] int32
-    # The follow-up kernel's work: the first item of each job that has KV splits to merge or, in a
-    # scoring stage, of every job.
-    merge_items: tl.tensor
-    counts: tl.tensor  # int32: how many items and merge items are in use, and then `tally_of`
 
 
 class Batch(NamedTuple):
@@ -68,6 +48,7 @@ class Batch(NamedTuple):
     seq_lens: tl.tensor  # [requests]
     generating: tl.tensor  # [requests] bool: whether past its prompt; or None if all are
     spared: tl.tensor  # [requests] bool: whether none of its queries may select; or None
+    own_from: tl.tensor = None  # as in `Prefixes`
 
 
 class SplitParams(NamedTuple):
@@ -115,6 +96,7 @@ class _Workload(NamedTuple):
     lists: tl.tensor  # how many of its query blocks, the last ones, have block indices
     jobs: tl.tensor
     tiles: tl.tensor  # of its longest job
+    first_key: tl.tensor  # as in `Item`
 
 
 @triton.jit
@@ -184,8 +166,11 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
     jobs = query_len // query_block * tl.cdiv(query_block * PARAMS.group, PARAMS.rows)
     tail_jobs = tl.cdiv(query_len % query_block * PARAMS.group, PARAMS.rows)
     jobs = tl.where(in_stage, jobs + tail_jobs, 0)
-    list_rows, tiles = query_block * PARAMS.group, tl.cdiv(keys, PARAMS.keys)
-    return _Workload(start, query_len, seq_len, list_rows, lists, jobs, tiles)
+    first_key = query_len * 0
+    if batch.own_from is not None:
+        first_key = tl.load(batch.own_from + request, real, other=0)
+    list_rows, tiles = query_block * PARAMS.group, tl.cdiv(keys - first_key, PARAMS.keys)
+    return _Workload(start, query_len, seq_len, list_rows, lists, jobs, tiles, first_key)
 
 
 @triton.jit
@@ -197,10 +182,10 @@ def tally_of(work: WorkList) -> tl.tensor:
 @triton.jit
 def _write_tally(tally: tl.tensor, batch: Batch, sizes: tl.tuple, PARAMS: tl.constexpr) -> None:
     """Sum `TALLY` over the batch. Engines pad with contexts of one token, so those are left out."""
-    zero = tl.zeros([_WIDTH], tl.int64)
+    zero = tl.zeros([WIDTH], tl.int64)
     prompt, short, spared, decode_keys, prefill_keys = zero, zero, zero, zero, zero
-    for first in range(0, sizes[0], _WIDTH):
-        each = _request(batch, first + tl.arange(0, _WIDTH), sizes, PARAMS)
+    for first in range(0, sizes[0], WIDTH):
+        each = _request(batch, first + tl.arange(0, WIDTH), sizes, PARAMS)
         queries = tl.where(each.seq_len > 1, each.query_len, 0)
         unfilled = (-queries + END_QUERIES) & (PREFILL_QUERY_BLOCK - 1)  # of the last query block
         in_blocks = tl.maximum(each.query_blocks * PREFILL_QUERY_BLOCK - unfilled, 0)
@@ -217,51 +202,6 @@ def _write_tally(tally: tl.tensor, batch: Batch, sizes: tl.tuple, PARAMS: tl.con
 
 
 @triton.jit
-def _store_items(table: tl.tensor, index: tl.tensor, item: Item, mask: tl.tensor) -> None:
-    for field in tl.static_range(_FIELDS):
-        tl.store(table + index * _FIELDS + field, item[field], mask)
-
-
-@triton.jit
-def load_item(table: tl.tensor, index: tl.tensor) -> Item:
-    at = table + index * _FIELDS
-    return Item(
-        tl.load(at),
-        tl.load(at + 1),
-        tl.load(at + 2),
-        tl.load(at + 3),
-        tl.load(at + 4),
-        tl.load(at + 5),
-        tl.load(at + 6),
-        tl.load(at + 7),
-        tl.load(at + 8),
-        tl.load(at + 9),
-    )
-
-
-@triton.jit
-def item_rows(item: Item, tile_row: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr) -> tuple:
-    """Each row's token in q, head and position. Rows past the item's last one repeat it."""
-    row = item.first_row + tl.minimum(tile_row, item.rows - 1)
-    query = row // GROUP
-    position = item.seq_len - item.query_len + query
-    return item.query_start + query, kv_head * GROUP + row % GROUP, position
-
-
-@triton.jit
-def kv_split_range(item: Item, begin: tl.tensor, end: tl.tensor) -> tuple:
-    """Divide the tiles [begin, end) evenly among the KV splits, and return the item's range."""
-    tiles = tl.maximum(end - begin, 0)
-    first = begin + tiles * item.kv_split // item.kv_splits
-    return first, begin + tiles * (item.kv_split + 1) // item.kv_splits
-
-
-@triton.jit
-def _kv_splits(workload: _Workload, rate: tl.tensor) -> tl.tensor:
-    return tl.maximum((workload.tiles * rate).to(tl.int32), 1)
-
-
-@triton.jit
 def _write_items(
     work: WorkList, batch: Batch, sizes: tl.tuple, target: float, PARAMS: tl.constexpr
 ) -> None:
@@ -271,32 +211,31 @@ def _write_items(
     that. The capacity of every work list, and of the workspace for partial results, rests on this.
     """
     request, requests = tl.program_id(0), sizes[0]
-    offsets = tl.arange(0, _WIDTH)
+    offsets = tl.arange(0, WIDTH)
     MERGED_FROM: tl.constexpr = 1 if PARAMS.stage == SCORE else 2  # KV splits of a job
 
-    load = tl.zeros([_WIDTH], tl.float32)
-    for first in range(0, requests, _WIDTH):
+    load = tl.zeros([WIDTH], tl.float32)
+    for first in range(0, requests, WIDTH):
         other = _workload(batch, first + offsets, sizes, PARAMS)
         load += other.jobs.to(tl.float32) * other.tiles
-    # KV splits per tile of keys. With the half, rounding can neither lose a split nor add one.
-    rate = tl.minimum((target + 0.5) / tl.maximum(tl.sum(load), 1.0), 1 / _MIN_SPLIT_TILES)
+    rate = split_rate(target, load)
 
     # Prefix sums over the earlier requests give this one's place in each table.
     first_item, first_partial, first_merge, first_list = 0, 0, 0, 0
-    for first in range(0, request, _WIDTH):
+    for first in range(0, request, WIDTH):
         other = _workload(batch, first + offsets, sizes, PARAMS)
         before = first + offsets < request
-        other_splits = _kv_splits(other, rate)
-        merged_jobs = tl.where(before & (other_splits >= MERGED_FROM), other.jobs, 0)
-        first_item += tl.sum(tl.where(before, other.jobs * other_splits, 0))
-        first_partial += tl.sum(merged_jobs * other_splits)
-        first_merge += tl.sum(merged_jobs)
+        other_jobs, other_splits = tl.where(before, other.jobs, 0), kv_splits_of(other.tiles, rate)
+        is_split = other_splits >= MERGED_FROM
+        first_item += tl.sum(other_jobs * other_splits)
+        first_partial += tl.sum(tl.where(is_split, other_jobs * other_splits, 0))
+        first_merge += tl.sum(tl.where(is_split | (other.first_key > 0), other_jobs, 0))
         first_list += tl.sum(tl.where(before, other.lists, 0))
 
     own = _workload(batch, request, sizes, PARAMS)
-    kv_splits = _kv_splits(own, rate)
+    kv_splits = kv_splits_of(own.tiles, rate)
     rows, jobs_per_list = own.query_len * PARAMS.group, tl.cdiv(own.list_rows, PARAMS.rows)
-    for first in range(0, own.jobs * kv_splits, _WIDTH):
+    for first in range(0, own.jobs * kv_splits, WIDTH):
         index = first + offsets
         valid, kv_split = index < own.jobs * kv_splits, index % kv_splits
         job = own.jobs - 1 - index // kv_splits  # longest first: the last queries see most keys
@@ -317,20 +256,36 @@ def _write_items(
             kv_splits,
             first_partial + index,
             list_index,
+            own.first_key,
         )
-        _store_items(work.items, first_item + index, item, valid)
+        store_items(work.items, first_item + index, item, valid)
         valid &= kv_split == 0
         if PARAMS.stage == PREFILL_SCORE:
-            _store_items(work.merge_items, list_index, item, valid & (offset == 0) & (nth >= 0))
+            store_items(work.merge_items, list_index, item, valid & (offset == 0) & (nth >= 0))
         else:
-            valid &= kv_splits >= MERGED_FROM
-            _store_items(work.merge_items, first_merge + job, item, valid)
+            valid &= (kv_splits >= MERGED_FROM) | (own.first_key > 0)
+            store_items(work.merge_items, first_merge + job, item, valid)
 
     if request == requests:
         tl.store(work.counts, first_item + own.jobs)
         tl.store(work.counts + 1, first_list if PARAMS.stage == PREFILL_SCORE else first_merge)
         if PARAMS.stage == SCORE:
             _write_tally(tally_of(work), batch, sizes, PARAMS)
+
+
+@triton.jit
+def _write_stage(
+    work: WorkList,
+    batch: Batch,
+    prefixes: Prefixes,
+    sizes: tl.tuple,
+    target: float,
+    PARAMS: tl.constexpr,
+) -> None:
+    if PARAMS.stage == SHARED:
+        write_shared_items(work, prefixes, batch, sizes[0], target, PARAMS)
+    else:
+        _write_items(work, batch, sizes, target, PARAMS)
 
 
 @triton.constexpr_function
@@ -343,6 +298,7 @@ def plan_kernel(
     work_lists: tl.tuple,
     targets: tl.tuple,
     batch: Batch,
+    prefixes: Prefixes,
     requests: int,
     tokens: int,
     short_len: int,
@@ -356,14 +312,17 @@ def plan_kernel(
     for stage in tl.static_range(len(work_lists)):
         if tl.program_id(1) == stage:
             sizes = (requests, tokens, short_len, generating_len)
-            _write_items(work_lists[stage], batch, sizes, targets[stage], _nth(ALL_PARAMS, stage))
+            _write_stage(
+                work_lists[stage], batch, prefixes, sizes, targets[stage], _nth(ALL_PARAMS, stage)
+            )
 
 
-def _allocate(schedule_request: ScheduleRequest, device: torch.device) -> WorkList:
+def _allocate(schedule_request: ScheduleRequest, shares: bool, device: torch.device) -> WorkList:
     params, max_jobs, target = schedule_request
-    merge_items = max_jobs if params.stage >= SCORE else min(max_jobs, target // 2)
+    follows_every_job = params.stage >= SCORE.value or (shares and params.stage == DECODE.value)
+    merge_items = max_jobs if follows_every_job else min(max_jobs, target // 2)
     counts = 2 + 2 * len(TALLY) if params.stage == SCORE.value else 2
-    shapes = (max_jobs + target, _FIELDS.value), (merge_items, _FIELDS.value), (counts,)
+    shapes = (max_jobs + target, ITEM_FIELDS.value), (merge_items, ITEM_FIELDS.value), (counts,)
     return WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
 
 
@@ -374,16 +333,18 @@ def plan(
     short_len: int,
     generating_len: int,
     config: KernelConfig,
+    prefixes: Prefixes = NO_PREFIXES,
 ) -> tuple[WorkList, ...]:
     """Build one work list for each schedule request, with no device-to-host copy.
 
     A request with at most `short_len` queries goes to `DECODE`. One with more than `generating_len`
-    counts as a prompt.
+    counts as a prompt. `prefixes` come with a `SHARED` stage.
     """
     requests, device = batch.seq_lens.shape[0], batch.seq_lens.device
-    work_lists = tuple(_allocate(each, device) for each in schedule_requests)
+    batch, shares = batch._replace(own_from=prefixes.own_from), prefixes is not NO_PREFIXES
+    work_lists = tuple(_allocate(each, shares, device) for each in schedule_requests)
     targets = tuple(float(each.target) for each in schedule_requests)  # an int would specialise
     all_params = tuple(each.params for each in schedule_requests)
     grid, sizes = (requests + 1, len(work_lists)), (requests, tokens, short_len, generating_len)
-    launch(plan_kernel, grid, config, work_lists, targets, batch, *sizes, all_params)
+    launch(plan_kernel, grid, config, work_lists, targets, batch, prefixes, *sizes, all_params)
     return work_lists

@@ -148,7 +148,7 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
         return KernelConfig(rows, keys, warps=2, stages=5, per_unit=6)
     if variant.kernel == "compact":
         return KernelConfig(warps=2)
-    warps = {"summarise": 8, "choose": 8, "merge": 2}.get(variant.kernel, 4)
+    warps = {"summarise": 8, "choose": 8, "prefix": 8, "merge": 2}.get(variant.kernel, 4)
     return KernelConfig(warps=warps, stages=3)
 
 

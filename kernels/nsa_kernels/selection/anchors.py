@@ -9,9 +9,9 @@ from nsa_kernels.common.addressing import Context, Rows, rows
 from nsa_kernels.common.block_indices import BlockIndices
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import WorkList, load_item
 from nsa_kernels.common.score_mod import ScoreMod, per_head
 from nsa_kernels.common.softmax import MIN_LOGIT
+from nsa_kernels.common.work_list import WorkList, load_item
 
 from .guard import is_blind
 from .tokens import Query, TokenScores, exact_logits, gather_keys, load_heads, locate, query_of

@@ -11,8 +11,8 @@ import triton.language as tl
 from nsa_kernels.cache.sketch import Sketches
 from nsa_kernels.common.addressing import Context, Rows, load_tile, pages_of, row_pointers, scaled
 from nsa_kernels.common.block_indices import BlockIndices
-from nsa_kernels.common.schedule import Item
 from nsa_kernels.common.score_mod import ScoreMod
+from nsa_kernels.common.work_list import Item
 
 from .sketch_scores import load_steps
 

@@ -11,8 +11,8 @@ from nsa_kernels.common.addressing import Context, Rows, cache_pointers, load_ti
 from nsa_kernels.common.block_indices import BlockIndices, candidates_end
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant, launch
-from nsa_kernels.common.schedule import Item, WorkList, item_rows, kv_split_range, load_item
 from nsa_kernels.common.softmax import load_queries
+from nsa_kernels.common.work_list import Item, WorkList, item_rows, kv_split_range, load_item
 
 from .topk import select_topk
 

@@ -17,9 +17,9 @@ from nsa_kernels.common.addressing import Context, Rows, pages_of, rows
 from nsa_kernels.common.block_indices import BlockIndices, candidates_end, list_id_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import WorkList, item_rows, kv_split_range, load_item
 from nsa_kernels.common.score_mod import ScoreMod, modified
 from nsa_kernels.common.softmax import MIN_LOGIT
+from nsa_kernels.common.work_list import WorkList, item_rows, kv_split_range, load_item
 
 from .guard import is_blind
 from .sketch_scores import (

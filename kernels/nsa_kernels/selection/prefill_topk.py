@@ -9,7 +9,8 @@ from nsa_kernels.common.block_indices import BlockIndices, candidates_end, list_
 from nsa_kernels.common.counters import PREFILL_SKIPPED
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import END_QUERIES, WorkList, item_rows, load_item
+from nsa_kernels.common.schedule import END_QUERIES
+from nsa_kernels.common.work_list import WorkList, item_rows, load_item
 
 from .guard import count_queries
 from .prefill_scores import Estimates

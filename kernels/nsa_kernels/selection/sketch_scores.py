@@ -7,8 +7,8 @@ import triton.language as tl
 
 from nsa_kernels.cache.sketch import BLOCK, CODE_ROWS, HALF_MAX, Sketches, hadamard, sketch_pointers
 from nsa_kernels.common.addressing import Context, Paged, Rows, load_tile, row_pointers, scaled
-from nsa_kernels.common.schedule import Item, item_rows
 from nsa_kernels.common.score_mod import LOG2_E, ScoreMod
+from nsa_kernels.common.work_list import Item, item_rows
 
 
 class SampledQueries(NamedTuple):

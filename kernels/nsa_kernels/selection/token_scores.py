@@ -18,8 +18,8 @@ from nsa_kernels.common.addressing import Context, Rows, pages_of, rows
 from nsa_kernels.common.block_indices import TopK, candidates_end
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import Item, WorkList, item_rows, kv_split_range, load_item
 from nsa_kernels.common.score_mod import ScoreMod, modified
+from nsa_kernels.common.work_list import Item, WorkList, item_rows, kv_split_range, load_item
 
 from .sketch_scores import (
     SampledQueries,

@@ -15,9 +15,10 @@ from nsa_kernels.common.block_indices import BlockIndices
 from nsa_kernels.common.counters import DECODE_SKIPPED, add_tally
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import Item, WorkList, load_item, tally_of
+from nsa_kernels.common.schedule import tally_of
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.tail import PARTS
+from nsa_kernels.common.work_list import Item, WorkList, load_item
 
 from .guard import count_queries
 from .tail_samples import sample_tail

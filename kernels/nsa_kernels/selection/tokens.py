@@ -17,9 +17,9 @@ import triton.language as tl
 
 from nsa_kernels.common.addressing import Context, Rows, cache_pointers, load_columns, pages_of
 from nsa_kernels.common.block_indices import TopK, candidates_end, topk_at
-from nsa_kernels.common.schedule import Item
 from nsa_kernels.common.score_mod import ScoreMod, modified
 from nsa_kernels.common.softmax import load_queries
+from nsa_kernels.common.work_list import Item
 
 # Scores are in base 2. Under the anchor a bin is half a unit wide, which is less than the sketch's
 # noise. Few tokens are over it, so wider bins there extend the range: from -22.5 to 32.

@@ -11,7 +11,7 @@ from nsa_kernels.common.block_indices import (
     list_id_of,
     topk_at,
 )
-from nsa_kernels.common.schedule import Item, item_rows
+from nsa_kernels.common.work_list import Item, item_rows
 
 
 @triton.jit

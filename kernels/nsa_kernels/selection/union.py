@@ -8,7 +8,7 @@ from nsa_kernels.common.addressing import Context, Rows, row_pointers, rows
 from nsa_kernels.common.block_indices import BlockIndices, append_blocks, list_id_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import WorkList, load_item
+from nsa_kernels.common.work_list import WorkList, load_item
 
 from .topk import query_block_of
 

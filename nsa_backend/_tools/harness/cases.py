@@ -32,6 +32,7 @@ class Case:
     page_size: int = 64
     v_head_dim: int | None = None
     steepness: int = 1  # a factor on the logits
+    shared: int = 0  # the first tokens of each context, whose pages are the same in every request
     # These are for ours alone too.
     far: bool = False  # whether the pages lie past 2 GiB in the cache, as a server's do
     packed: bool = False  # whether the cache is in the x-packed layout
@@ -81,9 +82,12 @@ class Problem:
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, page_size, dtype = case, case.page_size, case.dtype
         random = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
-        counts = [math.ceil(context / page_size) for _, context in case.lengths]
+        counts = [case.shared // page_size]
+        counts += [math.ceil(context / page_size) - counts[0] for _, context in case.lengths]
         pages = torch.randperm(sum(counts), generator=random, device=device, dtype=torch.int32)
-        self.block_table = torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), True)
+        prefix, *own = pages.split(counts)
+        tables = [torch.cat([prefix, each]) for each in own]
+        self.block_table = torch.nn.utils.rnn.pad_sequence(tables, batch_first=True)
         starts = [0, *itertools.accumulate(queries for queries, _ in case.lengths)]
         self.query_start = pages.new_tensor(starts)
         self.seq_lens = pages.new_tensor([context for _, context in case.lengths])

@@ -108,6 +108,8 @@ def case_for(key: ConfigKey, dtype: str) -> Case:
         invariant=key.variant == "invariant",
         **_CASE_FIELDS[variant.methods[0]],
     )
+    if key.variant == "shared":
+        return replace(case, lengths=((1, 9001), (4, 8300), (1, 8193), (2, 8500)), shared=8192)
     if case.sparse and variant.prefill_only:
         case = replace(case, sparse=replace(_SELECTION, prefill=True, prefill_budget=768))
     return replace(case, lengths=((300, 1500),)) if tall else case

@@ -58,6 +58,8 @@ def cache_bytes(case: Case) -> int:
         for queries, context in case.lengths:  # a short run of queries could share one choice
             choices = 1 if queries <= GENERATING_LEN else -(-queries // sparse.query_block)
             tokens += min(context, (sparse.selected(context) + window) * choices)
+    else:
+        tokens -= case.shared * (len(case.lengths) - 1)
     element = 1 if case.fp8 else case.dtype.itemsize
     return case.kv_heads * (tokens * sum(dims) * element + summaries)
 

@@ -10,8 +10,8 @@ from nsa_backend._reference.trained import compress
 from nsa_kernels.attention.output import Output
 from nsa_kernels.cache.means import QUARTERS
 from nsa_kernels.common.block_indices import BlockIndices
-from nsa_kernels.common.schedule import Item, WorkList
 from nsa_kernels.common.score_mod import ScoreMod
+from nsa_kernels.common.work_list import Item, WorkList
 
 from .cases import relative_error
 
