@@ -81,8 +81,8 @@ def test_every_shipped_config(arch, with_options):
         assert row["waves_per_simd"] >= 2, row
 
 
-def read_code(gpu, dtype, config):
-    kernel = offline.compile_launch(launch_for(gpu, PREFILL, dtype, config=config))
+def read_code(gpu, dtype, config, key=PREFILL):
+    kernel = offline.compile_launch(launch_for(gpu, key, dtype, config=config))
     return assembly.read(kernel, gpu), kernel.asm["amdgcn"]
 
 
@@ -94,6 +94,17 @@ def test_the_prefill_loop_is_no_longer_than_aiters(arch, dtype):
     assert rules.instructions_per_pair(config, code) <= AITER_LOOP[arch] * 4 / (128 * 64)
     assert config.warps == 4
     assert "buffer_load" not in text  # which reaches only 2 GiB
+
+
+@each_target
+def test_fp8_lengthens_the_prefill_loop_by_at_most_30_percent(arch):
+    gpu, lengths = KNOWN_GPUS[arch], {}
+    for dtype, size in ("fp8", 1), ("fp16", 2):
+        key = PREFILL._replace(shape=PREFILL.shape._replace(cache_bytes=size))
+        config = shipped.shipped_config(gpu, key)
+        code, _ = in_worker(read_code, gpu, dtype, config, key)
+        lengths[dtype] = rules.instructions_per_pair(config, code)
+    assert lengths["fp8"] <= 1.3 * lengths["fp16"]
 
 
 def resized(argument, storage_bytes):

@@ -92,6 +92,13 @@ def test_exact_in_packed_fp8_with_softcap_alibi_sinks_and_a_window(target, runs)
     assert working_variants(runs) >= {"write", "decode", "prefill"}
 
 
+@pytest.mark.parametrize("flavour", ["e4m3", "e5m2"])
+def test_prefill_that_widens_fp8_once(target, runs, flavour):
+    Batch(target, [(70, 400)], (8, 2), 128, **fp8(target, flavour)).check()
+    (prefill,) = (run for run in runs if run.launch.key.variant == "prefill")
+    assert prefill.did_work and prefill.launch.arguments[3].widens_once
+
+
 def test_exact_in_fp16_with_an_image_span(target, runs):
     batch = Batch(replace(target, dtype=torch.float16), [(150, 170)], page=16, layout="LBNHC")
     spans = torch.full((150, 2), -1, dtype=torch.int32)

@@ -12,7 +12,6 @@ from triton.language.target_info import is_hip
 
 from nsa_kernels.common.addressing import (
     Context,
-    Paged,
     Rows,
     cache_pointers,
     load_columns,
@@ -20,10 +19,12 @@ from nsa_kernels.common.addressing import (
     pages_of,
     rows,
     scaled,
+    widened,
 )
 from nsa_kernels.common.block_indices import BlockIndices, list_id_of
+from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
-from nsa_kernels.common.launch import launch
+from nsa_kernels.common.launch import constant, launch
 from nsa_kernels.common.prefixes import load_sharer
 from nsa_kernels.common.score_mod import ScoreMod, alibi, per_head, soft_capped
 from nsa_kernels.common.softmax import (
@@ -100,10 +101,15 @@ def _locate(kv: _KVRange, key: tl.tensor, valid: tl.tensor, context: Context) ->
 
 @triton.jit
 def _qk(
-    q: tl.tensor, keys: Paged, page: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor
+    q: tl.tensor,
+    context: Context,
+    page: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    valid: tl.tensor,
 ) -> tl.tensor:
-    k = load_columns(cache_pointers(keys, page, token, head), valid, keys)
-    return tl.dot(q, k.to(q.dtype), input_precision="ieee")
+    k = load_columns(cache_pointers(context.k, page, token, head), valid, context.k)
+    return tl.dot(q, widened(k, q, context.widens_once), input_precision="ieee")
 
 
 @triton.jit
@@ -128,12 +134,12 @@ def _attend_tile(
     else:
         page, token = _locate(kv, key, valid, context)
         page = page[:, None]
-    scores = _qk(queries.tile, context.k, page, token, kv.kv_head, valid)
+    scores = _qk(queries.tile, context, page, token, kv.kv_head, valid)
 
     qk_scale, row_mask = queries.qk_scale, None
     if context.means_per_key == 2:
         pages, tokens = _locate(kv, key + 1, valid, context)
-        scores += _qk(queries.tile, context.k, pages[:, None], tokens, kv.kv_head, valid)
+        scores += _qk(queries.tile, context, pages[:, None], tokens, kv.kv_head, valid)
         qk_scale /= 2
     if score_mod.softcap is not None:
         scores, qk_scale = soft_capped(scores * qk_scale, score_mod.softcap), 1.0
@@ -158,7 +164,7 @@ def _attend_tile(
         scores = tl.where(members[None, :] & queries.bit[:, None] != 0, scores, -float("inf"))
 
     v_pointers = cache_pointers(context.v, page, token, kv.kv_head)
-    v = load_tile(v_pointers, valid, context.v).to(queries.tile.dtype)
+    v = widened(load_tile(v_pointers, valid, context.v), queries.tile, context.widens_once)
     if KIND == _UNSHIFTED:
         return softmax_update_unshifted(state, scores, qk_scale, v)
     else:
@@ -267,7 +273,9 @@ def attend_kernel(
             members = indices.members + list_id * indices.capacity
             bit = 1 << (token - item.query_start) % indices.query_block
     kv = _KVRange(table, selected, blocks, members, kv_head, tl.min(first), tl.max(last) + 1)
-    q_tile, qk_scale = load_queries(q, token, head, context.k, score_mod.scale, sharers is None)
+    # Rows are narrowed together, so an overflow in one sharer would reach other requests.
+    NARROW: tl.constexpr = sharers is None and not context.widens_once
+    q_tile, qk_scale = load_queries(q, token, head, context.k, score_mod.scale, NARROW)
     window_start = first if mask.window > 0 else None
     queries = _Queries(q_tile, qk_scale, head, position, window_start, last, bit)
 
@@ -321,6 +329,10 @@ def attend_kernel(
         store_partial(partials, item.partial * context.k.heads + kv_head, result, row_lse, valid)
 
 
+def _is_fp8_on_amd(q: torch.Tensor, context: Context) -> bool:
+    return context.k.base.itemsize == 1 and q.itemsize == 2 and gpu_of(q.device).is_amd
+
+
 def attend(
     out: Output,
     q: torch.Tensor,
@@ -335,6 +347,8 @@ def attend(
     sharers: torch.Tensor | None = None,
 ) -> None:
     """Launch attention over a work list. Split jobs leave their results in `partials`."""
+    if config.stages == 1 and config.rows >= 64 and _is_fp8_on_amd(q, context):
+        context = context._replace(widens_once=constant(True))
     grid = (work.items.shape[0] * context.k.heads.value,)
     arguments = out, partials, rows(q), context, mask, score_mod, indices, work, sharers
     bounds = (None, None) if lists is None else (lists.start, lists.stop)

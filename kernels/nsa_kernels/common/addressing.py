@@ -43,6 +43,7 @@ class Context(NamedTuple):
     # Nonzero if k and v hold block means (compressed attention). A key is then the average of this
     # many neighbouring means: 1 in NSA, 2 in InfLLM-V2.
     means_per_key: tl.constexpr = tl.constexpr(0)
+    widens_once: tl.constexpr = tl.constexpr(False)  # as in `widened`
 
 
 class Rows(NamedTuple):
@@ -129,6 +130,22 @@ def load_columns(pointers: tl.tensor, valid: tl.tensor, cache: Paged) -> tl.tens
         return tl.load(pointers.T)
     else:
         return tl.load(pointers.T, _tile_mask(valid, cache).T, other=0.0)
+
+
+@triton.jit
+def widened(tile: tl.tensor, q: tl.tensor, ONCE: tl.constexpr) -> tl.tensor:
+    """Convert a tile of K or V to the dtype of q. `ONCE` is for fp8 on AMD, with no pipelining.
+
+    There Triton would put the narrow tile in LDS, and every wave would widen all of it. It moves
+    nothing across an instruction with side effects, so an empty one keeps the widening before LDS.
+    Its pipeliner rejects such an instruction.
+    """
+    wide = tile.to(q.dtype)
+    if ONCE:
+        bits = wide.to(tl.int16, bitcast=True)
+        bits = tl.inline_asm_elementwise("", "=v,0", [bits], tl.int16, is_pure=False, pack=2)
+        wide = bits.to(q.dtype, bitcast=True)
+    return wide
 
 
 @triton.jit

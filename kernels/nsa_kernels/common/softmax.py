@@ -31,15 +31,15 @@ def load_queries(
     head: tl.tensor,
     keys: Paged,
     scale: float,
-    ONE_REQUEST: tl.constexpr = True,
+    NARROW: tl.constexpr = True,
 ) -> tuple:
     """Load a tile of q in the matmul's dtype. Also return the scale from q . k to a logit.
 
-    Only the rows of one request are scaled together, so that an overflow harms no other request.
+    With `NARROW`, bfloat16 queries meet a cache of another dtype in float16.
     """
     tile = load_tile(row_pointers(q, token, head, keys.padded_dim), None, keys)
     qk_scale = scaled(scale * LOG2_E, keys)
-    if ONE_REQUEST and tile.dtype == tl.bfloat16 and keys.base.dtype.element_ty != tl.bfloat16:
+    if NARROW and tile.dtype == tl.bfloat16 and keys.base.dtype.element_ty != tl.bfloat16:
         # fp8 widens to float16 far more cheaply than to bfloat16. Scale q to fit float16.
         shrink = tl.maximum(tl.max(tl.abs(tile.to(tl.float32))) / 32768, 1.0)
         tile, qk_scale = (tile * (1 / shrink)).to(tl.float16), qk_scale * shrink
