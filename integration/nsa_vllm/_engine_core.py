@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from . import _connectors
 from ._hooks import around
 from ._names import is_ours
 
@@ -13,6 +14,7 @@ def join() -> None:
     from vllm.v1.engine.core import EngineCore
 
     around(EngineCore, "preprocess_add_request", _admit)
+    _connectors.join()  # for the scheduler's
 
 
 def _admit(preprocess: Callable[..., Any], core: Any, request: Any) -> Any:

@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 
-def around(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Call `wrapper` in the place of a method. It gets the method, and then its arguments."""
     original = getattr(owner, name)
 

@@ -23,6 +23,7 @@ from nsa_backend._serving import (
     start_up_lines,
 )
 
+from . import _connectors
 from ._layers import check_can_hold_summaries, check_can_select, is_chunked, layer_index
 from ._metadata import NSARocmMetadata
 from ._settings import server_config
@@ -79,6 +80,7 @@ class NSARocmImpl(AttentionImpl):
 
         vllm_config, self._config = get_current_vllm_config(), server_config()
         check_server(vllm_config, self._config)
+        _connectors.join()  # a worker makes its connector after its layers
         self._is_global = attn_type == AttentionType.DECODER and sliding_window is None
         if (summary := self._config.method.summary) is not None:
             summary.check_shape(BLOCK_SIZE, (head_size, head_size))
@@ -122,7 +124,7 @@ class NSARocmImpl(AttentionImpl):
         if (passed := getattr(layer, "inputs_as_key", ())) != method.inputs:
             raise ValueError(
                 f"{method.name} attention takes the inputs {method.inputs}, and this model passes "
-                f'{passed}: NSA needs model_type "nsa" and the architecture NSAForCausalLM'
+                f"{passed}: NSA needs the architecture NSAForCausalLM or LlamaNSAForCausalLM"
             )
         if self.alibi_slopes is not None:
             slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)

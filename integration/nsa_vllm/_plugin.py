@@ -10,8 +10,6 @@ from . import _arguments, _engine_core, _metrics
 from ._lossless import hooks
 from ._names import BACKEND_NAME, SUPPORTED
 
-_ARCHITECTURE = "NSAForCausalLM"
-
 
 def load() -> None:
     """vLLM dies of a plugin's exception, whichever backend was chosen, so this raises none."""
@@ -30,14 +28,14 @@ def load() -> None:
 
 
 def register() -> Any:
-    """Add the backend and the NSA model to vLLM, once, and return the backend's enum member."""
+    """Add the backend and the NSA models to vLLM, once, and return the backend's enum member."""
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if BACKEND_NAME not in AttentionBackendEnum.__members__:
         register_backend(BACKEND_NAME, "nsa_vllm._checked.NSARocmBackend")
         # A spawned engine unpickles its config, this member included, before it loads plugins.
         AttentionBackendEnum[BACKEND_NAME].__reduce_ex__ = lambda protocol: (register, ())
-        _register_model()
+        _register_models()
     # Here and not in `load`, which a spawned script may have run before it became an engine.
     if "vllm.v1.engine.core" in sys.modules:
         _engine_core.join()
@@ -46,18 +44,20 @@ def register() -> Any:
     return AttentionBackendEnum[BACKEND_NAME]
 
 
-def _register_model() -> None:
+def _register_models() -> None:
     from vllm import ModelRegistry
     from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-    from ._model.config import NSAModelConfig
+    from ._model.config import LlamaNSAModelConfig, NSAModelConfig
 
-    if NSAModelConfig.model_type in _CONFIG_REGISTRY or _ARCHITECTURE in ModelRegistry.models:
-        return  # another plugin serves these checkpoints, and ours would refuse its backend
-    # vLLM hands this class to transformers only as it loads such a checkpoint. So ours wins then,
-    # and until then flash-linear-attention's own, if the process has it, is left alone.
-    _CONFIG_REGISTRY[NSAModelConfig.model_type] = NSAModelConfig
-    ModelRegistry.register_model(_ARCHITECTURE, f"nsa_vllm._model.causal_lm:{_ARCHITECTURE}")
+    models = {"NSAForCausalLM": NSAModelConfig, "LlamaNSAForCausalLM": LlamaNSAModelConfig}
+    for architecture, config in models.items():
+        if config.model_type in _CONFIG_REGISTRY or architecture in ModelRegistry.models:
+            continue  # another plugin serves these checkpoints, and ours would refuse its backend
+        # vLLM hands this class to transformers only as it loads such a checkpoint. So ours wins
+        # then, and until then flash-linear-attention's own, if the process has it, is left alone.
+        _CONFIG_REGISTRY[config.model_type] = config
+        ModelRegistry.register_model(architecture, f"nsa_vllm._model.causal_lm:{architecture}")
 
 
 def host_platform() -> str | None:

@@ -1,11 +1,11 @@
 """What the backend refuses at start-up, each with what to do instead."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nsa_backend._serving import NO_MLA, USE_ANOTHER, ServerConfig, check_max_length, trained_with
 
 from ._compat import check_for_lossless
+from ._connectors import refusal
 from ._names import drafts_for_itself
 from ._settings import served_model
 
@@ -30,28 +30,6 @@ _ADVICE = {
 def with_advice(reason: str) -> str:
     advice = next((text for key, text in _ADVICE.items() if reason.startswith(key)), USE_ANOTHER)
     return f"{reason} ({advice})"
-
-
-def _split_page_connectors(name: str, extra: Mapping[str, Any]) -> Iterator[str]:
-    """Connectors that may not give a page back whole, to a server with the same settings.
-
-    The others copy by token row, re-tile pages between peers, or keep pages under names that
-    ignore our settings.
-    """
-    if name == "MultiConnector":
-        for part in extra.get("connectors", []):
-            options = part.get("kv_connector_extra_config") or {}
-            yield from _split_page_connectors(part.get("kv_connector"), options)
-    elif name == "OffloadingConnector":
-        if (spec := extra.get("spec_name", "CPUOffloadingSpec")) != "CPUOffloadingSpec":
-            yield f"{name} with {spec}"
-        elif extra.get("canonical_layout"):
-            yield f"{name} with canonical_layout"
-    elif name == "SimpleCPUOffloadConnector":
-        if extra.get("kv_offload_backend", "cpu") != "cpu":
-            yield f"{name} to disk"
-    else:
-        yield name
 
 
 def check_server(vllm_config: Any, config: ServerConfig) -> None:
@@ -79,8 +57,11 @@ def check_server(vllm_config: Any, config: ServerConfig) -> None:
             "a diffusion model denoises with non-causal attention, which cannot select blocks: "
             'set "sparse": "off"'
         )
-    if config.method.summary is not None:
-        _check_connector(vllm_config.kv_transfer_config)
+    if config.method.summary is not None and (reason := refusal(vllm_config.kv_transfer_config)):
+        raise ValueError(
+            f"selection keeps summaries inside each page, and {reason}. Use NixlConnector, "
+            f"MoRIIOConnector or OffloadingConnector as they come, or {_GO_EXACT}."
+        )
 
 
 def _check_draft(speculation: Any) -> None:
@@ -91,15 +72,4 @@ def _check_draft(speculation: Any) -> None:
         raise ValueError(
             f"a draft model runs dense, which an {kind.name.upper()} checkpoint cannot: "
             "choose another draft model"
-        )
-
-
-def _check_connector(transfer: Any) -> None:
-    if transfer is None or transfer.kv_connector is None:
-        return
-    extra = transfer.kv_connector_extra_config
-    if refused := list(_split_page_connectors(transfer.kv_connector, extra)):
-        raise ValueError(
-            f"selection keeps summaries inside each page, and {refused[0]} would not carry "
-            f"them safely. Offload to the CPU with --kv-offloading-size, or {_GO_EXACT}."
         )

@@ -14,6 +14,8 @@ from nsa_kernels.common.block_indices import TopK
 
 from .trained import Trained
 
+_LLAMA_NSA = "llama-nsa"  # its kernels, of fla-org/native-sparse-attention, force one block
+
 # What flash-linear-attention takes a key that an NSA checkpoint's config lacks to mean.
 NSA_DEFAULTS: dict[str, Any] = {
     "vocab_size": 32000,
@@ -86,13 +88,14 @@ class Nsa(Trained[NSAConfig], config=NSAConfig):
 
     @classmethod
     def recognises(cls, checkpoint: Any) -> bool:
-        return getattr(checkpoint, "model_type", None) == "nsa"
+        return getattr(checkpoint, "model_type", None) in ("nsa", _LLAMA_NSA)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Any, settings: Mapping[str, Any]) -> Self:
         sizes = checkpoint.block_size, checkpoint.block_counts, checkpoint.window_size
+        only_current = settings.get("force_current_only", checkpoint.model_type == _LLAMA_NSA)
         try:
-            return cls(NSAConfig(*sizes, settings.get("force_current_only", False)))
+            return cls(NSAConfig(*sizes, only_current))
         except ValueError as error:
             raise ValueError(
                 f"nsa_rocm cannot run NSA with (block_size, block_counts, window_size) {sizes}: "

@@ -14,6 +14,9 @@ from nsa_kernels.common.gpus import gpu_of
 
 from .settings import DENSE_KEYS, KEYS, SETTINGS_KEY, SPARSE_MODES, ServerConfig
 
+PAGES_VERSION = 1
+"""Of the bytes in a page. Raise it with any change to a summary's format or to where it lies."""
+
 
 def _name_layers(layers: tuple[int, ...]) -> str:
     if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
@@ -49,6 +52,23 @@ def start_up_lines(config: ServerConfig, device: torch.device) -> list[str]:
 def describe_summaries(share: float) -> str:
     """`share` is the part of the cache's memory that they take."""
     return f"nsa_rocm's summaries cost {share * 1000:.0f} of every 1000 tokens of cache."
+
+
+def describe_pages(config: ServerConfig, page_size: int) -> str | None:
+    """Say what a server's pages hold, or None if that is exact attention's keys and values alone.
+
+    Servers of one model may exchange pages if they say the same. Stored pages are named by these
+    words, so a change to them turns every stored page into a miss.
+    """
+    if config.method.summary is None:
+        return None
+    computed_by = config.method.describe() if config.trained else "exact attention"
+    if config.approximates:
+        computed_by = f"{config.method.describe()}; from layer {config.exact_layers}"
+    return (
+        f"nsa_rocm pages, version {PAGES_VERSION}: {page_size} tokens, {config.method.name} "
+        f"summaries, {computed_by}"
+    )
 
 
 def idle_keys(config: ServerConfig) -> Iterator[str]:

@@ -9,7 +9,12 @@ import torch
 from nsa_backend import NSAConfig
 from nsa_backend._methods.infllm import InfLLMConfig
 from support.models import assert_greedy, complete, prompts, reference_logprobs
-from support.models_trained import fla_checkpoint, minicpm_checkpoint, nsa_checkpoint
+from support.models_trained import (
+    fla_checkpoint,
+    llama_nsa_checkpoint,
+    minicpm_checkpoint,
+    nsa_checkpoint,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -30,7 +35,7 @@ def selecting(completions, selects_from, cached=0):
 
 
 def assert_every_route_is_the_models(server, model, selects_from, dense):
-    """Decoding, one prefill, chunks and a prefix hit. `dense` is a rule that drops no block."""
+    """Decoding, one prefill, chunks and a prefix hit. The rule `dense` must give other answers."""
     short, start, more = prompts(5, 372, 400)
     brief, decoded = complete(server, [short, start], 16)  # crosses the end of a block
     text = start + decoded.tokens[:-1]
@@ -65,6 +70,17 @@ def test_nsa_is_flash_linear_attentions_model(serve, tmp_path, monkeypatch):
     server = serve(tmp_path, *ON_CPU, example="nsa_checkpoint.sh")
     assert "nsa_rocm runs NSA as trained: 6 blocks of 16" in server.log.read_text()
     assert_every_route_is_the_models(server, model, 6 * 16 + 1, replace(rule, block_count=50))
+
+
+@pytest.mark.host
+def test_llama_nsa_is_the_oracles_model(serve, tmp_path):
+    """With the sizes of zen-E/NSA-1B's attention, and no settings."""
+    rule = NSAConfig(block_size=16, block_count=16, window=128, force_current_only=True)
+    model = llama_nsa_checkpoint(tmp_path, rule, num_attention_heads=32)
+    server = serve(tmp_path, *ON_CPU)
+    log = server.log.read_text()
+    assert "16 blocks of 16 with the current forced, window 128" in log and "true top 16" in log
+    assert_every_route_is_the_models(server, model, 257, replace(rule, force_current_only=False))
 
 
 @pytest.mark.host

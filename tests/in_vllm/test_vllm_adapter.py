@@ -9,7 +9,6 @@ import pytest
 import torch
 from transformers import Gemma4TextConfig, PreTrainedConfig, Qwen3Config
 from vllm.config import AttentionConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.core.kv_cache_planning import unify_kv_cache_spec_page_size
@@ -173,38 +172,6 @@ def test_selection_is_refused_for_a_diffusion_model():
     check_server(config, ServerConfig.load({}, None))
     with pytest.raises(ValueError, match="a diffusion model denoises with non-causal attention"):
         check_server(config, ServerConfig.load({"sparse": "decode"}, None))
-
-
-def check_connector(mode, name, **extra):
-    transfer = SimpleNamespace(kv_connector=name, kv_connector_extra_config=extra)
-    config = vllm_config(transfer)
-    check_server(config, ServerConfig.load({"sparse": mode}, None))
-
-
-@pytest.mark.parametrize("name", KVConnectorFactory._registry)
-def test_every_connector_is_allowed_when_exact_and_only_cpu_offload_when_sparse(name):
-    extra = {"connectors": [{"kv_connector": "NixlConnector"}]}
-    check_connector("off", name, **extra)
-    if name in ("OffloadingConnector", "SimpleCPUOffloadConnector"):
-        check_connector("decode", name)
-        check_connector("decode", "MultiConnector", connectors=[{"kv_connector": name}])
-    else:
-        with pytest.raises(ValueError, match="Offload to the CPU with --kv-offloading-size"):
-            check_connector("decode", name, **extra)
-
-
-@pytest.mark.parametrize(
-    ("name", "extra"),
-    [
-        ("OffloadingConnector", {"spec_name": "FSOffloadingSpec"}),
-        ("OffloadingConnector", {"spec_name": "TieringOffloadingSpec"}),
-        ("OffloadingConnector", {"canonical_layout": True}),
-        ("SimpleCPUOffloadConnector", {"kv_offload_backend": "disk"}),
-    ],
-)
-def test_offload_beyond_the_cpu_is_refused_when_sparse(name, extra):
-    with pytest.raises(ValueError, match=f"{name} (with|to) "):
-        check_connector("decode", name, **extra)
 
 
 def model_config(checkpoint, is_mm_prefix_lm=False, is_diffusion=False):

@@ -14,7 +14,7 @@ from nsa_backend._methods.nsa import NSA_DEFAULTS
 from nsa_backend._serving.settings import ServerConfig
 from nsa_vllm import _plugin
 from nsa_vllm._model.attention import GatedAttention
-from nsa_vllm._model.causal_lm import NSAForCausalLM
+from nsa_vllm._model.causal_lm import LlamaNSAForCausalLM, NSAForCausalLM
 
 
 @pytest.mark.parametrize("mode", ["auto", "decode"])
@@ -90,3 +90,27 @@ def test_our_nsa_config_is_used_beside_flash_linear_attentions(tmp_path):
 def test_an_nsa_checkpoints_cache_scales_reach_the_attention_layer(name):
     mapper = NSAForCausalLM.hf_to_vllm_mapper | QuantizationConfig.get_cache_scale_mapper()
     assert mapper.map_name(f"model.layers.0.{name}") == "model.layers.0.attn.attn.k_scale"
+
+
+@pytest.mark.parametrize("name", ["self_attn.k_scale", "self_attn.k_proj.k_scale"])
+def test_so_do_those_under_llamas_names(name):
+    mapper = LlamaNSAForCausalLM.hf_to_vllm_mapper | QuantizationConfig.get_cache_scale_mapper()
+    assert mapper.map_name(f"model.layers.0.{name}") == "model.layers.0.attn.attn.k_scale"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"window_size": 0}, "SSA and FullAttn"),
+        ({"inference_mode": "sparse"}, "SSA and FullAttn"),
+        ({"attention_bias": True}, "attention_bias=False, not True"),
+        ({"mlp_bias": True}, "mlp_bias=False, not True"),
+        ({"hidden_act": "gelu"}, "hidden_act='silu', not 'gelu'"),
+    ],
+)
+def test_other_models_that_call_themselves_llama_nsa_are_refused(tmp_path, changes, message):
+    _plugin.register()
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama-nsa", **changes}))
+    model = SimpleNamespace(hf_config=get_config(tmp_path, trust_remote_code=False))
+    with pytest.raises(ValueError, match=message):
+        LlamaNSAForCausalLM(vllm_config=SimpleNamespace(model_config=model))

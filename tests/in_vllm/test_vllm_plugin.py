@@ -57,10 +57,11 @@ def test_a_vllm_that_the_plugin_cannot_register_with_still_loads_its_plugins(mon
     ("configs", "models"), [({"nsa": "theirs"}, {}), ({}, {"NSAForCausalLM": "theirs"})]
 )
 def test_another_plugins_nsa_model_is_left_alone(monkeypatch, configs, models):
+    configs, models = configs | {"llama-nsa": "theirs"}, dict(models)
     before = dict(configs), dict(models)
     monkeypatch.setattr("vllm.transformers_utils.config._CONFIG_REGISTRY", configs)
     monkeypatch.setattr(ModelRegistry, "models", models)
-    _plugin._register_model()
+    _plugin._register_models()
     assert (configs, models) == before
 
 

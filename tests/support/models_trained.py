@@ -106,8 +106,7 @@ _NSA_NAMES = {
 }
 
 
-def nsa_checkpoint(folder, rule, dtype=torch.float32, **config):
-    """A Llama with gates, in flash-linear-attention's format, for hosts without that package."""
+def _gated_llama(folder, rule, dtype, **config):
     model = checkpoint(folder, "llama", dtype, **config)
     llama = model.config
 
@@ -119,16 +118,39 @@ def nsa_checkpoint(folder, rule, dtype=torch.float32, **config):
         randomise(gating)
         layer.self_attn.g_proj = gating.to(dtype)
         layer.self_attn.register_forward_pre_hook(keep_gates, with_kwargs=True)
+    return model, {name: getattr(llama, name) for name in TINY} | _sizes(rule)
+
+
+def _with_nsa_oracle(model, rule):
+    return _use_oracle(
+        model, rule, lambda module, *qkv: oracle_trained.nsa(*qkv, module.gates, model.rule)
+    )
+
+
+def nsa_checkpoint(folder, rule, dtype=torch.float32, **config):
+    """A Llama with gates, in flash-linear-attention's format, for hosts without that package."""
+    model, saved = _gated_llama(folder, rule, dtype, **config)
     weights = {
         ".".join(_NSA_NAMES.get(part, part) for part in name.split(".")): weight
         for name, weight in model.state_dict().items()
     }
     save_file(weights, folder / "model.safetensors")
-    saved = {name: getattr(llama, name) for name in TINY} | _sizes(rule)
     saved["num_heads"] = saved.pop("num_attention_heads")
     saved["num_kv_heads"] = saved.pop("num_key_value_heads")
     saved |= {"model_type": "nsa", "architectures": ["NSAForCausalLM"]}
     (folder / "config.json").write_text(json.dumps(saved))
-    return _use_oracle(
-        model, rule, lambda module, *qkv: oracle_trained.nsa(*qkv, module.gates, model.rule)
-    )
+    return _with_nsa_oracle(model, rule)
+
+
+def llama_nsa_checkpoint(folder, rule, **config):
+    """The same in the form of zen-E/NSA-1B, with remote code that must not run."""
+    old_style = {"rope_theta": 500000.0, "rms_norm_eps": 1e-3}
+    config |= old_style | {"tie_word_embeddings": True}
+    model, saved = _gated_llama(folder, rule, torch.float32, **config)
+    model.save_pretrained(folder)
+    remote = {"AutoConfig": "remote.LlamaNSAConfig", "AutoModelForCausalLM": "remote.Model"}
+    saved |= old_style | {"auto_map": remote, "hidden_act": "silu", "torch_dtype": "bfloat16"}
+    saved |= {"model_type": "llama-nsa", "architectures": ["LlamaNSAForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(saved))
+    (folder / "remote.py").write_text("raise SystemExit('remote code ran')")
+    return _with_nsa_oracle(model, rule)

@@ -89,6 +89,11 @@ class HostPlatform(Platform):
         torch.manual_seed(seed)
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL asks every CPU platform, in order to keep cores for itself. It gets none."""
+        return []
+
+    @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
 

@@ -1,1 +1,1 @@
-"""flash-linear-attention's `NSAForCausalLM` for vLLM, with no need of that package."""
+"""`NSAForCausalLM` and `LlamaNSAForCausalLM` for vLLM, with no need of their authors' code."""

@@ -69,7 +69,7 @@ class NSAAttention(nn.Module):
         self.g_proj = ColumnParallelLinear(hidden, heads * BRANCHES, bias=False, **named("g_proj"))
         self.o_proj = RowParallelLinear(heads * dim, hidden, bias=False, **named("o_proj"))
         positions = max(config.max_position_embeddings, vllm_config.model_config.max_model_len)
-        self.rotary = get_rope(dim, positions, rope_parameters={"rope_theta": config.rope_theta})
+        self.rotary = get_rope(dim, positions, rope_parameters=config.rope())
 
         heads, kv_heads = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads  # on this rank
         self.widths = [heads * dim, kv_heads * dim, kv_heads * dim]

@@ -10,6 +10,7 @@ from torch import nn
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.logger import init_logger
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -29,6 +30,16 @@ from vllm.model_executor.models.utils import (
 from vllm.sequence import IntermediateTensors
 
 from .attention import NSAAttention
+
+logger = init_logger("vllm.nsa_rocm")
+
+_STACKED = {
+    ".q_proj": (".qkv_proj", "q"),
+    ".k_proj": (".qkv_proj", "k"),
+    ".v_proj": (".qkv_proj", "v"),
+    ".gate_proj": (".gate_up_proj", 0),
+    ".up_proj": (".gate_up_proj", 1),
+}
 
 
 class NSABlock(nn.Module):
@@ -104,13 +115,7 @@ class NSAForCausalLM(nn.Module, SupportsPP):
     hf_to_vllm_mapper = WeightsMapper(
         # vLLM finds an fp8 cache's scales by itself only under the name `self_attn`.
         orig_to_new_regex={re.compile(r"\.attn\.(?:._proj\.)?([qkv]_scale)$"): r".attn.attn.\1"},
-        orig_to_new_stacked={
-            ".q_proj": (".qkv_proj", "q"),
-            ".k_proj": (".qkv_proj", "k"),
-            ".v_proj": (".qkv_proj", "v"),
-            ".gate_proj": (".gate_up_proj", 0),
-            ".up_proj": (".gate_up_proj", 1),
-        },
+        orig_to_new_stacked=_STACKED,
     )
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
@@ -150,3 +155,31 @@ class NSAForCausalLM(nn.Module, SupportsPP):
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         return AutoWeightsLoader(self).load_weights(weights, mapper=self.hf_to_vllm_mapper)
+
+
+class LlamaNSAForCausalLM(NSAForCausalLM):
+    """The same model under Llama's names, as zen-E/NSA-1B has it."""
+
+    hf_to_vllm_mapper = WeightsMapper(
+        orig_to_new_regex={
+            re.compile(r"\.self_attn\.(?:._proj\.)?([qkv]_scale)$"): r".attn.attn.\1"
+        },
+        orig_to_new_substr={
+            "embed_tokens": "embeddings",
+            ".self_attn.": ".attn.",
+            ".input_layernorm": ".attn_norm",
+            ".post_attention_layernorm": ".mlp_norm",
+        },
+        orig_to_new_stacked=_STACKED,
+    )
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        if 2 * self.config.block_counts > self.config.block_size:
+            logger.warning_once(
+                "nsa_rocm takes each query's true top %d blocks. At these sizes, the kernel that "
+                "LlamaNSAForCausalLM was trained with keeps only the best %d for certain, and "
+                "fills up from the latest blocks. So the outputs differ from its remote code's.",
+                self.config.block_counts,
+                self.config.block_size // 2,
+            )
