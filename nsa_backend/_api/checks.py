@@ -134,7 +134,10 @@ def check_batch_values(
     query_lens = starts.diff()
     if starts[0] != 0 or starts[-1] > tokens or (query_lens < 0).any():
         raise ValueError(f"query_start must rise from 0 to at most the {tokens} tokens of q")
-    if ((seq_lens != 0) & (seq_lens < query_lens)).any():
+    have_positions = batch.causal is True or window is not None
+    if (seq_lens < 0).any() or (
+        have_positions and ((seq_lens != 0) & (seq_lens < query_lens)).any()
+    ):
         raise ValueError("seq_lens must count each request's new tokens too, or be 0 for padding")
     if (seq_lens > (reach := table.shape[1] * cache.page_size)).any():
         raise ValueError(f"seq_lens has {int(seq_lens.max())}, but block_table addresses {reach}")

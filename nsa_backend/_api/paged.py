@@ -2,10 +2,11 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from nsa_backend._core.arguments import as_positive, require_count, require_tensor
+from nsa_backend._core.arguments import as_positive, require_count, require_flag, require_tensor
 from nsa_backend._core.batch import GENERATING_LEN, BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.dtypes import FLOAT_DTYPES
@@ -15,10 +16,14 @@ from nsa_backend._core.overlap import overlap
 from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.paths import check_runnable, store
 from nsa_backend._methods.sketch import SparseConfig
+from nsa_backend._reference.request import lse_of_no_keys
 from nsa_kernels.common.score_mod import ScoreMod
 
 from . import checks
 from .checks import check_tensor
+from .op_arguments import pack_cache, pack_config
+
+_OPS = torch.ops.nsa_rocm  # `ops.py` defines them
 
 
 def on_device(device: torch.device) -> AbstractContextManager:
@@ -43,6 +48,9 @@ def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch
         v: [tokens, kv_heads, v_head_dim], likewise.
         slots: [tokens] int32 or int64: page * page_size + offset. Slot -1 is skipped.
     """
+    if torch.compiler.is_dynamo_compiling():
+        _OPS.write_kv(*pack_cache(cache), k, v, slots)
+        return
     checks.check_cache("cache", cache)
     shape = "tokens", cache.kv_heads, cache.head_dim
     check_tensor("k", k, shape, checks.token_dtypes(cache), cache.device)
@@ -92,8 +100,10 @@ def paged_attention(
     generating: torch.Tensor | None = None,
     sparse_count: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Causal attention over a paged cache that already holds the new tokens.
+    causal: bool = True,
+    return_lse: bool = False,
+) -> Any:
+    """Attention over a paged cache that already holds the new tokens.
 
     Args:
         q: [tokens, heads, head_dim]. Each request's queries are its last positions.
@@ -115,10 +125,23 @@ def paged_attention(
         sparse_count: One int64 element, to which the call adds the queries that selected.
         out: Where to put the result. If it overlaps `q` or `gates`, they are copied. It may share
             no memory with the cache, the other tensors or itself.
+        causal: If False, a query sees all of its request's `seq_lens` keys, which may be fewer
+            than the queries. A `window` then reaches both ways.
+        return_lse: Whether to return the log-sum-exp too, which `merge_attention` takes.
 
     Returns:
         [tokens, heads, v_head_dim]. Rows of a request of length 0, or of no request, are zero.
+        With `return_lse`, a pair of that and the natural log-sum-exp, as [tokens, heads] float32.
+        It counts the sinks, and the tail of sparse decode. With no key and no sink, it is -inf.
     """
+    if torch.compiler.is_dynamo_compiling():
+        out = q.new_empty(*q.shape[:2], cache.v_head_dim) if out is None else out
+        lse = _OPS.paged_attention(
+            *(q, return_lse, *pack_cache(cache), block_table, query_start, seq_lens, max_query_len),
+            *(scale, window, softcap, sinks, alibi_slopes, pack_config(sparse), gates),
+            *(generating, sparse_count, out, causal),
+        )
+        return (out, lse) if return_lse else out
     checks.check_cache("cache", cache)
     device = cache.device
     check_tensor("q", q, ["tokens", "heads", cache.head_dim], checks.token_dtypes(cache), device)
@@ -130,9 +153,10 @@ def paged_attention(
         check_tensor("out", out, shape, [q.dtype], device)
     score_mod = checked_score_mod(q, scale, softcap, alibi_slopes, sinks)
 
-    method, batch = (
-        method_of(sparse),
-        BatchMetadata(block_table, query_start, seq_lens, 0, generating),
+    method = method_of(sparse)
+    _check_flags(causal, return_lse, method, score_mod)
+    batch = BatchMetadata(
+        block_table, query_start, seq_lens, 0, generating, causal=causal, with_lse=return_lse
     )
     _check_options(method, window, cache, score_mod, sparse_count)
     _check_gates(gates, method, q)
@@ -151,7 +175,8 @@ def paged_attention(
         q = _apart_from(out, q)
         gates = None if gates is None else _apart_from(out, gates)
     if max_query_len == 0 or tokens == 0 or len(seq_lens) == 0:
-        return out.zero_()
+        out.zero_()
+        return (out, lse_of_no_keys(q, score_mod)) if return_lse else out
 
     any_length = method.selects and generating is not None
     generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
@@ -159,8 +184,8 @@ def paged_attention(
     inputs = {} if gates is None else {"gates": gates}
     with on_device(device):
         plan = method.plan(batch, LayerSpec.of(q, cache, window), tokens)
-        plan.run(out, q, cache, score_mod, sparse_count, **inputs)
-    return out
+        lse = plan.run(out, q, cache, score_mod, sparse_count, **inputs)
+    return (out, lse) if return_lse else out
 
 
 def _apart_from(out: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -181,6 +206,17 @@ def checked_score_mod(
         if per_head is not None:
             check_tensor(name, per_head, [q.shape[1]], FLOAT_DTYPES, q.device, dense_rows=True)
     return ScoreMod(scale, softcap, alibi_slopes, sinks)
+
+
+def _check_flags(causal: bool, return_lse: bool, method: Method, score_mod: ScoreMod) -> None:
+    require_flag("causal", causal)
+    require_flag("return_lse", return_lse)
+    if not causal and method.selects:
+        raise ValueError("selection is causal: pass causal=False or sparse, not both")
+    if not causal and score_mod.alibi_slopes is not None:
+        raise ValueError("ALiBi is causal: pass causal=False or alibi_slopes, not both")
+    if return_lse and "gates" in method.inputs:
+        raise ValueError("NSA sums three softmaxes, so it has no log-sum-exp for return_lse")
 
 
 def _check_options(

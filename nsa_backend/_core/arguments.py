@@ -65,6 +65,11 @@ def require_count(name: str, value: object, least: int) -> None:
         raise ValueError(f"{name} must be an integer from {least} to 2**31 - 1, not {value!r}")
 
 
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
 def require_block_size(value: object) -> None:
     if type(value) is not int or value not in (16, 32, 64):
         raise ValueError(f"block_size must be 16, 32 or 64, not {value!r}")

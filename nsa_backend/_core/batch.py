@@ -27,5 +27,6 @@ class BatchMetadata:
     causal: bool | torch.Tensor = True  # for all requests, or [requests] bool
     spans: torch.Tensor | None = None  # [tokens, 2] int32: as in `nsa_kernels.attention.mask`
     batch_invariant: bool = False  # whether a query's bits must not depend on the other requests
+    with_lse: bool = False  # whether a plan must return the log-sum-exp
     exact: bool = False  # whether even the layers that can select attend to every key
     spared: torch.Tensor | None = None  # [requests] bool: the same, for single requests

@@ -11,6 +11,7 @@ from nsa_kernels.common.addressing import Paged, paged
 
 from .arguments import as_device, as_integer, as_positive, can_read, require_count, require_tensor
 from .dtypes import FLOAT_DTYPES, FP8_DTYPES, HEAD_DIMS
+from .flat import Flat, flatten, unflatten
 from .method import Method, method_of
 from .overlap import extent, meet, overlap, overlaps_itself
 from .summary import Dims, SummaryFormat
@@ -84,8 +85,28 @@ class PagedKVCache:
         return {
             name: value
             for name, value in vars(self).items()
-            if not isinstance(vars(PagedKVCache).get(name), cached_property)
+            if name != "_flat" and not isinstance(vars(PagedKVCache).get(name), cached_property)
         }
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._flatten()
+
+    def _flatten(self) -> None:
+        """This cannot wait for the first use, since `torch.compile` cannot trace it."""
+        summaries = [] if self.summaries is None else [self.summaries]
+        self._flat = flatten([self.k, self.v, self._keys, self._values, *summaries])
+
+    @classmethod
+    def _from_flat(
+        cls, flat: Flat, k_scale: torch.Tensor | None, v_scale: torch.Tensor | None, sparse: Any
+    ) -> Self:
+        """A cache again, inside a custom op. Its scales were checked before, with a host sync."""
+        cache = cls.__new__(cls)
+        cache.k, cache.v, keys, values, *summaries = unflatten(flat)
+        cache._bind(keys, values, 1.0, 1.0, sparse, summaries[0] if summaries else None)
+        cache._k_scale, cache._v_scale = k_scale, v_scale
+        return cache
 
     @classmethod
     def from_packed(
@@ -189,6 +210,7 @@ class PagedKVCache:
         shape = self.pages, self.page_size // summary.block, self.kv_heads, row
         cache = copy.copy(self)
         vars(cache).update(sparse=sparse, summaries=self.k.new_zeros(shape, dtype=torch.int8))
+        cache._flatten()
         return cache
 
     def _bind(
@@ -222,6 +244,7 @@ class PagedKVCache:
             raise ValueError("sparse and summaries come together; PagedKVCache.allocate makes both")
         if summaries is not None:
             self._check_summaries(self._summary, summaries)
+        self._flatten()
 
     def _check_summaries(self, summary: SummaryFormat, view: torch.Tensor) -> None:
         require_tensor("summaries", view)

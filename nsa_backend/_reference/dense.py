@@ -16,7 +16,7 @@ from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.variants import PROMPT_END_LEN
 
 from . import counters
-from .request import Request, requests_of
+from .request import Attended, Request, lse_of_no_keys, requests_of
 from .tokens import attend_with_tail, choose_tokens
 from .topk import best_blocks, candidates, prefill_scores
 
@@ -36,8 +36,15 @@ class DensePlan:
         cache: PagedKVCache,
         score_mod: ScoreMod,
         sparse_count: torch.Tensor | None = None,
-    ) -> None:
+    ) -> torch.Tensor | None:
         out.zero_()
+        lse = lse_of_no_keys(q, score_mod) if self.batch.with_lse else None
+
+        def store(tokens: torch.Tensor, result: Attended) -> None:
+            out[tokens] = result.out.to(out.dtype)
+            if lse is not None and result.lse is not None:
+                lse[tokens] = result.lse
+
         for request in requests_of(self.batch, self.layer, cache, score_mod):
             every, selecting = request.tokens, self.selecting(request)
             begin, end = (
@@ -45,17 +52,18 @@ class DensePlan:
             )
             for exact in range(every.start, begin), range(end, every.stop):
                 for tokens in request.pieces(exact):
-                    out[tokens] = request.attend_exactly(q[tokens], tokens).to(out.dtype)
+                    store(tokens, request.attend_exactly(q[tokens], tokens))
             counts = counters.tally(request, selecting=end - begin)
             counts["kept_exact_queries"] = every.stop - end
             for query_block in selecting:
                 tokens = torch.arange(query_block.start, query_block.stop, device=q.device)
                 result, more = self._attend_sparsely(request, q[tokens], tokens)
-                out[tokens] = result.to(out.dtype)
+                store(tokens, result)
                 counts += more
             if sparse_count is not None:
                 wanted = [counts[name] for name in COUNTERS[: sparse_count.numel()]]
                 sparse_count += sparse_count.new_tensor(wanted).view(sparse_count.shape)
+        return lse
 
     def selecting(self, request: Request) -> list[range]:
         """The query blocks that select, as consecutive tokens of q."""
@@ -70,7 +78,7 @@ class DensePlan:
 
     def _attend_sparsely(
         self, request: Request, q: torch.Tensor, tokens: torch.Tensor
-    ) -> tuple[torch.Tensor, Counter[str]]:
+    ) -> tuple[Attended, Counter[str]]:
         """Attention for one query block, and what it adds to the counters."""
         rule = self.rule if request.generating else self.prefill_rule
         assert rule is not None
@@ -86,8 +94,11 @@ class DensePlan:
                 q, position, choose_blocks(request, q, position, rule)
             )
         if blind.any():
-            exact_heads = blind.repeat_interleave(self.layer.group)[:, None]
-            result = torch.where(exact_heads, request.attend_exactly(q, tokens), result)
+            exact_heads = blind.repeat_interleave(self.layer.group)
+            exact = request.attend_exactly(q, tokens)
+            result.out[:, exact_heads] = exact.out[:, exact_heads]
+            if result.lse is not None and exact.lse is not None:
+                result.lse[:, exact_heads] = exact.lse[:, exact_heads]
         return result, counts
 
 

@@ -1,6 +1,7 @@
 """One request's attention in PyTorch: over its mask, or within given keys or blocks."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -16,6 +17,17 @@ from .cache import read_blocks, read_pages, read_tokens, scaled
 from .sketch import noise, products
 
 _SCORES_AT_ONCE = 1 << 24
+
+
+class Attended(NamedTuple):
+    out: torch.Tensor  # [n, heads, dim]
+    lse: torch.Tensor | None  # [n, heads]; it may be None unless the batch is `with_lse`
+
+
+def lse_of_no_keys(q: torch.Tensor, score_mod: ScoreMod) -> torch.Tensor:
+    """The log-sum-exp [tokens, heads] of queries that see no key, but their sinks if any."""
+    lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+    return lse if score_mod.sinks is None else lse.copy_(score_mod.sinks)
 
 
 def requests_of(
@@ -70,7 +82,7 @@ class Request:
                 first = torch.where(span_first >= 0, first.minimum(span_first), first)
         return first.clamp(min=0), last.clamp(max=self.length - 1)
 
-    def attend_exactly(self, q: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    def attend_exactly(self, q: torch.Tensor, tokens: torch.Tensor) -> Attended:
         """Attention for the queries [n, heads, dim] of those tokens."""
         first, last = self._visible_keys(tokens)
         keys = torch.arange(int(first.min()), int(last.max()) + 1, device=q.device)
@@ -91,7 +103,7 @@ class Request:
 
     def attend_to_blocks(
         self, q: torch.Tensor, position: torch.Tensor, blocks: torch.Tensor
-    ) -> torch.Tensor:
+    ) -> Attended:
         """Attend within ascending `blocks` [kv_heads, count], which end with the queries' own."""
         within = torch.arange(BLOCK_SIZE, device=q.device)
         keys = (blocks[:, :, None] * BLOCK_SIZE + within).flatten(1)
@@ -168,16 +180,20 @@ class Request:
         v: torch.Tensor,
         distance: torch.Tensor,
         seen: torch.Tensor,
-    ) -> torch.Tensor:
+    ) -> Attended:
         """`seen` is [queries, keys]."""
         options, group = self._score_mod, q.shape[1] // len(k)
-        if options.softcap is None and options.alibi_slopes is None and options.sinks is None:
+        plain = options.softcap is None and options.alibi_slopes is None and options.sinks is None
+        if plain and not self._batch.with_lse:
             rows = q.float().transpose(0, 1).reshape(1, len(k), -1, q.shape[2])
             mask = None if seen.all() else seen.repeat(group, 1)
             out = scaled_dot_product_attention(rows, k[None], v[None], mask, scale=options.scale)
-            return out.reshape(q.shape[1], len(q), -1).transpose(0, 1)
-        logits = self.logits(q, k, distance).masked_fill_(~seen, -torch.inf)
-        return weighted(self.with_sinks(logits).softmax(-1)[..., : k.shape[1]], v)
+            return Attended(out.reshape(q.shape[1], len(q), -1).transpose(0, 1), None)
+        logits = self.with_sinks(self.logits(q, k, distance).masked_fill_(~seen, -torch.inf))
+        return Attended(weighted(logits.softmax(-1)[..., : k.shape[1]], v), self.lse(logits))
+
+    def lse(self, logits: torch.Tensor) -> torch.Tensor | None:
+        return logits.logsumexp(-1).flatten(0, 1).T if self._batch.with_lse else None
 
 
 def softmax(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

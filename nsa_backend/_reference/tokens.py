@@ -10,7 +10,7 @@ from nsa_kernels.common.score_mod import LOG2_E
 from nsa_kernels.selection.tail_samples import CAP, JITTER
 from nsa_kernels.selection.tokens import ANCHOR_BIN, BINS, BINS_PER_UNIT, BINS_PER_UNIT_ABOVE
 
-from .request import Request, weighted
+from .request import Attended, Request, weighted
 from .topk import candidates
 
 _SLOPES: tuple[float, float] = BINS_PER_UNIT.value, BINS_PER_UNIT_ABOVE.value
@@ -78,7 +78,7 @@ def choose_by_bins(bins: torch.Tensor, anchor: torch.Tensor, position: int, rule
 
 def attend_with_tail(
     request: Request, q: torch.Tensor, position: int, choice: Choice
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[Attended, torch.Tensor]:
     """Attention [1, heads, dim] over the kept tokens, and over one term for all the others.
 
     The second result is that term's share [kv_heads, group] of the softmax.
@@ -91,7 +91,8 @@ def attend_with_tail(
     stands_for = (position + 1 - choice.kept.shape[1]) / samples
     tail = choice.cap + (roots.square().sum(-1, keepdim=True) * stands_for).log()
 
-    weights = request.with_sinks(torch.cat([tail, logits], -1)).softmax(-1)
+    logits = request.with_sinks(torch.cat([tail, logits], -1))
+    weights = logits.softmax(-1)
     sample_weights = weights[..., :1] * roots / roots.sum(-1, keepdim=True).clamp(min=tiny)
     result = weighted(weights[..., 1 : 1 + v.shape[1]], v) + weighted(sample_weights, sample_v)
-    return result, weights[:, :, 0, 0]
+    return Attended(result, request.lse(logits)), weights[:, :, 0, 0]

@@ -53,7 +53,7 @@ class TrainedPlan:
                     gate = gates[tokens].float()[..., None].unbind(2)
                     result = gate[0] * compressed + gate[1] * result
                     if window:
-                        result += gate[2] * request.attend_exactly(queries, tokens)
+                        result += gate[2] * request.attend_exactly(queries, tokens).out
                 out[tokens] = result.to(out.dtype)
                 if sparse_count is not None:
                     sparse_count += (position + 1 >= rule.selects_from).sum()

@@ -44,7 +44,7 @@ from nsa_kernels.selection.prefill_scores import parts_of
 from nsa_kernels.selection.token_scores import queries_per_job
 from nsa_kernels.variants import PROMPT_END_LEN
 
-from .launcher import Launch, Launcher, mask_of, packed_jobs, target_work_items
+from .launcher import Launch, Launcher, mask_of, natural_lse, packed_jobs, target_work_items
 from .prefixes import Sharing, can_share, sharing_workspace
 from .sketch import BlockSelector, Inputs, Round, TokenSelector
 
@@ -243,8 +243,9 @@ class DensePlan:
         cache: PagedKVCache,
         score_mod: ScoreMod,
         sparse_count: torch.Tensor | None = None,
-    ) -> None:
-        launcher, launches, output = self._launcher, self._launches, Output(rows(out))
+    ) -> torch.Tensor | None:
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if self._batch.with_lse else None
+        launcher, launches, output = self._launcher, self._launches, Output(rows(out), lse)
         context, mask = self._context(cache), self._mask
         if self._rule is not None:
             rounds = (each[:2] for each in self.select(q, cache, score_mod, sparse_count))
@@ -261,6 +262,7 @@ class DensePlan:
             launcher.attend(launches[PREFILL], output, q, context, mask, score_mod, indices)
         if PROMPT_END in launches:
             launcher.attend(launches[PROMPT_END], output, q, context, mask, score_mod)
+        return None if lse is None else natural_lse(lse)
 
     def select(
         self,

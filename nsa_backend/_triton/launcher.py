@@ -18,8 +18,9 @@ from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.common.launch import constant
-from nsa_kernels.common.score_mod import ScoreMod
+from nsa_kernels.common.score_mod import LOG2_E, ScoreMod
 from nsa_kernels.common.shipped import shape_of
+from nsa_kernels.common.softmax import MIN_LOGIT
 from nsa_kernels.common.work_list import LARGEST_TARGET, WorkList
 
 from .tuning import config_for
@@ -50,6 +51,11 @@ def mask_of(batch: BatchMetadata, window: int | None, spans_in_window: bool = Fa
         spans=batch.spans,
         spans_in_window=constant(spans_in_window),
     )
+
+
+def natural_lse(lse: torch.Tensor) -> torch.Tensor:
+    """Convert the kernels' log-sum-exp from base 2, in place. A row that saw no key gets -inf."""
+    return lse.masked_fill_(lse <= MIN_LOGIT.value, -torch.inf).div_(LOG2_E.value)
 
 
 @functools.cache

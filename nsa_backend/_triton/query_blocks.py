@@ -26,14 +26,13 @@ from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.schedule import DECODE, PREFILL, Batch, ScheduleRequest, SplitParams
-from nsa_kernels.common.score_mod import LOG2_E, ScoreMod
+from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.shipped import QUERY_BLOCK_ROWS, SHORT_ROWS, trained_rows
-from nsa_kernels.common.softmax import MIN_LOGIT
 from nsa_kernels.common.work_list import UNBOUNDED
 from nsa_kernels.selection.union import union
 from nsa_kernels.variants import VARIANTS
 
-from .launcher import Launch, Launcher, mask_of, packed_jobs, target_work_items
+from .launcher import Launch, Launcher, mask_of, natural_lse, packed_jobs, target_work_items
 
 SCORE_BYTES = 256 << 20
 """The cap on the workspace for block scores, unless one program for each KV head needs more."""
@@ -194,4 +193,4 @@ class GivenPlan(QueryBlockPlan):
             indices, (config, work) = self._new_indices(runs, members=True), runs.launches["unite"]
             union(indices, block_indices, context, work, config)
             attend(runs.launches["union"], output, q, context, self._causal, score_mod, indices)
-        return lse.masked_fill_(lse <= MIN_LOGIT.value, -torch.inf).div_(LOG2_E.value)
+        return natural_lse(lse)

@@ -14,6 +14,7 @@ from nsa_backend import (
     PagedKVCache,
     SparseConfig,
     convert_cache,
+    merge_attention,
     nsa_forward,
     paged_attention,
     refresh_summaries,
@@ -42,6 +43,7 @@ def right_calls():
         refresh_summaries: {"cache": cache, "slots": slots},
         paged_attention: {"q": batch.q, "cache": cache, "block_table": batch.table}
         | {"query_start": batch.starts, "seq_lens": batch.seq_lens},
+        merge_attention: {"out_a": batch.q, "lse_a": gate[0], "out_b": batch.q, "lse_b": gate[0]},
         convert_cache: {"source": cache, "target": "NHD"},
         nsa_forward: {**plain, "g_cmp": gate, "g_slc": gate, "g_swa": gate, "config": NSAConfig()},
         selection_attention: {**plain, "block_indices": torch.zeros(1, 1, 2, 1).int()},

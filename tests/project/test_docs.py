@@ -92,7 +92,7 @@ def test_the_walk_through_quotes_the_toy_method():
 
 
 def test_the_api_examples_run():
-    paged, plain = python_examples("docs/api.md")
-    for example in paged, plain:
+    paged, merged, plain = python_examples("docs/api.md")
+    for example in paged, merged, plain:
         exec(example, names := {})
         assert names["out"].isfinite().all()

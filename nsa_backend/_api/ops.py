@@ -1,0 +1,74 @@
+"""The custom ops that `torch.compile` traces in the place of `write_kv` and `paged_attention`.
+
+When the graph runs, each op calls its public function, with all of its checks.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import paged
+from .op_arguments import unpack_cache, unpack_config
+
+
+@torch.library.custom_op("nsa_rocm::write_kv", mutates_args=["storages"])
+def _write_kv(
+    storages: list[Tensor],
+    places: list[int],
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    made_for: list[float],
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+) -> None:
+    paged.write_kv(unpack_cache(storages, places, k_scale, v_scale, made_for), k, v, slots)
+
+
+@torch.library.custom_op("nsa_rocm::paged_attention", mutates_args=["output", "sparse_count"])
+def _paged_attention(
+    q: Tensor,
+    return_lse: bool,
+    storages: list[Tensor],
+    places: list[int],
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    made_for: list[float],
+    block_table: Tensor,
+    query_start: Tensor,
+    seq_lens: Tensor,
+    max_query_len: int | None,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    sparse: list[float],
+    gates: Tensor | None,
+    generating: Tensor | None,
+    sparse_count: Tensor | None,
+    output: Tensor,
+    causal: bool,
+) -> Tensor:
+    """Fills `output`, and returns the log-sum-exp, or an empty tensor unless `return_lse`."""
+    cache = unpack_cache(storages, places, k_scale, v_scale, made_for)
+    batch = block_table, query_start, seq_lens, max_query_len
+    options = scale, window, softcap, sinks, alibi_slopes, unpack_config(sparse), gates
+    result = paged.paged_attention(
+        q,
+        cache,
+        *batch,
+        *options,
+        generating=generating,
+        sparse_count=sparse_count,
+        out=output,
+        causal=causal,
+        return_lse=return_lse,
+    )
+    return result[1] if return_lse else q.new_empty(0, dtype=torch.float32)
+
+
+@_paged_attention.register_fake
+def _empty_lse(q: Tensor, return_lse: bool, *rest: Any) -> Tensor:
+    return q.new_empty(q.shape[:2] if return_lse else 0, dtype=torch.float32)
