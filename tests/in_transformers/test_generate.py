@@ -1,0 +1,210 @@
+"""`attn_implementation="nsa_rocm"`, against transformers' eager attention."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+import nsa_transformers
+from nsa_backend import PagedKVCache, SparseConfig
+from nsa_transformers import _cache
+from project.test_docs import python_examples
+from support.models import TINY, Completion, assert_greedy, checkpoint, make_sparse, prompts
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WINDOWED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
+SMALL_EXPERTS = EXPERTS | {"moe_intermediate_size": 64}
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 40,
+    "layer_types": WINDOWED["layer_types"] * 2,
+    "vocab_size_per_layer_input": TINY["vocab_size"],
+    "hidden_size_per_layer_input": 16,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen2_moe": SMALL_EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_moe": SMALL_EXPERTS,
+    "mistral": {"sliding_window": 40},
+    "gemma2": WINDOWED | {"attn_logit_softcapping": 2.0},
+    "gemma3_text": WINDOWED,
+    "gemma4_text": SHARING,
+    "gpt_oss": WINDOWED | EXPERTS,
+    "phi3": {},
+    "granite": {"attention_multiplier": 0.1},
+    "glm4": {},
+}
+SPARSE = SparseConfig(256, local=2, exact_below=0)
+
+
+@pytest.fixture(autouse=True)
+def exact_and_without_gradients(monkeypatch):
+    monkeypatch.setenv("NSA_ROCM_INTERPRET", "0")
+    nsa_transformers.register()
+    with torch.no_grad():
+        yield
+
+
+def pair(folder, kind, **config):
+    """One checkpoint, with transformers' attention and with ours."""
+    theirs, load = checkpoint(folder, kind, **config), transformers.AutoModelForCausalLM
+    return theirs.to(DEVICE), load.from_pretrained(folder, attn_implementation="nsa_rocm").to(
+        DEVICE
+    )
+
+
+def padded(batch, side="left"):
+    ids = pad_sequence(list(map(torch.tensor, batch)), True, padding_side=side).to(DEVICE)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def generate(model, inputs, new_tokens=12, **options):
+    options |= {"max_new_tokens": new_tokens, "eos_token_id": None, "do_sample": False}
+    return model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
+
+
+def assert_same(ours, theirs):
+    assert torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-3, rtol=0)
+
+
+def cache_of(result):
+    """Its name, which differs between releases of transformers, and the cache."""
+    return next((k, v) for k, v in result.items() if isinstance(v, transformers.Cache))
+
+
+def completions(batch, result):
+    best = torch.stack(result.logits, 1).log_softmax(-1).amax(-1)
+    tokens = result.sequences[:, -len(result.logits) :]
+    return list(map(Completion, batch, tokens.tolist(), best.tolist()))
+
+
+@pytest.mark.filterwarnings("error:nsa_rocm copies")
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_left_padded_batch(tmp_path, kind):
+    theirs, ours = pair(tmp_path, kind, **FAMILIES[kind])
+    inputs = padded(prompts(120, 1, 58))
+    assert_same(generate(ours, inputs), generate(theirs, inputs))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_sparse_decode_in_a_padded_batch_is_the_oracles(tmp_path, kind):
+    """The oracle has no padding. Only the second layer selects, and the pages grow on the way."""
+    theirs, ours = pair(tmp_path, kind, **FAMILIES[kind])
+    batch = prompts(700, 600)
+    exact = generate(ours, padded(batch), 7)
+    nsa_transformers.register(SPARSE, exact_layers=1)
+    sparse = generate(ours, padded(batch), 7)
+    assert (sparse.logits[1] - exact.logits[1]).abs().amax(1).min() > 0.01
+    for completion in completions(batch, sparse):
+        make_sparse(theirs, SPARSE, len(completion.prompt), layers=[1])
+        assert_greedy(theirs, [completion])
+
+
+def test_a_step_writes_its_own_tokens_and_the_pages_seldom_move(tmp_path):
+    _, ours = pair(tmp_path, "llama", num_hidden_layers=1)
+    with (
+        mock.patch.object(_cache, "write_kv", wraps=_cache.write_kv) as write,
+        mock.patch.object(PagedKVCache, "allocate", wraps=PagedKVCache.allocate) as allocate,
+    ):
+        generate(ours, padded(prompts(500, 9)), 150)
+    assert [len(call.args[3]) for call in write.call_args_list] == [1000] + [2] * 149
+    assert allocate.call_count == 2
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ((62, 20), {"num_beams": 3}),
+        ((62, 20), {"use_cache": False}),
+        ((150, 20), {"prefill_chunk_size": 50}),
+        ((400,), {"prompt_lookup_num_tokens": 3}),
+    ],
+    ids=lambda value: next(iter(value)),
+)
+def test_other_ways_to_generate(tmp_path, lengths, options):
+    theirs, ours = pair(tmp_path, "llama")
+    inputs = padded(prompts(*lengths))
+    assert_same(generate(ours, inputs, **options), generate(theirs, inputs, **options))
+
+
+def test_a_second_turn_continues_a_copy_of_the_cache(tmp_path):
+    """The second turn's padding lies in the middle."""
+    results, more = [], padded(prompts(30, 4, seed=1))
+    for model in pair(tmp_path, "llama"):
+        first = generate(model, padded(prompts(20, 50)))
+        ids = torch.cat([first.sequences, more["input_ids"]], 1)
+        mask = torch.cat([(first.sequences != 0).long(), more["attention_mask"]], 1)
+        mask[:, 50:62] = 1
+        name, cache = cache_of(first)
+        inputs = {"input_ids": ids, "attention_mask": mask, name: copy.deepcopy(cache)}
+        results.append(generate(model, inputs))
+    assert_same(*results)
+    mask[1, 3] = 0
+    with pytest.raises(ValueError, match="attention_mask has changed for tokens that are"):
+        generate(model, inputs | {name: cache})
+
+
+def test_a_cache_of_the_users_is_right_and_warns_that_it_is_copied(tmp_path):
+    theirs, ours = pair(tmp_path, "llama")
+    inputs = padded(prompts(70, 9))
+    expected = generate(theirs, inputs)
+    with pytest.warns(match="nsa_rocm copies this cache"):
+        found = generate(ours, inputs | {cache_of(expected)[0]: transformers.DynamicCache()})
+    assert_same(found, expected)
+
+
+def test_a_forward_pass_with_padding_on_the_right(tmp_path):
+    theirs, ours = pair(tmp_path, "gemma2", **FAMILIES["gemma2"])
+    inputs = padded(prompts(90, 50), "right")
+    real = inputs["attention_mask"].bool()
+    found, expected = (model(**inputs).logits[real] for model in (ours, theirs))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_an_encoder(tmp_path):
+    inputs, config = padded(prompts(90, 50), "right"), transformers.BertConfig(**TINY)
+    model = transformers.AutoModel.from_config(config).eval().to(DEVICE)
+    expected = model(**inputs).last_hidden_state
+    model.set_attn_implementation("nsa_rocm")
+    with mock.patch.object(_cache, "write_kv", wraps=_cache.write_kv) as write:
+        torch.testing.assert_close(model(**inputs).last_hidden_state, expected, atol=1e-4, rtol=0)
+    assert write.call_count == 2
+
+
+def test_what_would_be_wrong_is_refused(tmp_path):
+    _, ours = pair(tmp_path, "mistral", sliding_window=40)
+    inputs, ids = padded(prompts(60, 30), "right"), padded(prompts(8))["input_ids"]
+    packed = torch.arange(8, device=DEVICE)[None] % 4
+    for message, call in {
+        "pad on the left": lambda: generate(ours, inputs),
+        "static cache": lambda: generate(ours, inputs, cache_implementation="static"),
+        "packed sequences": lambda: ours(ids, position_ids=packed, use_cache=False),
+        "and no other mask": lambda: ours(ids, attention_mask=ids.new_ones(1, 1, 8, 8)),
+        "output_attentions": lambda: ours(ids, output_attentions=True),
+        "no backward pass": torch.enable_grad()(lambda: ours(ids)),
+        "exact_layers must be": lambda: nsa_transformers.register(SPARSE, -1),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_another_attention_cannot_read_our_cache(tmp_path):
+    theirs, ours = pair(tmp_path, "llama")
+    first = generate(ours, padded(prompts(20)))
+    with pytest.raises(RuntimeError):
+        generate(theirs, dict([("input_ids", first.sequences), cache_of(first)]))
+
+
+@pytest.mark.slow
+def test_the_guides_example_on_real_weights():
+    (example,) = python_examples("docs/transformers.md")
+    exec(example, names := {})
+    assert "France is Paris" in names["texts"][0] and "six, seven, eight" in names["texts"][1]
