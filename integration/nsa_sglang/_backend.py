@@ -16,6 +16,7 @@ from nsa_backend._serving import (
     BatchMetadata,
     Layer,
     Method,
+    ServerConfig,
     check_runnable,
     idle_keys,
     make_score_mod,
@@ -27,6 +28,7 @@ from nsa_backend._serving import (
 
 from . import _pool
 from ._batch import Batches, PoolStep, mark_generating
+from ._chains import longest_paths
 from ._exact_requests import SparedRows
 from ._hooks import hook
 from ._metrics import Publisher
@@ -35,6 +37,7 @@ from ._support import check_layer, check_sglang, server_config
 
 _MAKES_A_REQUEST = "sglang.srt.managers.req.Req.__init__"
 _MAKES_A_BATCH = "sglang.srt.model_executor.forward_batch_info.ForwardBatch.init_new"
+_DRAFTS_N_GRAMS = "sglang.srt.speculative.ngram_worker.NGRAMWorker._prepare_draft_tokens"
 _REPORTS_STATE = (
     "sglang.srt.managers.scheduler_components.internal_state."
     "SchedulerInternalStateController.get_internal_state"
@@ -62,6 +65,11 @@ def _join_scheduler() -> None:
     hook(_REPORTS_STATE, _report_stats, "after")
 
 
+@cache
+def _draft_chains() -> None:
+    hook(_DRAFTS_N_GRAMS, longest_paths, "after")
+
+
 def _window(layer: RadixAttention) -> int | None:
     """The window's length with the query's own token, which SGLang does not count."""
     return layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
@@ -71,20 +79,14 @@ class NSARocmBackend(AttentionBackend):
     requires_eager_metadata = True  # how much of each table is filled depends on the batch
     extend_dummy_seqs_capped_by_req_pool = True
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, drafted: int = 0) -> None:
+        """`drafted` counts the tokens that a draft has added by this step, its own included."""
         _join_scheduler()
-        self._runner, self._config = runner, server_config(runner.model_config)
-        _spared.config = self._config
-        _publisher.start(self._config)
-        if self._config.method.summary is not None and not _pool.room_is_reserved:
-            raise RuntimeError("SGLang sized its pool without asking nsa_rocm about summaries")
+        self._runner, self._drafted = runner, drafted
+        self._config = ServerConfig() if runner.is_draft_worker else self._start_target()
         # SGLang's own code reads these from any backend.
         self.token_to_kv_pool, self.runner_ids = runner.token_to_kv_pool, runner.runner_ids
         self.req_to_token_pool = runner.req_to_token_pool
-        for line in start_up_lines(self._config, torch.device(runner.device)):
-            _pool.logger.info(line)
-        for line in *idle_keys(self._config), *repeated_keys(os.environ.get(SETTINGS_VARIABLE, "")):
-            _pool.logger.warning(line)
 
         self._batches = self._make_batches(len(self.req_to_token_pool.req_to_token))
         self._steps: dict[str, BatchMetadata] = {}
@@ -96,6 +98,20 @@ class NSARocmBackend(AttentionBackend):
         for module in runner.model.modules():
             if isinstance(module, RadixAttention) and module.layer_id in stored:
                 self._admit(module)
+
+    def _start_target(self) -> ServerConfig:
+        """The settings are for the model that is served. A draft model is exact."""
+        config = _spared.config = server_config(self._runner.model_config)
+        _publisher.start(config)
+        if config.method.summary is not None and not _pool.room_is_reserved:
+            raise RuntimeError("SGLang sized its pool without asking nsa_rocm about summaries")
+        if self._runner.spec_algorithm.is_ngram():
+            _draft_chains()
+        for line in start_up_lines(config, torch.device(self._runner.device)):
+            _pool.logger.info(line)
+        for line in *idle_keys(config), *repeated_keys(os.environ.get(SETTINGS_VARIABLE, "")):
+            _pool.logger.warning(line)
+        return config
 
     def _make_batches(self, requests: int) -> Batches:
         return Batches(self._runner, requests, self._config.method.reads_generating)
@@ -112,10 +128,13 @@ class NSARocmBackend(AttentionBackend):
         batches = self._batches
         if forward_batch.batch_size > batches.capacity:  # some warm-ups; graphs keep the old ones
             batches = self._make_batches(forward_batch.batch_size)
-        self._steps = batches.load(forward_batch, _spared.latest)
+        self._steps = batches.load(forward_batch, _spared.latest, self._drafted)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         self.forward_metadata = self._batches.with_slots(self._steps, forward_batch)
+
+    def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: Any) -> None:
+        """A chain's mask is causal, whatever its tokens are."""
 
     def _admit(self, layer: RadixAttention) -> None:
         """Check a layer, and see that other code stores its keys as this backend would."""

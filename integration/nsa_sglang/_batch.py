@@ -41,18 +41,28 @@ class Batches:
         self._tables = {pool.name: self._rows.new_zeros(shape) for pool in pools if pool.layer_ids}
         self.capacity = requests
 
-    def load(self, batch: Any, spared_rows: list[bool]) -> dict[str, BatchMetadata]:
-        """A step for each sub-pool. Before a replay, `batch` has only a few fields, padded."""
-        requests, mode = batch.batch_size, batch.forward_mode
+    def load(
+        self, batch: Any, spared_rows: list[bool], drafted: int = 0
+    ) -> dict[str, BatchMetadata]:
+        """A step for each sub-pool. Before a replay, `batch` has only a few fields, padded.
+
+        SGLang's lengths leave out draft tokens: the `drafted` ones, or those of a verify step.
+        """
+        requests, mode, generating_len = batch.batch_size, batch.forward_mode, 1
         if mode.is_decode_or_idle():
             starts, longest, prompts = self._rows, 1, 0
-        elif mode.is_extend_or_draft_extend_or_mixed():
+        elif mode.is_target_verify():
+            drafted = longest = generating_len = batch.spec_info.draft_token_num
+            starts, prompts = torch.mul(self._rows, drafted, out=self._starts), 0
+        elif mode.is_extend_or_draft_extend_or_mixed(include_draft_extend_v2=True):
             starts, longest = self._starts, max(batch.extend_seq_lens_cpu)
             torch.cumsum(batch.extend_seq_lens, 0, dtype=torch.int32, out=starts[1 : requests + 1])
             prompts = requests if batch.mixed_prefill_reqs is None else batch.mixed_prefill_reqs
         else:
             raise NotImplementedError(f"nsa_rocm cannot run a batch of mode {mode.name}")
         lengths, generating, spared = self._lengths[:requests].copy_(batch.seq_lens), None, None
+        if drafted:
+            lengths += drafted
         if self._tell_generating:
             generating = torch.ge(self._rows[:requests], prompts, out=self._generating[:requests])
             spared = self._spared[:requests].zero_()
@@ -60,14 +70,14 @@ class Batches:
                 spared[: len(flags)].copy_(torch.tensor(flags, device="cpu"), non_blocking=True)
 
         # Afresh at every step, since the radix cache swaps the pages of a running request.
-        context = int(batch.seq_lens_cpu.max()) if requests else 0
+        context = int(batch.seq_lens_cpu.max()) + drafted if requests else 0
         firsts = self._slots_of_requests[:, : context : self._page_size][batch.req_pool_indices]
         steps = {}
         for name, table in self._tables.items():
             table[:requests, : firsts.shape[1]] = self._slots_in(name, firsts) // self._page_size
             sizes = starts[: requests + 1], lengths, longest
             steps[name] = BatchMetadata(
-                table[:requests], *sizes, generating=generating, generating_len=1, spared=spared
+                table[:requests], *sizes, generating, generating_len, spared=spared
             )
         return steps
 

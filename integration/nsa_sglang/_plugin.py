@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from ._hooks import hook
@@ -11,6 +12,7 @@ _SCHEDULER = "sglang.srt.managers.scheduler"
 _SIZES_THE_POOL = (
     "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator.config_from_budget"
 )
+_MAKES_A_DRAFTS_BACKEND = "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend"
 
 
 def register() -> None:
@@ -55,4 +57,13 @@ def _size_pool(original: Callable[..., Any], sizer: Any, budget: int, **options:
 def _create_backend(runner: Any) -> Any:
     from ._backend import NSARocmBackend
 
+    if runner.is_draft_worker:
+        _offer_to_drafts()
     return NSARocmBackend(runner)
+
+
+@cache
+def _offer_to_drafts() -> None:
+    from ._drafts import offer_ours
+
+    hook(_MAKES_A_DRAFTS_BACKEND, offer_ours, "around")

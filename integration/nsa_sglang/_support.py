@@ -18,6 +18,7 @@ from nsa_backend._serving import (
     trained_with,
 )
 
+from ._chains import check_speculation
 from ._names import BACKEND_NAME, TESTED
 
 CACHE_DTYPES = "auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"
@@ -36,7 +37,9 @@ _NEEDED = {
 
 # By the name of the argument that turns each on.
 _NEVER = {
-    "speculative_algorithm": "its drafts need tree masks, and it moves keys behind the backend",
+    "speculative_adaptive": "it swaps a draft's backends while serving",
+    "enable_multi_layer_eagle": "its drafts rewrite earlier tokens",
+    "speculative_draft_window_size": "a draft attends to all of its context",
     "dllm_algorithm": "diffusion models attend both ways",
     "training_free_loop": "it rewrites keys behind the backend",
     "enable_unified_memory": "it moves pages behind the backend",
@@ -127,6 +130,7 @@ def check_flags(arguments: Any) -> None:
                 f"nsa_rocm does not support {_flag(name)}, as {reason}: leave it out, or "
                 f"{USE_ANOTHER}"
             )
+    check_speculation(arguments)
     for name in _ONLY_ONE:
         if (getattr(arguments, name) or 1) > 1:
             raise ValueError(f"nsa_rocm needs {_flag(name)} 1: use tensor parallelism instead")

@@ -59,7 +59,8 @@ def test_a_model_whose_cache_cannot_be_paged_keeps_sglangs_page_size(resolve):
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ("--speculative-algorithm=NGRAM", "--speculative-algorithm, as its drafts need tree masks"),
+        ("--speculative-algorithm=NGRAM", "trees: give --speculative-ngram-max-bfs-breadth 1"),
+        ("--speculative-algorithm=DFLASH", "STANDALONE, and not DFLASH"),
         ("--enable-unified-memory", "--enable-unified-memory, as it moves pages"),
         ("--dcp-size=2", "needs --dcp-size 1"),
         ("--kv-cache-dtype=int8", "--kv-cache-dtype"),

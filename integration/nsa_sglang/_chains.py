@@ -1,0 +1,42 @@
+"""Keep speculation's drafts to chains, which a causal mask verifies and which move no keys."""
+
+from typing import Any
+
+import numpy as np
+
+from nsa_backend._serving import USE_ANOTHER
+
+_ALGORITHMS = "NGRAM", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE"
+
+
+def check_speculation(arguments: Any) -> None:
+    if (algorithm := arguments.speculative_algorithm) is None:
+        return
+    if algorithm.upper() not in _ALGORITHMS:
+        raise ValueError(
+            f"nsa_rocm supports --speculative-algorithm {', '.join(_ALGORITHMS)}, and not "
+            f"{algorithm}: choose one of those, or {USE_ANOTHER}"
+        )
+    flag, branches = "--speculative-eagle-topk", arguments.speculative_eagle_topk
+    if algorithm.upper() == "NGRAM":
+        flag = "--speculative-ngram-max-bfs-breadth"
+        branches = arguments.speculative_ngram_max_bfs_breadth
+    if (branches or 1) > 1:
+        raise ValueError(
+            f"nsa_rocm verifies chains of drafts, and {flag} {branches} makes trees: give {flag} 1"
+            + ("" if algorithm.upper() == "NGRAM" else ", with --speculative-num-steps")
+        )
+
+
+def longest_paths(drafts: tuple[np.ndarray, np.ndarray], worker: Any, *_: Any) -> Any:
+    """Runs after the n-gram worker drafts, and keeps each request's longest path.
+
+    Its drafts are trees even at a breadth of 1: matches of different lengths branch, and the
+    padding hangs from the root. Here the padding continues the chain, as a guess like any other.
+    """
+    (tokens, masks), width = drafts, worker.draft_token_num
+    chains, trees = np.zeros_like(tokens).reshape(-1, width), masks.reshape(-1, width, width)
+    for chain, nodes, ancestors in zip(chains, tokens.reshape(-1, width), trees, strict=True):
+        path = nodes[ancestors[ancestors.sum(1).argmax()] != 0]
+        chain[: len(path)] = path
+    return chains.ravel(), np.tril(np.ones_like(trees)).ravel()
