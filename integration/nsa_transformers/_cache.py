@@ -75,7 +75,8 @@ class PagedLayer(DynamicLayer):
         assert self.pages is not None
         position = step.position[:, -new:].to(k.device)
         slots = (self.block_table[:, :1] * BLOCK_SIZE + position).masked_fill_(position < 0, -1)
-        write_kv(self.pages, *(x.transpose(1, 2).flatten(0, 1) for x in (k, v)), slots.flatten())
+        k, v = (x.transpose(1, 2).flatten(0, 1) for x in (k, v))
+        write_kv(self.pages, k, v, slots.flatten())
         self._real = step.real
         return self.pages
 

@@ -53,13 +53,20 @@ def _paged_attention(
 ) -> Tensor:
     """Fills `output`, and returns the log-sum-exp, or an empty tensor unless `return_lse`."""
     cache = unpack_cache(storages, places, k_scale, v_scale, made_for)
-    batch = block_table, query_start, seq_lens, max_query_len
-    options = scale, window, softcap, sinks, alibi_slopes, unpack_config(sparse), gates
     result = paged.paged_attention(
         q,
         cache,
-        *batch,
-        *options,
+        block_table,
+        query_start,
+        seq_lens,
+        max_query_len,
+        scale,
+        window,
+        softcap,
+        sinks,
+        alibi_slopes,
+        unpack_config(sparse),
+        gates,
         generating=generating,
         sparse_count=sparse_count,
         out=output,

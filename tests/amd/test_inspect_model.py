@@ -97,6 +97,32 @@ def test_a_model_keeps_the_rules(inspect, arch, model, cache):
     assert {name.split("-")[0] for name in names} == exact_variants | sparse_variants
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        ("qwen2", 28, 4, 128),
+        ("qwen2_moe", 16, 16, 128),
+        ("qwen3_moe", 32, 4, 128),
+        ("mistral", 32, 8, 128),
+        ("gemma3_text", 32, 16, 128),
+        ("phi3", 32, 32, 96),
+        ("granite", 32, 8, 128),
+        ("glm4", 32, 2, 128),
+    ],
+    ids=lambda shape: shape[0],
+)
+def test_a_family_keeps_the_rules(inspect, arch, shape):
+    """The rest of the shapes in docs/models.md."""
+    config = config_of(*shape)
+    if shape[0] == "mistral":
+        config.sliding_window = None
+    layers, _ = inspect(config, arch=arch, sparse="decode")
+    assert all(layer.startswith("{}/{} heads of {},".format(*shape[1:])) for layer in layers)
+    assert layers[0].endswith("exact") and layers[-1].endswith("sparse")
+
+
 @pytest.mark.parametrize(
     ("config", "layers"),
     [

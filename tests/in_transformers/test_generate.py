@@ -12,36 +12,11 @@ import nsa_transformers
 from nsa_backend import PagedKVCache, SparseConfig
 from nsa_transformers import _cache
 from project.test_docs import python_examples
+from support.families import FAMILIES, SELECTION
 from support.models import TINY, Completion, assert_greedy, checkpoint, make_sparse, prompts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WINDOWED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
-SMALL_EXPERTS = EXPERTS | {"moe_intermediate_size": 64}
-SHARING = {
-    "num_hidden_layers": 4,
-    "num_kv_shared_layers": 2,
-    "sliding_window": 40,
-    "layer_types": WINDOWED["layer_types"] * 2,
-    "vocab_size_per_layer_input": TINY["vocab_size"],
-    "hidden_size_per_layer_input": 16,
-}
-FAMILIES = {
-    "llama": {},
-    "qwen2": {},
-    "qwen3": {},
-    "qwen2_moe": SMALL_EXPERTS | {"shared_expert_intermediate_size": 64},
-    "qwen3_moe": SMALL_EXPERTS,
-    "mistral": {"sliding_window": 40},
-    "gemma2": WINDOWED | {"attn_logit_softcapping": 2.0},
-    "gemma3_text": WINDOWED,
-    "gemma4_text": SHARING,
-    "gpt_oss": WINDOWED | EXPERTS,
-    "phi3": {},
-    "granite": {"attention_multiplier": 0.1},
-    "glm4": {},
-}
-SPARSE = SparseConfig(256, local=2, exact_below=0)
+SPARSE = SparseConfig(**SELECTION)
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +69,7 @@ def test_a_left_padded_batch(tmp_path, kind):
     assert_same(generate(ours, inputs), generate(theirs, inputs))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("kind", sorted(FAMILIES.keys() - {"gemma2", "gemma4_text", "gpt_oss"}))
 def test_sparse_decode_in_a_padded_batch_is_the_oracles(tmp_path, kind):
     """The oracle has no padding. Only the second layer selects, and the pages grow on the way."""
     theirs, ours = pair(tmp_path, kind, **FAMILIES[kind])
@@ -167,6 +142,12 @@ def test_a_forward_pass_with_padding_on_the_right(tmp_path):
     real = inputs["attention_mask"].bool()
     found, expected = (model(**inputs).logits[real] for model in (ours, theirs))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_a_window_in_every_layer(tmp_path):
+    theirs, ours = pair(tmp_path, "mistral", sliding_window=40)
+    inputs = padded(prompts(120, 35))
+    assert_same(generate(ours, inputs), generate(theirs, inputs))
 
 
 def test_an_encoder(tmp_path):

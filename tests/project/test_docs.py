@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from nsa_kernels.variants import VARIANTS
+from support.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "serving_examples/README.md"]
@@ -76,6 +77,11 @@ def test_the_map_puts_each_file_in_its_own_folder():
     for folder, line in map_rows().items():
         for name in re.findall(r"`(\w+\.(?:py|csv))`", line):
             assert (ROOT / folder / name).is_file(), (folder, name)
+
+
+def test_the_table_of_families_has_those_that_are_tested():
+    listed = re.findall(r"^\| [^|]+ \| `(\w+)` \|", (ROOT / "docs/models.md").read_text(), re.M)
+    assert listed == ["model_type", *FAMILIES, "minicpm"]
 
 
 def test_the_reference_names_every_variant():
