@@ -55,9 +55,11 @@ def inspect(*arguments):
 
 
 @each_target
-@pytest.mark.parametrize("with_options", [False, pytest.param(True, marks=pytest.mark.sweep)])
-def test_every_shipped_config(arch, with_options):
-    done = inspect("--arch", arch, "--json", *([] if with_options else ["--options", "none"]))
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_every_shipped_config(arch, whole):
+    """Outside the sweep, every variant is compiled for one shape, with no options."""
+    only = "" if whole else "h128-bf16"
+    done = inspect("--arch", arch, "--json", "--only", only, *([] if whole else ["--options=none"]))
     rows = {row["name"]: row for row in json.loads(done.stdout)["launches"]}
     assert {name: row["faults"] for name, row in rows.items() if row["faults"]} == {}
     assert done.returncode == 0
@@ -65,13 +67,14 @@ def test_every_shipped_config(arch, with_options):
     launches = shipped_config_keys(KNOWN_GPUS[arch])
     covered = {shipped.table_key(key) for key, _ in launches}
     assert covered == {key for target, key in shipped.amd_table() if target == arch}
+    launches = [launch for launch in launches if only in name_of(*launch)]
     assert {key.variant for key, _ in launches} == set(VARIANTS)
     for key, dtype in launches:
         row = rows[name_of(key, dtype)]
         assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row
         assert row["lds_cycles"] is not None and not row["unwaited_barriers"], row
         assert assembly.waves_for(row["registers"]) >= row["config"]["waves"], row
-        if with_options and dtype != "fp16":
+        if whole and dtype != "fp16":
             loaded = rows[name_of(key, dtype, options_for(key, EVERY_OPTION))]
             assert loaded["spills"] == 0 and loaded["lds_bytes"] <= LDS_BYTES[arch], loaded
         if not VARIANTS[key.variant].reads or key.shape.width > 256:
@@ -198,8 +201,9 @@ def lds_of_each_kernel(gpu, name):
 def test_unusual_launches_fit_lds(arch):
     results = offline.in_workers(partial(lds_of_each_kernel, KNOWN_GPUS[arch]), list(UNUSUAL))
     for name, kernels in zip(UNUSUAL, results, strict=True):
-        sparse = UNUSUAL[name].sparse  # NSA has three branches, and a sparse prompt an exact end
-        third = isinstance(sparse, NSAConfig) or getattr(sparse, "prefill", False)
+        # The third is NSA's last branch, a sparse prompt's exact end, or the shared prefixes.
+        sparse, window = UNUSUAL[name].sparse, UNUSUAL[name].window
+        third = isinstance(sparse, NSAConfig) or (sparse.prefill if sparse else not window)
         assert [kernel for kernel, _ in kernels].count("attend_kernel") == 2 + third, name
         assert max(size for _, size in kernels) <= LDS_BYTES[arch], (name, kernels)
 

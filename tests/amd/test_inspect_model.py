@@ -84,7 +84,7 @@ def each_model_on_each_target_and_cache():
 def test_a_model_keeps_the_rules(inspect, arch, model, cache):
     config, ranks, kinds = MODELS[model]
     arguments = "-tp", str(ranks), "--kv-cache-dtype", "fp8" if cache == "fp8" else "auto"
-    exact_variants = {"write", "plan", "prefill", "decode", "merge"}
+    exact_variants = {"write", "prefix", "plan", "prefill", "decode", "shared", "merge"}
 
     layers, names = inspect(config, *arguments, arch=arch)
     assert layers == [f"{kind}, exact" for kind in kinds]
@@ -166,7 +166,7 @@ def test_drafts_make_taller_tiles(inspect):
     _, names = inspect(
         config, "--speculative-tokens", "4", "--dtype", "float16", "--only", "decode"
     )
-    assert names == ["decode-h128-fp16-r32"]
+    assert names == ["decode-h128-fp16-r32", "decode-h128-fp16-r32.2"]  # alone, and sharing
 
 
 @pytest.mark.parametrize(

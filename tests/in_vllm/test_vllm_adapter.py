@@ -287,7 +287,7 @@ def test_a_model_with_one_head_size_gets_the_librarys_pages(settings, build):
     [
         (MINICPM, {"ranks": 4}, "--tensor-parallel-size from 4 to at most 2"),
         (NSAModelConfig(), {"ranks": 8}, "--tensor-parallel-size from 8 to at most 4"),
-        (NSAModelConfig(), {"connector": "NixlConnector"}, "NixlConnector would not carry"),
+        (NSAModelConfig(), {"connector": "LMCacheConnectorV1"}, "LMCacheConnectorV1 is not"),
         (NSAModelConfig(sliding_window=64), {}, "not defined with a sliding_window"),
         (DENSE, {"draft": NSAModelConfig()}, "choose another draft model"),
     ],

@@ -45,7 +45,7 @@ def test_right_kernels_pass(only):
         (
             "attention/merge.py",
             "row_sum * rescale + tl.sum(weight, 0)",
-            "row_sum + KV_SPLITS",
+            "row_sum + AT_ONCE",
             "WRONG output",
         ),
         ("cache/write.py", "valid = slot >= 0", "valid = slot % 999 != 0", "WRONG cache"),

@@ -288,8 +288,10 @@ def attend_kernel(
             tl.store(out.tail_lse + row_number(context, token, head), tail_lse, item.kv_split == 0)
 
     # Tiles [inner, outer) need no mask, and PEEL gives them a loop of their own.
-    first_tile = tl.maximum(kv.begin, item.first_key) // KEYS
-    begin, end = kv_split_range(item, first_tile, tl.cdiv(kv.end, KEYS))
+    first_key = kv.begin
+    if indices.cache_blocks is None:  # only exact attention shares prefixes
+        first_key = tl.maximum(first_key, item.first_key)
+    begin, end = kv_split_range(item, first_key // KEYS, tl.cdiv(kv.end, KEYS))
     inner, outer = begin, begin
     PLAIN: tl.constexpr = score_mod.alibi_slopes is None and indices.members is None
     KIND: tl.constexpr = _unmasked_kind(ROWS, q_tile.dtype, PLAIN)
