@@ -197,7 +197,7 @@ def lds_of_each_kernel(gpu, name):
     return [(kernel.name, kernel.metadata.shared) for kernel in kernels]
 
 
-@each_target
+@pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx950", marks=pytest.mark.sweep)])
 def test_unusual_launches_fit_lds(arch):
     results = offline.in_workers(partial(lds_of_each_kernel, KNOWN_GPUS[arch]), list(UNUSUAL))
     for name, kernels in zip(UNUSUAL, results, strict=True):

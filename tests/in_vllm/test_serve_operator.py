@@ -59,7 +59,7 @@ def test_the_rust_frontend_spares_a_request_and_survives_a_bad_one(serve, tmp_pa
         ([], {}, 0),
         (["--tensor-parallel-size=2"], AS_DEPLOYED, 0),
         (["--pipeline-parallel-size=2"], {}, 1),
-        (["--data-parallel-size=2"], AS_DEPLOYED, 0),
+        pytest.param(["--data-parallel-size=2"], AS_DEPLOYED, 0, marks=pytest.mark.sweep),
     ],
     ids=["one-worker", "tensor-parallel", "a-stage-with-no-sparse-layer", "two-api-processes"],
 )
