@@ -11,6 +11,7 @@ from sglang.srt.mem_cache.kv.alloc.runner_ids import RunnerIds
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, ReqToTokenPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.runtime_context import get_context
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from conftest import TORCH
 from methods.test_sparse import check_sparse
@@ -71,6 +72,8 @@ class Served:
             model=self.layer,
             model_config=SimpleNamespace(hf_text_config=None, context_len=1 << 20),
             dtype=batch.path.dtype,
+            is_draft_worker=False,
+            spec_algorithm=SpeculativeAlgorithm.NONE,
         )
         self.backend = NSARocmBackend(runner)
 
