@@ -125,12 +125,15 @@ def _label_mori(label: str) -> None:
     """
     from vllm.distributed.kv_transfer.kv_connector.v1.moriio import moriio_common, moriio_connector
 
+    # vLLM 0.34 has only the base class.
+    refused = getattr(moriio_common, "HandshakeRefusedError", moriio_common.HandshakeError)
+
     class Labelled(moriio_common.MoRIIOAgentMetadata):
         attn_backend_name: Any
 
         def __post_init__(self) -> None:
             if (theirs := self.attn_backend_name) != [label]:
-                raise moriio_common.HandshakeRefusedError(
+                raise refused(
                     f"the peer's pages are {theirs}, and this server's are {[label]}: "
                     "give both the same nsa_rocm settings"
                 )

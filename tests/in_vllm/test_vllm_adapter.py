@@ -239,6 +239,8 @@ def test_pages_are_those_of_the_target_checkpoint(build, checkpoint, draft, grow
 
 def bytes_per_token(windowed, whole, dtype):
     """What a token takes in each of two layers of (KV heads, head size), in vLLM's one pool."""
+    if not hasattr(SlidingWindowManager, "layer_config"):
+        pytest.skip("vLLM 0.34 describes its layers to the planner in another way")
     first, second = (
         NSARocmBackend.customize_spec(
             AttentionSpec(block_size=64, num_kv_heads=heads, head_size=size, dtype=dtype)

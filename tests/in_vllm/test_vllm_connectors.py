@@ -1,5 +1,6 @@
 """Which KV connectors go with summaries, and how their peers are told apart, with no server."""
 
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -9,6 +10,7 @@ import pytest
 import zmq
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.moriio import moriio_common, moriio_connector
+from vllm.v1.kv_offload.file_mapper import FileMapper
 
 from in_vllm.test_vllm_adapter import DENSE, MINICPM, vllm_config
 from nsa_backend._serving import ServerConfig, describe_pages
@@ -73,6 +75,21 @@ def test_the_labels_that_stored_pages_are_named_by():
         f"{start}sparse decode (approximate) at contexts of 8192 tokens or more: budget 6.25% of "
         "the context and at least 2048, sink 64, local 256; from layer 2"
     )
+
+
+def test_the_tiers_name_their_files_by_the_label(monkeypatch):
+    monkeypatch.setattr(FileMapper, "__init__", inspect.unwrap(FileMapper.__init__))
+    _connectors._label_files.__wrapped__()
+    config = mock.MagicMock(groups=[], canonical_layout=False)
+    config.model.name = "model"
+    spec, folders = SimpleNamespace(config=config), []
+    monkeypatch.setattr(
+        FileMapper, "_compute_base_path", lambda _, __, fields: fields["model_name"]
+    )
+    for each in None, "budget 256", "budget 320":
+        monkeypatch.setattr(_connectors, "_label", each)
+        folders.append(FileMapper.from_offloading_spec("root", spec).base_path)
+    assert folders[0] == "model" and len(set(folders)) == 3
 
 
 def mori_worker(monkeypatch, label):
