@@ -7,6 +7,7 @@ from importlib.metadata import version
 import pytest
 from vllm.utils.network_utils import get_open_port
 
+from in_vllm.test_serve_features import SELECTION, SPARSE
 from nsa_backend import SparseConfig
 from nsa_backend._tools.engines import ServerError
 from support.models import assert_greedy, checkpoint, complete, draftable, make_sparse, prompts
@@ -15,8 +16,6 @@ pytestmark = [pytest.mark.engine, pytest.mark.host]
 
 ARGUMENTS = ["--dtype=float32", "--skip-tokenizer-init", "--kv-cache-memory-bytes=16M"]
 ARGUMENTS += ["--max-model-len=1024"]
-SELECTION = {"budget": 256, "local": 2, "exact_below": 0}
-SPARSE = {"sparse": "decode", "exact_layers": 0, **SELECTION}
 LENGTH = 700  # ends inside a page, which the second server then completes
 LOADED = "vllm:external_prefix_cache_hits_total"
 

@@ -9,13 +9,13 @@ import transformers
 from conftest import SPAWN
 from nsa_backend import SparseConfig
 from nsa_backend._tools.engines.server import ServerError
+from support.families import SELECTION
 from support.models import assert_greedy, checkpoint, complete, make_sparse, prompts
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]
 
 ARGUMENTS = ["--dtype=float32", "--skip-tokenizer-init", "--max-num-batched-tokens=128"]
 ARGUMENTS += ["--max-model-len=640", "--kv-cache-memory-bytes=64M"]
-SELECTION = {"budget": 256, "local": 2, "exact_below": 0}
 SPARSE = {"sparse": "decode", "exact_layers": 0, **SELECTION}
 NGRAM = {
     "method": "ngram",
