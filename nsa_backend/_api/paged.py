@@ -1,6 +1,6 @@
 """The public functions on a paged cache."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.paths import check_runnable, store
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._reference.request import lse_of_no_keys
+from nsa_backend._triton.replay import Replays
 from nsa_kernels.common.score_mod import ScoreMod
 
 from . import checks
@@ -24,6 +25,7 @@ from .checks import check_tensor
 from .op_arguments import pack_cache, pack_config
 
 _OPS = torch.ops.nsa_rocm  # `ops.py` defines them
+_calls = Replays()
 
 
 def on_device(device: torch.device) -> AbstractContextManager:
@@ -33,7 +35,8 @@ def on_device(device: torch.device) -> AbstractContextManager:
     path's logits to 16 bits.
     """
     if device.type == "cuda":
-        return torch.cuda.device(device)
+        is_current = device.index == torch.cuda.current_device()
+        return nullcontext() if is_current else torch.cuda.device(device)
     return torch.autocast("cpu", enabled=False)
 
 
@@ -178,14 +181,21 @@ def paged_attention(
         out.zero_()
         return (out, lse_of_no_keys(q, score_mod)) if return_lse else out
 
-    any_length = method.selects and generating is not None
-    generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
-    batch = replace(batch, max_query_len=max_query_len, generating_len=generating_len)
-    inputs = {} if gates is None else {"gates": gates}
+    def attend() -> torch.Tensor | None:
+        any_length = method.selects and generating is not None
+        generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
+        step = replace(batch, max_query_len=max_query_len, generating_len=generating_len)
+        plan = method.plan(step, LayerSpec.of(q, cache, window), tokens)
+        inputs = {} if gates is None else {"gates": gates}
+        return plan.run(out, q, cache, score_mod, sparse_count, **inputs)
+
     with on_device(device):
-        plan = method.plan(batch, LayerSpec.of(q, cache, window), tokens)
-        lse = plan.run(out, q, cache, score_mod, sparse_count, **inputs)
-    return (out, lse) if return_lse else out
+        if return_lse:
+            return out, attend()
+        options = max_query_len, window, causal, score_mod.scale, score_mod.softcap
+        tensors = out, q, gates, sinks, alibi_slopes, sparse_count, *batch.tensors
+        _calls.run(attend, method, options, tensors + cache._launched, device)
+    return out
 
 
 def _apart_from(out: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from itertools import combinations_with_replacement
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from nsa_kernels.common.addressing import Paged, paged
 
@@ -300,6 +301,14 @@ class PagedKVCache:
     @cached_property
     def _paged(self) -> tuple[Paged, Paged]:
         return paged(self._keys, self._k_scale), paged(self._values, self._v_scale)
+
+    @cached_property
+    def _launched(self) -> tuple[torch.Tensor | None, ...]:
+        """The very tensors that the kernels are given, each once."""
+        views = [] if self.summaries is None else tree_leaves(self._summary_view)
+        tensors = self._keys, self._values, self._k_scale, self._v_scale
+        others = {id(view): view for view in views if isinstance(view, torch.Tensor)}
+        return *tensors, *(view for key, view in others.items() if key not in map(id, tensors))
 
     @cached_property
     def _method(self) -> Method:

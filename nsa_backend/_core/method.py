@@ -69,6 +69,12 @@ class Method(ABC, Generic[Config]):
     reads_generating: ClassVar[bool] = False
     """Whether the engine must fill in `BatchMetadata.generating`."""
 
+    only_launches: ClassVar[bool] = False
+    """Whether, on a GPU, its code only allocates, takes views and launches kernels of ours.
+
+    Its calls can then be replayed. A plan that is asked for the log-sum-exp may do more.
+    """
+
     counters: ClassVar[tuple[str, ...]] = ("sparse_queries",)
     """What a layer's `sparse_count` holds. A caller of the API gives room for the first alone."""
 

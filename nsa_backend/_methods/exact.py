@@ -14,6 +14,7 @@ from .paths import path_for
 class Exact(Method[None], config=NoneType):
     name = "exact"
     selects = False
+    only_launches = True
 
     def plan(self, batch: BatchMetadata, layer: LayerSpec, tokens: int) -> Plan:
         return path_for(batch.seq_lens.device).DensePlan(batch, layer, tokens)

@@ -9,7 +9,10 @@ import triton
 from nsa_backend import _reference, _triton
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.dtypes import FP8_DTYPES
+from nsa_backend._triton.replay import Replays
 from nsa_kernels.common import gpus
+
+_stores = Replays()
 
 
 def compiles_kernels(device: torch.device) -> bool:
@@ -59,5 +62,9 @@ def check_runnable(dtype: torch.dtype, cache_dtype: torch.dtype, device: torch.d
 
 def store(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     """Write one token for each slot, and then summarise the blocks that this completed."""
-    path_for(cache.device).write(cache, k, v, slots)
-    cache._method.summarise(cache, slots)
+
+    def write() -> None:
+        path_for(cache.device).write(cache, k, v, slots)
+        cache._method.summarise(cache, slots)
+
+    _stores.run(write, cache._method, (), (k, v, slots, *cache._launched), cache.device)

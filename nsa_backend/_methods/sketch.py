@@ -153,6 +153,7 @@ class SketchFormat(SummaryFormat):
 class Sketch(Method[SparseConfig], config=SparseConfig):
     name = "sketch"
     reads_generating = True
+    only_launches = True
     counters = COUNTERS
     summary = SketchFormat()
 

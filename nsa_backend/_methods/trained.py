@@ -58,6 +58,7 @@ class MeansFormat(SummaryFormat):
 
 
 class Trained(Method[Config]):
+    only_launches = True
     quarters: ClassVar[bool]
     """Whether blocks are scored by their quarters, as in InfLLM-V2, or whole, as in NSA."""
 

@@ -4,6 +4,8 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +15,7 @@ from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._core.method import Method, Plan
 from nsa_backend._methods.exact import EXACT
 from nsa_backend._methods.paths import compiles_kernels, store
+from nsa_backend._triton.replay import Replays
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.score_mod import ScoreMod
@@ -31,25 +34,31 @@ def make_score_mod(
     return ScoreMod(float(scale), cap, alibi_slopes, sinks, constant(alibi_sqrt))
 
 
+class _SharedPlan(NamedTuple):
+    owner: "Layer"  # the layer that made the plan
+    plan: Plan
+    replays: Replays
+
+
 class PlanCache:
     """One step's batch, and the plans that its layers share: one for each kind of layer."""
 
     def __init__(self, batch: BatchMetadata) -> None:
         self.batch = batch
-        self._plans: dict[Hashable, tuple[Layer, Plan]] = {}  # with the layer that made each
+        self._plans: dict[Hashable, _SharedPlan] = {}
 
-    def plan_for(self, layer: "Layer", spec: LayerSpec, tokens: int) -> Plan:
+    def plan_for(self, layer: "Layer", spec: LayerSpec, tokens: int) -> _SharedPlan:
         """The plan that layers of this kind share. The first of them to ask owns it.
 
         The owner plans again at each call. So when CUDA graph capture follows a trial run on the
         same batch, the graph still records the scheduler kernel, and replays it on live lengths.
         """
         kind = spec, tokens, layer.method
-        owner, plan = self._plans.get(kind, (layer, None))
-        if plan is None or owner is layer:
+        shared = self._plans.get(kind)
+        if shared is None or shared.owner is layer:
             plan = layer.plan(self.batch, spec, tokens)
-            self._plans[kind] = layer, plan
-        return plan
+            shared = self._plans[kind] = _SharedPlan(layer, plan, Replays())
+        return shared
 
 
 class Layer:
@@ -101,9 +110,16 @@ class Layer:
     ) -> None:
         """Attend with q [tokens, heads, head_dim] into `out`, given the method's `inputs`."""
         spec = LayerSpec.of(q, cache, self.window, self.spans_in_window)
-        plan, self.kv_heads = plans.plan_for(self, spec, len(q)), spec.kv_heads
+        (owner, plan, replays), self.kv_heads = plans.plan_for(self, spec, len(q)), spec.kv_heads
         self._warm_up(out, q, cache, plans.batch, spec, inputs)
-        plan.run(out, q, cache, self.score_mod, self.sparse_count, **inputs)
+        run = partial(plan.run, out, q, cache, self.score_mod, self.sparse_count, **inputs)
+        if owner is self:  # there may be no other layer to replay for
+            run()
+            return
+        scale, softcap, slopes, sinks, alibi_sqrt = self.score_mod
+        tensors = out, q, slopes, sinks, self.sparse_count, *inputs.values(), *plans.batch.tensors
+        options = scale, softcap, alibi_sqrt.value
+        replays.run(run, self.method, options, tensors + cache._launched, q.device)
 
     def attend_uncached(
         self,

@@ -62,7 +62,7 @@ class Setup(NamedTuple):
 
 Table = dict[tuple[Setup, ConfigKey], KernelConfig]
 
-_on_trial: dict[ConfigKey, KernelConfig] = {}
+on_trial: dict[ConfigKey, KernelConfig] = {}
 
 
 def setup_of(gpu: Gpu) -> Setup:
@@ -70,7 +70,7 @@ def setup_of(gpu: Gpu) -> Setup:
 
 
 def config_for(gpu: Gpu, key: ConfigKey, paged: bool = True) -> KernelConfig:
-    config = _on_trial.get(key) or tuned_configs(gpu).get(key) or shipped.shipped_config(gpu, key)
+    config = on_trial.get(key) or tuned_configs(gpu).get(key) or shipped.shipped_config(gpu, key)
     if not paged:
         config = shipped.without_block_table(gpu, key, config)
     if gpus.stand_in is not None:
@@ -82,13 +82,13 @@ def config_for(gpu: Gpu, key: ConfigKey, paged: bool = True) -> KernelConfig:
 @contextmanager
 def trying(configs: Mapping[ConfigKey, KernelConfig]) -> Iterator[None]:
     """Launch with these configs, whatever the tables say."""
-    before = _on_trial.copy()
-    _on_trial.update(configs)
+    before = on_trial.copy()
+    on_trial.update(configs)
     try:
         yield
     finally:
-        _on_trial.clear()
-        _on_trial.update(before)
+        on_trial.clear()
+        on_trial.update(before)
 
 
 def table_path() -> Path | None:

@@ -1,6 +1,7 @@
 """Launch a kernel with a config's options and compiler switches."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,6 +11,9 @@ import triton.language as tl
 from . import gpus
 from .amd_assembly import stages_hook
 from .kernel_config import LDS_LAYOUTS, KernelConfig
+
+observer: ContextVar[Callable[..., None] | None] = ContextVar("observer", default=None)
+"""If set, it is called after each launch with the compiled kernel, the grid and the arguments."""
 
 
 @lru_cache(maxsize=None, typed=True)
@@ -40,8 +44,10 @@ def launch(
     """Run a kernel on the current GPU, or hand it to the stand-in for one."""
     if gpus.stand_in:
         gpus.stand_in.launch(kernel, grid, config, *arguments)
-    else:
-        call_triton(kernel[grid], config, arguments)
+        return
+    compiled = call_triton(kernel[grid], config, arguments)
+    if note := observer.get():
+        note(compiled, grid, arguments)
 
 
 def call_triton(

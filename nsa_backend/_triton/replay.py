@@ -1,0 +1,191 @@
+"""Repeat a call's launches on other tensors, with little work on the host.
+
+Outside a CUDA graph, a short call spends its time in Python: in planning, in allocating, and in
+Triton's search for the compiled kernel. All of that depends only on the call's *signature*, which
+is its options and each tensor's shape, strides, dtype and alignment. So the first call with a
+signature is recorded, and later ones launch the same compiled kernels on their own addresses.
+
+A replay repeats no PyTorch operation, so it serves only the methods that say `only_launches`.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+
+from nsa_backend._core.method import Method
+from nsa_kernels.common import gpus
+from nsa_kernels.common.launch import observer
+
+from . import tuning
+
+_MOST_RECORDINGS = 64
+_WORKSPACE, _ABSOLUTE = -2, -1  # in a recording's addresses, the two places after the arguments'
+_ALIGNMENT = 512  # of PyTorch's own allocations
+
+
+@dataclass(slots=True)
+class _Pointer:
+    """Stands for a tensor among a launch's arguments. Triton asks for nothing but its address."""
+
+    addresses: list[int]
+    base: int  # an index into `addresses`
+    offset: int
+
+    def data_ptr(self) -> int:
+        return self.addresses[self.base] + self.offset
+
+
+@dataclass
+class _Buffer:
+    """Memory that launches use and that is no argument of the call."""
+
+    storage: weakref.ref[torch.UntypedStorage]
+    size: int
+    first_launch: int
+    last_launch: int = 0
+    base: int = _WORKSPACE
+    start: int = 0  # from that base
+    pointers: list[_Pointer] = field(default_factory=list)
+
+
+def _lay_out(buffers: Sequence[_Buffer]) -> int:
+    """Place the buffers so that those in use together lie apart. Return the bytes that takes."""
+    placed: list[_Buffer] = []
+    for buffer in sorted(buffers, key=lambda each: -each.size):
+        for other in sorted(placed, key=lambda each: each.start):
+            if other.start >= buffer.start + buffer.size:
+                break
+            if (
+                other.first_launch <= buffer.last_launch
+                and buffer.first_launch <= other.last_launch
+            ):
+                buffer.start = max(buffer.start, other.start + other.size)
+        placed.append(buffer)
+    return max((buffer.start + buffer.size for buffer in buffers), default=0)
+
+
+class _Recording:
+    """The launches of one call, with a `_Pointer` in the place of each tensor."""
+
+    def __init__(self) -> None:
+        self.launches: list[tuple[Callable[..., None], tuple[int, ...], tuple[Any, ...]]] = []
+        self.addresses: list[int] = []
+        self.workspace_bytes = 0
+        self.kept: list[torch.UntypedStorage] = []  # which the pointers of `_ABSOLUTE` lead into
+        self._lock = threading.Lock()
+
+    def replay(self, addresses: list[int], device: torch.device, stream: int) -> None:
+        size = self.workspace_bytes
+        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        with self._lock:
+            self.addresses[:] = *addresses, 0 if workspace is None else workspace.data_ptr(), 0
+            for run, grid, arguments in self.launches:
+                run(*grid, stream, *arguments)
+
+
+class _Recorder:
+    """Records a call, whose arguments are `tensors`."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors, self._storages = tensors, [tensor.untyped_storage() for tensor in tensors]
+        self._recording, self._ambiguous = _Recording(), False
+        self._buffers: dict[weakref.ref, _Buffer] = {}
+
+    def record(self, call: Callable[[], object]) -> _Recording | None:
+        """Make the call. Return None if some pointer could follow either of two arguments."""
+        token = observer.set(self._note)
+        try:
+            call()
+        finally:
+            observer.reset(token)
+
+        temporaries = []
+        for buffer in self._buffers.values():
+            if (storage := buffer.storage()) is None:
+                temporaries.append(buffer)
+            else:  # it outlives the call, as a plan's work lists do
+                self._recording.kept.append(storage)
+                buffer.base, buffer.start = _ABSOLUTE, storage.data_ptr()
+        self._recording.workspace_bytes = _lay_out(temporaries)
+        for buffer in self._buffers.values():
+            for pointer in buffer.pointers:
+                pointer.base, pointer.offset = buffer.base, buffer.start + pointer.offset
+        return None if self._ambiguous else self._recording
+
+    def _note(self, compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+        head = compiled.function, compiled.packed_metadata, None, None, None  # and no launch hooks
+        launch = compiled.run, (*grid, 1, 1)[:3], head + self._with_pointers(arguments)
+        self._recording.launches.append(launch)
+
+    def _with_pointers(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        replaced = list(arguments)
+        for nth, argument in enumerate(arguments):
+            if isinstance(argument, tuple):
+                replaced[nth] = self._with_pointers(argument)
+            elif isinstance(argument, torch.Tensor):
+                replaced[nth] = self._pointer_to(argument)
+        return tuple(replaced)
+
+    def _pointer_to(self, tensor: torch.Tensor) -> _Pointer:
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        addresses, now = self._recording.addresses, len(self._recording.launches)
+        owners = [nth for nth, each in enumerate(self._tensors) if each is tensor]
+        if owners := owners or [nth for nth, each in enumerate(self._storages) if each is storage]:
+            self._ambiguous |= len(owners) > 1
+            return _Pointer(addresses, owners[0], address - self._tensors[owners[0]].data_ptr())
+        key, size = weakref.ref(storage), (storage.nbytes() // _ALIGNMENT + 1) * _ALIGNMENT
+        buffer = self._buffers.setdefault(key, _Buffer(key, size, first_launch=now))
+        buffer.last_launch = now
+        buffer.pointers.append(_Pointer(addresses, _WORKSPACE, address - storage.data_ptr()))
+        return buffer.pointers[-1]
+
+
+def _eager_stream(device: torch.device) -> int | None:
+    """The GPU's current stream, or None where launches are not worth recording or cannot be."""
+    if device.type != "cuda" or gpus.stand_in or torch.cuda.is_current_stream_capturing():
+        return None
+    return triton.runtime.driver.active.get_current_stream(device.index)
+
+
+class Replays:
+    """The recordings of one kind of call, by signature."""
+
+    def __init__(self) -> None:
+        self._recordings: dict[Hashable, _Recording] = {}
+
+    def run(
+        self,
+        call: Callable[[], object],
+        method: Method,
+        options: Hashable,
+        tensors: Sequence[torch.Tensor | None],
+        device: torch.device,
+    ) -> None:
+        """Make the call on the current GPU, or replay an earlier one that had its signature.
+
+        Args:
+            method: Whose code the call runs.
+            options: All else that the launches depend on.
+            tensors: Every tensor that the call is given, with None for one that is left out.
+        """
+        if not method.only_launches or tuning.on_trial or (stream := _eager_stream(device)) is None:
+            call()
+            return
+        given = [tensor for tensor in tensors if tensor is not None]
+        addresses = [tensor.data_ptr() for tensor in given]
+        layouts = [
+            None if each is None else (each.shape, each.stride(), each.dtype, each.data_ptr() & 15)
+            for each in tensors
+        ]
+        signature = method, options, device, *layouts
+        if (recording := self._recordings.get(signature)) is not None:
+            recording.replay(addresses, device, stream)
+        elif (recording := _Recorder(given).record(call)) is not None:
+            if len(self._recordings) >= _MOST_RECORDINGS:
+                self._recordings.clear()
+            self._recordings[signature] = recording
