@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+import sys
 import time
 from importlib.metadata import entry_points
 from unittest import mock
@@ -14,7 +16,8 @@ import transformers
 from nsa_backend import SparseConfig
 from nsa_backend._cli import main
 from nsa_backend._tools.text import encode, paragraphs
-from support import metrics
+from support import exact_requests, metrics
+from support.examples import FOLDER as EXAMPLES
 from support.mixed_load import PROBE, PROBE_ENV, assert_withstands_load
 from support.models import checkpoint, complete, draftable, make_sparse, prompts, reference_logprobs
 
@@ -222,3 +225,25 @@ def test_the_metrics_are_the_counts_under_graphs(serve, tmp_path):
     settings = metrics.SETTINGS | {"exact_layers": 0}
     server = serve(tmp_path, *ARGUMENTS, "--max-num-batched-tokens=384", settings=settings)
     metrics.assert_metrics_are_the_counts(server, "vllm_xargs", heads=8, layers=2)
+
+
+def test_an_exact_request_under_graphs(serve, tmp_path):
+    """In float32, so that the bounds of the test on the CPU hold."""
+    model = checkpoint(tmp_path, "qwen3")
+    arguments = "--dtype=float32", "--max-num-batched-tokens=384"
+    server = serve(tmp_path, *ARGUMENTS, *arguments, settings=exact_requests.SETTINGS)
+    assert "Capturing CUDA graphs" in server.log.read_text()
+    exact_requests.assert_exact_requests_are_exact(server, model, "vllm_xargs", beside=3000)
+
+
+def test_a_model_that_was_trained_with_nsa_recalls_as_it_did_in_training(serve, tmp_path):
+    def percentages(*arguments):
+        command = sys.executable, EXAMPLES / "train_nsa.py", *arguments
+        print(text := subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.decode())
+        return map(float, re.findall(r"^recall .*: (.*)%$", text, re.MULTILINE))
+
+    own, without_selection = percentages("train", tmp_path)
+    server = serve(tmp_path, *ARGUMENTS, "--max-model-len=1024", example="nsa_checkpoint.sh")
+    (served,) = percentages("ask", "--url", server.url)
+    assert abs(served - own) <= 2 and served > without_selection + 50
+    assert server.sparse_queries() > 0

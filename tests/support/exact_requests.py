@@ -13,8 +13,11 @@ SETTINGS = {"sparse": "all", "budget": 256, "local": 64, "prefill_budget": 384}
 SETTINGS |= {"exact_below": 0, "exact_layers": 0}
 
 
-def assert_exact_requests_are_exact(server, model, field):
-    """The server has `SETTINGS` and chunks of 384. `field` holds a request's extra options."""
+def assert_exact_requests_are_exact(server, model, field, beside=100):
+    """The server has `SETTINGS` and chunks of 384. `field` holds a request's extra options.
+
+    A sparse request of `beside` tokens must outlast the exact one.
+    """
 
     def ask(prompt, count, value):
         return complete(server, [prompt], count, **{field: {"nsa_rocm_exact": value}})
@@ -26,14 +29,14 @@ def assert_exact_requests_are_exact(server, model, field):
 
     before = server.sparse_queries()
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(complete, server, [prompt], 100)
+        running = pool.submit(complete, server, [prompt], beside)
         while server.sparse_queries() == before and not running.done():
             time.sleep(0.01)
         exact = ask(prompt, 8, True)  # whose prefix the cache holds, as sparse prefill wrote it
         assert not running.done()
     assert_greedy(model, exact)
     assert running.result()[0].logprobs[:4] == pytest.approx(sparse.logprobs, abs=1e-4)
-    assert server.sparse_queries() - before == 99
+    assert server.sparse_queries() - before == beside - 1
 
     for value in "true", 2, [1]:
         with pytest.raises(ServerError, match="nsa_rocm_exact must be true or false") as refusal:

@@ -10,6 +10,7 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -37,23 +38,29 @@ _REQUESTS, _CONTEXT, _NEW_TOKENS = 6, 65536, 200
 _SETTINGS = {"exact": {}, "sparse": {"sparse": "decode"}}
 
 
-def _token_times(server: Server, new_tokens: int, seed: int) -> list[float]:
-    prompt = random.Random(seed).choices(range(100_000), k=_CONTEXT)
+def _token_times(server: Server, new_tokens: int, prompt: list[int]) -> list[float]:
     with server.stream(prompt, new_tokens) as response:
         lines = response.iter_lines(chunk_size=None)  # each as soon as it arrives
         return [time.perf_counter() for line in lines if line.startswith(b"data: {")]
 
 
-def median_itl_ms(server: Server, new_tokens: int) -> float:
-    """The median ITL over the span in which every request is decoding, and none is in prefill."""
-    with ThreadPoolExecutor(_REQUESTS) as pool:
-        streams = list(pool.map(partial(_token_times, server, new_tokens), range(_REQUESTS)))
+def decoding_gaps(server: Server, new_tokens: int, prompts: Sequence[list[int]]) -> list[float]:
+    """The seconds between tokens, while every request is decoding and none is in prefill."""
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        streams = list(pool.map(partial(_token_times, server, new_tokens), prompts))
     begin, end = max(times[0] for times in streams), min(times[-1] for times in streams)
     pairs = [pair for times in streams for pair in itertools.pairwise(times)]
     gaps = [later - earlier for earlier, later in pairs if begin <= earlier and later <= end]
     if not gaps:
-        raise ServerError(f"the cache does not hold {_REQUESTS} requests at once")
-    return 1000 * statistics.median(gaps)
+        raise ServerError(f"the cache does not hold {len(prompts)} requests at once")
+    return gaps
+
+
+def median_itl_ms(server: Server, new_tokens: int, prompts: Sequence[list[int]] = ()) -> float:
+    """The median of `decoding_gaps`, by default for the benchmark's own prompts."""
+    draws = map(random.Random, range(_REQUESTS))
+    prompts = prompts or [draw.choices(range(100_000), k=_CONTEXT) for draw in draws]
+    return 1000 * statistics.median(decoding_gaps(server, new_tokens, prompts))
 
 
 def compare(
