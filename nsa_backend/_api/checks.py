@@ -1,6 +1,7 @@
 """Checks that the public functions make before any launch."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import torch
 
@@ -10,6 +11,13 @@ from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.dtypes import FLOAT_DTYPES, FP8_DTYPES
 from nsa_backend._core.method import Method
 from nsa_backend._core.overlap import extent, meet, overlap, overlaps_itself
+
+
+@lru_cache(maxsize=1024)
+def _fits(sizes: tuple[int, ...], shape: tuple[int | str, ...]) -> bool:
+    return len(sizes) == len(shape) and all(
+        isinstance(want, str) or want == size for want, size in zip(shape, sizes, strict=True)
+    )
 
 
 def check_tensor(
@@ -24,16 +32,13 @@ def check_tensor(
 ) -> None:
     """Check a tensor argument. A word in `shape` stands for any size; `beside` is on `device`."""
     require_tensor(name, tensor)
-    if tensor.ndim != len(shape) or any(
-        not isinstance(want, str) and want != size
-        for want, size in zip(shape, tensor.shape, strict=True)
-    ):
+    if not _fits(tensor.shape, tuple(shape)):
         raise ValueError(f"{name} must be [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but {beside} is on {device}")
-    if dense_rows and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+    if dense_rows and tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
         raise ValueError(f"the last axis of {name} must be contiguous")
 
 

@@ -110,16 +110,13 @@ class Layer:
     ) -> None:
         """Attend with q [tokens, heads, head_dim] into `out`, given the method's `inputs`."""
         spec = LayerSpec.of(q, cache, self.window, self.spans_in_window)
-        (owner, plan, replays), self.kv_heads = plans.plan_for(self, spec, len(q)), spec.kv_heads
+        shared, self.kv_heads = plans.plan_for(self, spec, len(q)), spec.kv_heads
         self._warm_up(out, q, cache, plans.batch, spec, inputs)
-        run = partial(plan.run, out, q, cache, self.score_mod, self.sparse_count, **inputs)
-        if owner is self:  # there may be no other layer to replay for
-            run()
-            return
+        run = partial(shared.plan.run, out, q, cache, self.score_mod, self.sparse_count, **inputs)
         scale, softcap, slopes, sinks, alibi_sqrt = self.score_mod
         tensors = out, q, slopes, sinks, self.sparse_count, *inputs.values(), *plans.batch.tensors
         options = scale, softcap, alibi_sqrt.value
-        replays.run(run, self.method, options, tensors + cache._launched, q.device)
+        shared.replays.run(run, self.method, options, tensors + cache._launched, q.device)
 
     def attend_uncached(
         self,

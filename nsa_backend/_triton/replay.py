@@ -2,8 +2,8 @@
 
 Outside a CUDA graph, a short call spends its time in Python: in planning, in allocating, and in
 Triton's search for the compiled kernel. All of that depends only on the call's *signature*, which
-is its options and each tensor's shape, strides, dtype and alignment. So the first call with a
-signature is recorded, and later ones launch the same compiled kernels on their own addresses.
+is its options and each tensor's shape, strides, dtype and alignment. So when a signature comes
+again, the call is recorded, and later ones launch the same compiled kernels on their own addresses.
 
 A replay repeats no PyTorch operation, so it serves only the methods that say `only_launches`.
 """
@@ -23,7 +23,7 @@ from nsa_kernels.common.launch import observer
 
 from . import tuning
 
-_MOST_RECORDINGS = 64
+_MOST_SIGNATURES = 64
 _WORKSPACE, _ABSOLUTE = -2, -1  # in a recording's addresses, the two places after the arguments'
 _ALIGNMENT = 512  # of PyTorch's own allocations
 
@@ -156,7 +156,7 @@ class Replays:
     """The recordings of one kind of call, by signature."""
 
     def __init__(self) -> None:
-        self._recordings: dict[Hashable, _Recording] = {}
+        self._recordings: dict[Hashable, _Recording | None] = {}  # None if it came only once
 
     def run(
         self,
@@ -176,16 +176,20 @@ class Replays:
         if not method.only_launches or tuning.on_trial or (stream := _eager_stream(device)) is None:
             call()
             return
-        given = [tensor for tensor in tensors if tensor is not None]
-        addresses = [tensor.data_ptr() for tensor in given]
         layouts = [
             None if each is None else (each.shape, each.stride(), each.dtype, each.data_ptr() & 15)
             for each in tensors
         ]
-        signature = method, options, device, *layouts
-        if (recording := self._recordings.get(signature)) is not None:
-            recording.replay(addresses, device, stream)
-        elif (recording := _Recorder(given).record(call)) is not None:
-            if len(self._recordings) >= _MOST_RECORDINGS:
-                self._recordings.clear()
-            self._recordings[signature] = recording
+        signature, recordings = (method, options, device, *layouts), self._recordings
+        if (recording := recordings.get(signature)) is not None:
+            recording.replay(
+                [each.data_ptr() for each in tensors if each is not None], device, stream
+            )
+        elif signature in recordings:
+            recorder = _Recorder([each for each in tensors if each is not None])
+            recordings[signature] = recorder.record(call)
+        else:
+            if len(recordings) >= _MOST_SIGNATURES:
+                recordings.clear()
+            recordings[signature] = None
+            call()

@@ -87,18 +87,19 @@ def batches(path, lengths, config=None, count=2):
 
 
 @each_method
-def test_a_second_call_replays_on_its_own_tensors_and_lengths(kernels, launches, config):
+def test_a_later_call_replays_on_its_own_tensors_and_lengths(kernels, launches, config):
     first, second = batches(kernels, MIXED, config)
     second.seq_lens -= 3
     counts = torch.zeros(2, 2, dtype=torch.int64, device=kernels.device)[:, :1]
     launches.reset_mock()
-    first.run(gates=gates_for(first), sparse_count=counts[0])
+    for _ in range(2):
+        first.run(gates=gates_for(first), sparse_count=counts[0])
     assert launches.call_count > 1
     launches.reset_mock()
     gates = None if (gates := gates_for(second)) is None else 1 - gates
     replayed = second.run(gates=gates, sparse_count=counts[1])
     assert launches.call_count == 0
-    assert counts.flatten().tolist() == [config is not None] * 2
+    assert counts.flatten().tolist() == ([2, 1] if config else [0, 0])
     with afresh():
         assert torch.equal(replayed, second.run(gates=gates))
     assert [each.kept for each in paged._calls._recordings.values()] == [[]]
@@ -107,6 +108,7 @@ def test_a_second_call_replays_on_its_own_tensors_and_lengths(kernels, launches,
 def test_a_call_with_another_signature_is_not_replayed(kernels, launches):
     (batch,) = batches(kernels, SHORT, count=1)
     per_head = torch.tensor([0.5, 0.1], device=kernels.device)
+    batch.run()
     batch.check()
     for name, values in [
         ("scale", [0.3]),
@@ -116,7 +118,8 @@ def test_a_call_with_another_signature_is_not_replayed(kernels, launches):
         ("alibi_slopes", [per_head]),
     ]:
         for value in values:
-            batch.check(**{name: value})
+            batch.run(**{name: value})
+            batch.check(**{name: value})  # which is recorded
 
     q = batch.q
     unaligned = q.new_empty(q.numel() + 1)[1:].view(q.shape)
@@ -130,12 +133,14 @@ def test_a_call_with_another_signature_is_not_replayed(kernels, launches):
 def test_one_tensor_given_twice_does_not_tie_later_calls(kernels, launches):
     (batch,) = batches(kernels, SHORT, count=1)
     slopes = torch.tensor([0.5, 0.1], device=kernels.device)
-    batch.check(sinks=slopes, alibi_slopes=slopes)
+    for _ in range(2):
+        batch.check(sinks=slopes, alibi_slopes=slopes)
     batch.check(sinks=slopes + 3, alibi_slopes=slopes)
 
 
 def test_a_replayed_call_is_still_checked(kernels, launches):
     (batch,) = batches(kernels, SHORT, count=1)
+    batch.run()
     batch.run()
     arguments = batch.q, batch.cache, batch.table, batch.starts, batch.seq_lens
     inside = batch.cache.k.as_strided(batch.q.shape, batch.q.stride())
@@ -154,6 +159,7 @@ def test_a_write_replays_into_another_cache(kernels, launches, config):
         write_kv(cache, k, v, torch.arange(60, 64, device=kernels.device) + 64 * seed)
         return cache
 
+    written(0)
     written(0)
     launches.reset_mock()
     replayed = written(1)
@@ -186,7 +192,7 @@ def test_the_layers_of_a_step_replay_with_their_own_modifiers(kernels, launches)
 
 def test_a_method_that_runs_pytorch_is_not_replayed(kernels, launches, monkeypatch):
     monkeypatch.setattr(Exact, "only_launches", False)
-    for batch in batches(kernels, SHORT):
+    for batch in batches(kernels, SHORT, count=3):
         launches.reset_mock()
         batch.check()
         assert launches.call_count > 0
