@@ -27,6 +27,7 @@ from nsa_backend._serving import (
 )
 
 from . import _pool
+from ._arrivals import Arrivals
 from ._batch import Batches, PoolStep, mark_generating
 from ._chains import longest_paths
 from ._exact_requests import SparedRows
@@ -38,13 +39,15 @@ from ._support import check_layer, check_sglang, server_config
 _MAKES_A_REQUEST = "sglang.srt.managers.req.Req.__init__"
 _MAKES_A_BATCH = "sglang.srt.model_executor.forward_batch_info.ForwardBatch.init_new"
 _DRAFTS_N_GRAMS = "sglang.srt.speculative.ngram_worker.NGRAMWorker._prepare_draft_tokens"
+_LOADS_FROM_HOST = "sglang.srt.mem_cache.l2_transfer.L2TransferEngine.submit_host_to_device"
+_STARTS_DECODING = "sglang.srt.managers.schedule_batch.ScheduleBatch.prepare_for_prebuilt"
 _REPORTS_STATE = (
     "sglang.srt.managers.scheduler_components.internal_state."
     "SchedulerInternalStateController.get_internal_state"
 )
 
 _every_layer: weakref.WeakSet[Layer] = weakref.WeakSet()
-_spared, _publisher = SparedRows(), Publisher(_every_layer)
+_spared, _publisher, _arrivals = SparedRows(), Publisher(_every_layer), Arrivals()
 
 
 def _report_stats(reply: Any, *_: Any) -> None:
@@ -63,6 +66,12 @@ def _join_scheduler() -> None:
     hook(_MAKES_A_REQUEST, _spared.admit, "after")
     hook(_MAKES_A_BATCH, _mark_rows, "after")
     hook(_REPORTS_STATE, _report_stats, "after")
+
+
+@cache
+def _summarise_arrivals() -> None:
+    hook(_LOADS_FROM_HOST, _arrivals.load_from_host, "around")
+    hook(_STARTS_DECODING, _arrivals.start_decoding, "after")
 
 
 @cache
@@ -98,6 +107,9 @@ class NSARocmBackend(AttentionBackend):
         for module in runner.model.modules():
             if isinstance(module, RadixAttention) and module.layer_id in stored:
                 self._admit(module)
+        if self._config.method.summary is not None:
+            _arrivals.watch(self.kv_layers, self.token_to_kv_pool.start_layer, self._caches)
+            _summarise_arrivals()
 
     def _start_target(self) -> ServerConfig:
         """The settings are for the model that is served. A draft model is exact."""

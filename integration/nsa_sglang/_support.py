@@ -53,7 +53,6 @@ _NEVER = {
 }
 _ONLY_ONE = "dcp_size", "attn_cp_size", "attn_dp_size"
 _CACHE_TIERS = (
-    "enable_hierarchical_cache",
     "enable_lmcache",
     "enable_flexkv",
     "enable_unified_cache_external_linker",
@@ -90,6 +89,7 @@ def check_server(arguments: Any, model: Any) -> None:
     if config.method.summary is None:
         return
     _check_summaries_stay_current(arguments)
+    _check_shared_keys(arguments, config)
     try:
         config.method.summary.check_shape(arguments.page_size, (model.head_dim, model.v_head_dim))
     except ValueError as error:
@@ -139,10 +139,8 @@ def check_flags(arguments: Any) -> None:
 
 
 def _check_summaries_stay_current(arguments: Any) -> None:
-    """A block is summarised when this backend sees its last key written, and never otherwise."""
+    """A block is summarised when this backend sees its last key written, or sees it arrive."""
     writers = [_flag(name) for name in _CACHE_TIERS if getattr(arguments, name)]
-    if arguments.disaggregation_mode != "null":
-        writers.append("--disaggregation-mode")
     writers += [
         f"the {name} backend" for name in attention_backends_of(arguments) if name != BACKEND_NAME
     ]
@@ -155,6 +153,21 @@ def _check_summaries_stay_current(arguments: Any) -> None:
         raise ValueError(
             "selection needs the pool's size before graphs are captured: unset "
             f"SGLANG_ENABLE_POST_CAPTURE_KV_SIZING, or {_GO_EXACT}"
+        )
+
+
+def _check_shared_keys(arguments: Any, config: ServerConfig) -> None:
+    """Keys after a query that selected are approximate, and SGLang sends no settings along."""
+    if arguments.hicache_storage_backend:
+        raise ValueError(
+            "--hicache-storage-backend would keep keys that selection computed, for servers with "
+            f"other settings to read: keep the hierarchical cache in host memory, or {_GO_EXACT}"
+        )
+    if arguments.disaggregation_mode != "null" and (config.trained or config.mode == "all"):
+        raise ValueError(
+            "a decode server cannot check how its prefill server selected, so with "
+            '--disaggregation-mode prompts must be exact: set "sparse": "decode" for a dense '
+            f"checkpoint, or {_GO_EXACT}"
         )
 
 
