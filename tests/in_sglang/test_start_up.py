@@ -80,8 +80,8 @@ def test_every_refused_flag_is_one_of_sglangs(resolve):
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ("--enable-hierarchical-cache", "--enable-hierarchical-cache would fill pages"),
-        ("--disaggregation-mode=decode", "--disaggregation-mode would fill pages"),
+        ("--enable-lmcache", "--enable-lmcache would fill pages"),
+        ("--hicache-storage-backend=file", "would keep keys that selection computed"),
         ("--prefill-attention-backend=torch_native", "the torch_native backend would fill pages"),
         ("--page-size=16", "pages of a multiple of 64, not 16. Give --page-size 64"),
     ],
@@ -90,6 +90,21 @@ def test_what_only_exact_attention_supports(resolve, argument, message):
     resolve(argument, **QWEN)
     with pytest.raises(ValueError, match=message):
         resolve(argument, settings=SPARSE, **QWEN)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_disaggregation_needs_exact_prompts(resolve, tmp_path, role):
+    resolve(argument := f"--disaggregation-mode={role}", settings=SPARSE, **QWEN)
+    with pytest.raises(ValueError, match="--disaggregation-mode prompts must be exact"):
+        resolve(
+            argument,
+            settings=SPARSE.replace("decode", "all"),
+            max_position_embeddings=1 << 16,
+            **QWEN,
+        )
+    minicpm_checkpoint(tmp_path, InfLLMConfig())
+    with pytest.raises(ValueError, match="--disaggregation-mode prompts must be exact"):
+        resolve(argument, kind=None)
 
 
 def test_mla_is_refused_with_the_name_of_sglangs_own_nsa(resolve):
