@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 from importlib.metadata import entry_points
 from unittest import mock
 
@@ -18,6 +19,7 @@ from nsa_backend._cli import main
 from nsa_backend._tools.text import encode, paragraphs
 from support import exact_requests, metrics
 from support.examples import FOLDER as EXAMPLES
+from support.families import assert_exact_and_sparse
 from support.mixed_load import PROBE, PROBE_ENV, assert_withstands_load
 from support.models import checkpoint, complete, draftable, make_sparse, prompts, reference_logprobs
 
@@ -247,3 +249,11 @@ def test_a_model_that_was_trained_with_nsa_recalls_as_it_did_in_training(serve, 
     (served,) = percentages("ask", "--url", server.url)
     assert abs(served - own) <= 2 and served > without_selection + 50
     assert server.sparse_queries() > 0
+
+
+@pytest.mark.parametrize("kind", ["qwen2_moe", "qwen3_moe", "gpt_oss"])
+def test_a_family_with_experts(serve, tmp_path, kind):
+    """vLLM's experts need a GPU. Their Triton kernel would multiply float32 as TF32."""
+    in_float32 = partial(serve, env={"TRITON_F32_DEFAULT": "ieee"})
+    arguments = *ARGUMENTS[1:], "--max-model-len=640", "--enforce-eager"
+    assert_exact_and_sparse(in_float32, tmp_path, kind, *arguments)
