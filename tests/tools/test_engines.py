@@ -98,7 +98,7 @@ def test_a_failed_request_names_the_log(server, path, problem):
 
 def test_streamed_tokens_are_timed_as_they_arrive(server, monkeypatch):
     monkeypatch.setattr(served.time, "perf_counter", lambda: server.http.seen.set())
-    assert len(served._token_times(server, 2, seed=0)) == 2
+    assert len(served._token_times(server, 2, [7])) == 2
 
 
 def test_forcing_sglang_names_our_processor_and_recovers_the_logprobs(server):
