@@ -24,20 +24,21 @@ from nsa_kernels.common.launch import observer
 from . import tuning
 
 _MOST_SIGNATURES = 64
-_WORKSPACE, _ABSOLUTE = -2, -1  # in a recording's addresses, the two places after the arguments'
+_WORKSPACE, _ABSOLUTE = -2, -1  # in a replay's addresses, the two places after the arguments'
 _ALIGNMENT = 512  # of PyTorch's own allocations
 
 
 @dataclass(slots=True)
 class _Pointer:
-    """Stands for a tensor among a launch's arguments. Triton asks for nothing but its address."""
+    """The place of a tensor among a launch's arguments, where a replay puts its address.
 
-    addresses: list[int]
-    base: int  # an index into `addresses`
-    offset: int
+    Triton takes a number as it is. Of a tensor's address it would first ask the GPU's driver.
+    """
 
-    def data_ptr(self) -> int:
-        return self.addresses[self.base] + self.offset
+    arguments: list[Any]
+    index: int
+    base: int = _WORKSPACE  # an index into a replay's addresses
+    offset: int = 0
 
 
 @dataclass
@@ -70,11 +71,11 @@ def _lay_out(buffers: Sequence[_Buffer]) -> int:
 
 
 class _Recording:
-    """The launches of one call, with a `_Pointer` in the place of each tensor."""
+    """The launches of one call. Tuples of arguments are lists here, so that pointers can change."""
 
     def __init__(self) -> None:
-        self.launches: list[tuple[Callable[..., None], tuple[int, ...], tuple[Any, ...]]] = []
-        self.addresses: list[int] = []
+        self.launches: list[tuple[Callable[..., None], tuple[Any, ...], list[Any]]] = []
+        self.pointers: list[_Pointer] = []
         self.workspace_bytes = 0
         self.kept: list[torch.UntypedStorage] = []  # which the pointers of `_ABSOLUTE` lead into
         self._lock = threading.Lock()
@@ -82,10 +83,12 @@ class _Recording:
     def replay(self, addresses: list[int], device: torch.device, stream: int) -> None:
         size = self.workspace_bytes
         workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        bases = *addresses, 0 if workspace is None else workspace.data_ptr(), 0
         with self._lock:
-            self.addresses[:] = *addresses, 0 if workspace is None else workspace.data_ptr(), 0
-            for run, grid, arguments in self.launches:
-                run(*grid, stream, *arguments)
+            for pointer in self.pointers:
+                pointer.arguments[pointer.index] = bases[pointer.base] + pointer.offset
+            for run, (grid, kernel), arguments in self.launches:
+                run(*grid, stream, *kernel, *arguments)
 
 
 class _Recorder:
@@ -118,31 +121,34 @@ class _Recorder:
         return None if self._ambiguous else self._recording
 
     def _note(self, compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-        head = compiled.function, compiled.packed_metadata, None, None, None  # and no launch hooks
-        launch = compiled.run, (*grid, 1, 1)[:3], head + self._with_pointers(arguments)
+        kernel = compiled.function, compiled.packed_metadata, None, None, None  # no launch hooks
+        launch = compiled.run, ((*grid, 1, 1)[:3], kernel), self._without_tensors(arguments)
         self._recording.launches.append(launch)
 
-    def _with_pointers(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _without_tensors(self, arguments: tuple[Any, ...]) -> list[Any]:
         replaced = list(arguments)
         for nth, argument in enumerate(arguments):
             if isinstance(argument, tuple):
-                replaced[nth] = self._with_pointers(argument)
+                replaced[nth] = self._without_tensors(argument)
             elif isinstance(argument, torch.Tensor):
-                replaced[nth] = self._pointer_to(argument)
-        return tuple(replaced)
+                replaced[nth] = None
+                self._recording.pointers.append(pointer := _Pointer(replaced, nth))
+                self._aim(pointer, argument)
+        return replaced
 
-    def _pointer_to(self, tensor: torch.Tensor) -> _Pointer:
+    def _aim(self, pointer: _Pointer, tensor: torch.Tensor) -> None:
+        """Make the pointer follow the argument or the buffer that the tensor lies in."""
         storage, address = tensor.untyped_storage(), tensor.data_ptr()
-        addresses, now = self._recording.addresses, len(self._recording.launches)
         owners = [nth for nth, each in enumerate(self._tensors) if each is tensor]
         if owners := owners or [nth for nth, each in enumerate(self._storages) if each is storage]:
             self._ambiguous |= len(owners) > 1
-            return _Pointer(addresses, owners[0], address - self._tensors[owners[0]].data_ptr())
+            pointer.base, pointer.offset = owners[0], address - self._tensors[owners[0]].data_ptr()
+            return
         key, size = weakref.ref(storage), (storage.nbytes() // _ALIGNMENT + 1) * _ALIGNMENT
+        now = len(self._recording.launches)
         buffer = self._buffers.setdefault(key, _Buffer(key, size, first_launch=now))
-        buffer.last_launch = now
-        buffer.pointers.append(_Pointer(addresses, _WORKSPACE, address - storage.data_ptr()))
-        return buffer.pointers[-1]
+        buffer.last_launch, pointer.offset = now, address - storage.data_ptr()
+        buffer.pointers.append(pointer)
 
 
 def _eager_stream(device: torch.device) -> int | None:

@@ -34,7 +34,7 @@ MIXED, SHORT = [(1, 400), (9, 70)], [(1, 70), (1, 30)]
 def _at_addresses(replayed, recorded):
     """The interpreter takes no bare pointers, so each becomes a tensor of the recorded dtype."""
     if isinstance(recorded, torch.dtype):
-        element = (ctypes.c_char * recorded.itemsize).from_address(replayed.data_ptr())
+        element = (ctypes.c_char * recorded.itemsize).from_address(replayed)
         return torch.frombuffer(element, dtype=recorded)
     if isinstance(recorded, tuple):
         return getattr(recorded, "_make", tuple)(map(_at_addresses, replayed, recorded))
