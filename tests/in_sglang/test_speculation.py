@@ -8,10 +8,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from in_sglang.test_gpu import assert_graphs_replayed
 from in_vllm.test_serve_features import SELECTION, SPARSE
 from nsa_backend import SparseConfig
 from nsa_sglang._chains import longest_paths
 from support.models import (
+    assert_alike,
     assert_greedy,
     complete,
     draftable,
@@ -22,8 +24,9 @@ from support.models import (
 
 pytestmark = pytest.mark.engine
 
-ARGUMENTS = ["--skip-tokenizer-init", "--max-total-tokens=4096", "--dtype=float32"]
-ARGUMENTS += ["--max-running-requests=4", "--speculative-num-draft-tokens=4"]
+PLAIN = ["--skip-tokenizer-init", "--max-total-tokens=4096", "--dtype=float32"]
+PLAIN += ["--max-running-requests=4"]
+ARGUMENTS = [*PLAIN, "--speculative-num-draft-tokens=4"]
 CHAIN = ["--speculative-num-steps=3", "--speculative-eagle-topk=1"]
 LONG, NEW = 440, 80  # the drafts complete two blocks, and later tokens select from the first
 
@@ -54,17 +57,26 @@ def test_greedy_output_is_that_without_speculation(serve_sglang, tmp_path, algor
     if algorithm == "EAGLE":
         options = [*CHAIN, f"--speculative-draft-model-path={eagle_head(tmp_path / 'head', model)}"]
     options += [f"--speculative-algorithm={algorithm}", *ARGUMENTS]
+    plain = None
+    if settings and torch.cuda.is_available():  # its rounding settles ties unlike the oracle's
+        plain = serve_sglang(tmp_path, *PLAIN, settings=settings, wait=False)
     server = serve_sglang(tmp_path, *options, settings=settings)
     # The second time, the n-grams know the answers, and the radix cache has the pages.
     short, long, short_again, long_again = complete(server, batch, NEW) + complete(
         server, batch, NEW
     )
     assert verify_steps(server, batch[1]) < NEW
+    if torch.cuda.is_available():
+        assert_graphs_replayed(server)
     assert_greedy(model, [short, short_again])
     if settings:
         assert server.sparse_queries() > 3 * NEW  # rejected drafts count too
         make_sparse(model, SparseConfig(**SELECTION), LONG)
-    assert_greedy(model, [long, long_again])
+    if plain is None:
+        assert_greedy(model, [long, long_again])
+    else:
+        (expected,) = complete(plain.__enter__(), batch[1:], NEW)
+        assert_alike([long, long_again], [expected, expected])
 
 
 def test_a_draft_model_is_accepted_as_often_as_in_transformers(serve_sglang, tmp_path):
