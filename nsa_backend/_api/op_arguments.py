@@ -22,7 +22,8 @@ def pack_config(config: SparseConfig | NSAConfig | None) -> list[float]:
     if not isinstance(config, SparseConfig):
         raise TypeError("sparse must be a SparseConfig or an NSAConfig")
     budgets = config.budget, config.prefill_budget
-    signed = [-int(budget) if isinstance(budget, _Floor) else budget for budget in budgets]
+    # `real` is a plain int. PyTorch 2.11 cannot trace `int()` or arithmetic on a subclass.
+    signed = [-budget.real if isinstance(budget, _Floor) else budget for budget in budgets]
     rest = config.sink, config.local, config.exact_below, int(bool(config.prefill))
     return [_SKETCH, *signed, *rest, config.budget_share or 0]
 
