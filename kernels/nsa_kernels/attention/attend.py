@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.target_info import is_hip
+from triton.language.target_info import is_cuda, is_hip
 
 from nsa_kernels.common.addressing import (
     Context,
@@ -39,7 +39,7 @@ from nsa_kernels.common.softmax import (
     with_sink,
 )
 from nsa_kernels.common.tail import tail_softmax
-from nsa_kernels.common.work_list import WorkList, item_rows, kv_split_range, load_item
+from nsa_kernels.common.work_list import Item, WorkList, item_rows, kv_split_range, load_item
 
 from .mask import Mask, visible_keys
 from .merge import Partials, store_partial
@@ -47,6 +47,8 @@ from .output import Output, row_number, store_output
 
 # The kinds of K/V tile. The last two need no mask, and the last also skips the softmax's `row_max`.
 _MASKED, _UNMASKED, _UNSHIFTED = map(tl.constexpr, range(3))
+_SAMPLED_ROWS = tl.constexpr(16)  # whose logits tell whether the last kind will stay in range
+_FEW_TILES = tl.constexpr(8)  # on Hopper, under this many do not pay for a loop of their own
 
 
 class _Queries(NamedTuple):
@@ -182,14 +184,29 @@ def _unmasked_kind(rows: int, dtype: tl.dtype, plain: bool) -> int:
 
 
 @triton.jit
-def _first_logits(queries: _Queries, kv: _KVRange, context: Context) -> tl.tensor:
-    """Each row's logit for the first key, as a sample of how large the layer's logits are."""
+def _rows_of(
+    item: Item, row: tl.tensor, kv_head: tl.tensor, context: Context, sharers: tl.tensor
+) -> tuple:
+    """`item_rows`, for an item that may be a shared prefix's."""
+    token, head, position = item_rows(item, row, kv_head, context.group)
+    if sharers is not None:
+        token, position = load_sharer(sharers, token)
+    return token, head, position
+
+
+@triton.jit
+def _sampled_logits(
+    q: Rows, scale: float, item: Item, sharers: tl.tensor, kv: _KVRange, context: Context
+) -> tl.tensor:
+    """The first rows' logits for the first key, which show how large the layer's logits are."""
+    token, head, _ = _rows_of(item, tl.arange(0, _SAMPLED_ROWS), kv.kv_head, context, sharers)
+    tile, qk_scale = load_queries(q, token, head, context.k, scale, NARROW=False)
     valid = kv.begin < kv.end
     page, token = _locate(kv, kv.begin, valid, context)
     # Each row loads the key, which then lies across the threads as q does.
-    token, valid = token.broadcast_to(queries.last.shape), valid.broadcast_to(queries.last.shape)
+    token, valid = token.broadcast_to(head.shape), valid.broadcast_to(head.shape)
     k = load_tile(cache_pointers(context.k, page, token, kv.kv_head), valid, context.k)
-    return tl.sum(queries.tile.to(tl.float32) * k.to(tl.float32), 1) * queries.qk_scale
+    return tl.sum(tile.to(tl.float32) * k.to(tl.float32), 1) * qk_scale
 
 
 @triton.jit
@@ -199,6 +216,15 @@ def _loop_guard(begin: tl.tensor, end: tl.tensor, GUESSED: tl.constexpr) -> tl.t
     On AMD the guard would only take registers.
     """
     return is_hip() or not GUESSED or begin < end
+
+
+@triton.jit
+def _settled(state: Softmax, GUESSED: tl.constexpr) -> Softmax:
+    """Wait for a tile's PV. Left in flight, it too makes ptxas serialise the loop's matmuls."""
+    acc = state.acc
+    if GUESSED and is_cuda():
+        acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
+    return Softmax(state.row_max, state.row_sum, acc)
 
 
 @triton.jit
@@ -252,9 +278,7 @@ def attend_kernel(
             return
 
     row = tl.arange(0, ROWS)
-    token, head, position = item_rows(item, row, kv_head, context.group)
-    if sharers is not None:
-        token, position = load_sharer(sharers, token)
+    token, head, position = _rows_of(item, row, kv_head, context, sharers)
     first, last = visible_keys(mask, context, item, token, position)
     table = item.query_start if context.block_table is None else pages_of(context, item.request)
     selected, blocks, members, bit = None, None, None, None
@@ -302,12 +326,16 @@ def attend_kernel(
         inner = tl.minimum(tl.maximum(tl.cdiv(tl.max(first), KEYS), begin), end)
         outer = tl.minimum(tl.maximum((tl.min(last) + 1) // KEYS, inner), end)
         if GUESS:
-            likely_in_range = looks_in_range(_first_logits(queries, kv, context))
-            outer = tl.where(likely_in_range, outer, inner)  # or else the masked loop runs them
+            pays = False
+            if not is_cuda() or outer - inner >= _FEW_TILES:
+                logits = _sampled_logits(q, score_mod.scale, item, sharers, kv, context)
+                pays = looks_in_range(logits)
+            outer = tl.where(pays, outer, inner)  # or else the masked loop runs them
         if _loop_guard(inner, outer, GUESS):
             for tile in range(inner, outer):
                 start = tile * KEYS
                 state = _attend_tile(state, queries, kv, context, score_mod, start, KEYS, KIND)
+                state = _settled(state, GUESS)
             if KIND == _UNSHIFTED:
                 in_range, state = range_check(state, out.rows is not None)
                 outer = tl.where(in_range, outer, inner)  # or else the masked loop reruns them
@@ -315,6 +343,7 @@ def attend_kernel(
         for edge in range(begin, end - (outer - inner)):
             start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
             state = _attend_tile(state, queries, kv, context, score_mod, start, KEYS, _MASKED)
+            state = _settled(state, GUESS)
 
     # Reload the item, so that the rows' addresses take no registers during the loops.
     tl.debug_barrier()

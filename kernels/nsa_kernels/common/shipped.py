@@ -19,6 +19,13 @@ AMD_WIDTHS = (64, 128, 256, 512)
 # rows of a query block in long runs.
 SHORT_ROWS, QUERY_BLOCK_ROWS = 16, 64
 
+_HOPPER_PREFILL = {
+    # Narrow heads leave room for tiles that load during the products.
+    Shape(64, 64, 2, 2): KernelConfig(128, 64, 4, 5, per_unit=3, peel=True, max_registers=168),
+    # Each program widens every fp8 tile for itself, so fewer and taller programs do less of that.
+    Shape(128, 128, 2, 1): KernelConfig(256, 64, 8, 5, per_unit=1, peel=True),
+}
+
 TableKey = tuple[str, int, int, int]
 """A row of the AMD table: variant, head size, bytes of a cache element and rows. 0 means any."""
 
@@ -127,19 +134,12 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
             config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=per_unit)
         return _fit(gpu, key, config, programs=2)
     if variant.name == "invariant":  # one loop and no split-KV, so a row's arithmetic is fixed
-        prefill = _nvidia_config(gpu, ConfigKey("prefill", shape))
-        return KernelConfig(min(prefill.rows, 64), prefill.keys, warps=4, stages=prefill.stages)
-    if variant.kernel == "attend":  # for long runs of queries
-        if shape.width > 256:
-            config = KernelConfig(32, 32, warps=4, stages=1, per_unit=1, peel=True)
-        elif shape.width > 128:
-            config = KernelConfig(128, 64, warps=8, stages=3, per_unit=1, peel=True)
-        else:
-            # With 4 warps this tile spills. With 8, a cap on registers fits two programs a unit.
-            config = KernelConfig(
-                128, 64, warps=8, stages=2, per_unit=2, peel=True, max_registers=128
-            )
-        return _fit(gpu, key, config, programs=1)
+        usual = _long_run_config(gpu, key)
+        return KernelConfig(min(usual.rows, 64), usual.keys, warps=4, stages=usual.stages)
+    if variant.name == "prefill" and gpu.arch == "sm90" and shape in _HOPPER_PREFILL:
+        return _HOPPER_PREFILL[shape]
+    if variant.kernel == "attend":
+        return _long_run_config(gpu, key)
     if variant.kernel == "prompt_scan":
         rows, keys = (64, 256) if shape.key_dim <= 128 else (32, 256 * 128 // shape.key_dim)
         return KernelConfig(rows, keys, warps=4, stages=5, per_unit=4)
@@ -150,6 +150,18 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
         return KernelConfig(warps=2)
     warps = {"summarise": 8, "choose": 8, "prefix": 8, "merge": 2}.get(variant.kernel, 4)
     return KernelConfig(warps=warps, stages=3)
+
+
+def _long_run_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
+    """Attention for long runs of queries, on NVIDIA."""
+    if key.shape.width > 256:
+        config = KernelConfig(32, 32, warps=4, stages=1, per_unit=1, peel=True)
+    elif key.shape.width > 128:
+        config = KernelConfig(128, 64, warps=8, stages=3, per_unit=1, peel=True)
+    else:
+        # With 4 warps this tile spills. With 8, a cap on registers fits two programs a unit.
+        config = KernelConfig(128, 64, warps=8, stages=2, per_unit=2, peel=True, max_registers=128)
+    return _fit(gpu, key, config, programs=1)
 
 
 def _shared_bytes(shape: Shape, config: KernelConfig, paged: bool = True) -> int:

@@ -107,7 +107,7 @@ def softmax_update_unshifted(
 
 @triton.jit
 def looks_in_range(logits: tl.tensor) -> tl.tensor:
-    """Predict `range_check` from one logit of each row. A wrong guess costs only time."""
+    """Predict `range_check` from a sample of the logits. A wrong guess costs only time."""
     return tl.max(tl.abs(logits), 0) < _RANGE
 
 
