@@ -6,7 +6,7 @@
     ./train_nsa.py ask
 
 A document hides one fact for each key, among filler. A fact is one token, and says which key comes
-next. Given a key, the model must go on with the next, hop after hop. A block's mean blurs the eight
+next. Given a key, the model must go on with the next, hop after hop. A block's mean blurs the four
 or so facts in it, and most facts lie outside the window. So recall needs the selected branch.
 """
 
@@ -18,7 +18,7 @@ import requests
 import torch
 import torch.nn.functional as F
 
-KEYS, DOCUMENT, HOPS = 128, 960, 8
+KEYS, DOCUMENT, HOPS = 64, 960, 8
 FILLER, FIRST_FACT = KEYS, 2 * KEYS  # the tokens: keys, as many fillers, and then the facts
 QUESTIONS = 64  # after each document of the training data
 MODEL = dict(
@@ -38,22 +38,39 @@ _SELECTED = 1  # among a head's three gates
 
 class Documents(NamedTuple):
     tokens: torch.Tensor  # [documents, DOCUMENT]
+    keys: torch.Tensor  # [documents, KEYS]: those that have a fact, once for each copy of it
     next_key: torch.Tensor  # [documents, KEYS]
 
 
-def draw_documents(count: int, random: torch.Generator) -> Documents:
+def draw_documents(count: int, random: torch.Generator, distinct: int = KEYS) -> Documents:
+    """With fewer `distinct` facts than keys, each of them is repeated."""
     options = {"generator": random, "device": random.device}
     next_key = torch.randint(KEYS, (count, KEYS), **options)
-    facts = FIRST_FACT + torch.arange(KEYS, device=random.device) * KEYS + next_key
+    shuffled = torch.rand(count, KEYS, **options).argsort()
+    keys = shuffled[:, torch.arange(KEYS, device=random.device) % distinct]
+    facts = FIRST_FACT + keys * KEYS + next_key.gather(1, keys)
     places = torch.rand(count, DOCUMENT, **options).argsort()[:, :KEYS]
     filler = torch.randint(FILLER, FIRST_FACT, (count, DOCUMENT), **options)
-    return Documents(filler.scatter(1, places, facts), next_key)
+    return Documents(filler.scatter(1, places, facts), keys, next_key)
+
+
+def lesson(progress: float, count: int, random: torch.Generator) -> tuple[torch.Tensor, ...]:
+    """Documents with questions after them, and the answers.
+
+    One fact among 960 tokens is too faint to learn from. So the first documents repeat two facts,
+    and there are more and more until, halfway through the training, every key has its own.
+    """
+    distinct = min(round(2 * (KEYS / 2) ** (2 * progress)), KEYS)
+    tokens, keys, next_key = draw_documents(count, random, distinct)
+    picks = torch.randint(KEYS, (count, QUESTIONS), generator=random, device=random.device)
+    asked = keys.gather(1, picks)
+    return torch.cat([tokens, asked], 1), next_key.gather(1, asked)
 
 
 def exam() -> tuple[torch.Tensor, torch.Tensor]:
     """Prompts that training never saw, each a document and a key, and their `next_key`."""
     random = torch.Generator().manual_seed(1)
-    tokens, next_key = draw_documents(256, random)
+    tokens, _, next_key = draw_documents(256, random)
     return torch.cat([tokens, torch.randint(KEYS, (256, 1), generator=random)], 1), next_key
 
 
@@ -99,11 +116,10 @@ def train(model: torch.nn.Module, steps: int = 1500, batch: int = 32) -> None:
     )
     random = torch.Generator("cuda").manual_seed(0)
     for step in range(1, steps + 1):
-        tokens, next_key = draw_documents(batch, random)
-        asked = torch.randint(KEYS, (batch, QUESTIONS), generator=random, device="cuda")
+        tokens, answers = lesson(step / steps, batch, random)
         with torch.autocast("cuda", torch.bfloat16):
-            logits = last_logits(model, torch.cat([tokens, asked], 1), QUESTIONS)
-        loss = F.cross_entropy(logits.flatten(0, 1), next_key.gather(1, asked).flatten())
+            logits = last_logits(model, tokens, QUESTIONS)
+        loss = F.cross_entropy(logits.flatten(0, 1), answers.flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()

@@ -2,8 +2,11 @@
 
 import json
 import re
+import runpy
+from types import SimpleNamespace
 
 import pytest
+import torch
 from prometheus_client import REGISTRY
 
 from nsa_backend._serving import Metrics
@@ -59,3 +62,32 @@ def test_monitoring_names_series_that_exist(file):
 def test_the_readme_lists_every_example():
     readme = (FOLDER / "README.md").read_text()
     assert not [path for path in FOLDER.glob("[a-z]*") if f"`{path.name}" not in readme]
+
+
+@pytest.fixture(scope="module")
+def training():
+    return SimpleNamespace(**runpy.run_path(FOLDER / "train_nsa.py"))
+
+
+def facts_in(document, training):
+    facts = [token - training.FIRST_FACT for token in document if token >= training.FIRST_FACT]
+    return dict(divmod(fact, training.KEYS) for fact in facts)
+
+
+@pytest.mark.parametrize(("progress", "distinct"), [(0, 2), (0.25, 11), (0.5, 64), (1, 64)])
+def test_a_lessons_answers_stand_in_its_documents(training, progress, distinct):
+    tokens, answers = training.lesson(progress, 4, torch.Generator().manual_seed(0))
+    for document, expected in zip(tokens.tolist(), answers.tolist(), strict=True):
+        facts = facts_in(document, training)
+        assert len(facts) == distinct
+        assert [facts[key] for key in document[training.DOCUMENT :]] == expected
+
+
+def test_recall_is_the_share_of_hops_that_follow_the_facts(training):
+    hops = []
+    for prompt in training.exam()[0].tolist():
+        facts, key = facts_in(prompt, training), prompt[-1]
+        hops.append([key := facts[key] for _ in range(training.HOPS)])
+    assert training.recall(answers := torch.tensor(hops)) == 1
+    answers[:, -1] = training.FILLER
+    assert training.recall(answers) == 1 - 1 / training.HOPS
