@@ -88,6 +88,7 @@ def test_recall_is_the_share_of_hops_that_follow_the_facts(training):
     for prompt in training.exam()[0].tolist():
         facts, key = facts_in(prompt, training), prompt[-1]
         hops.append([key := facts[key] for _ in range(training.HOPS)])
-    assert training.recall(answers := torch.tensor(hops)) == 1
+    answers = torch.tensor(hops)
+    assert training.recall(answers) == 1
     answers[:, -1] = training.FILLER
     assert training.recall(answers) == 1 - 1 / training.HOPS
