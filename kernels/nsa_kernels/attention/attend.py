@@ -218,11 +218,17 @@ def _loop_guard(begin: tl.tensor, end: tl.tensor, GUESSED: tl.constexpr) -> tl.t
     return is_hip() or not GUESSED or begin < end
 
 
+@triton.constexpr_function
+def _goes_to_ptxas() -> bool:
+    """On a machine with an NVIDIA GPU, `is_cuda` holds in Triton's interpreter too."""
+    return is_cuda() and not triton.knobs.runtime.interpret
+
+
 @triton.jit
 def _settled(state: Softmax, GUESSED: tl.constexpr) -> Softmax:
-    """Wait for a tile's PV. Left in flight, it too makes ptxas serialise the loop's matmuls."""
+    """Wait for a tile's PV. Left in flight, it makes ptxas serialise the loop's matmuls."""
     acc = state.acc
-    if GUESSED and is_cuda():
+    if GUESSED and _goes_to_ptxas():
         acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
     return Softmax(state.row_max, state.row_sum, acc)
 
@@ -327,7 +333,7 @@ def attend_kernel(
         outer = tl.minimum(tl.maximum((tl.min(last) + 1) // KEYS, inner), end)
         if GUESS:
             pays = False
-            if not is_cuda() or outer - inner >= _FEW_TILES:
+            if not _goes_to_ptxas() or outer - inner >= _FEW_TILES:
                 logits = _sampled_logits(q, score_mod.scale, item, sharers, kv, context)
                 pays = looks_in_range(logits)
             outer = tl.where(pays, outer, inner)  # or else the masked loop runs them
