@@ -178,6 +178,8 @@ SLOW_IN_THE_INTERPRETER = (  # on the PyTorch path they are fast
     "tests/attention/test_features.py::test_head_sizes",
     "tests/attention/test_prefixes.py::test_random_trees",
     "tests/attention/test_properties.py",
+    "tests/attention/test_widening.py::test_more_requests",
+    "tests/attention/test_widening.py::test_random_batches",
     "tests/methods/test_sparse.py::test_ragged_requests",
     "tests/methods/test_sparse.py::test_reused_pages",
     "tests/methods/test_trained.py::test_padding_is_zero",

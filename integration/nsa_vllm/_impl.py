@@ -178,6 +178,7 @@ class NSARocmImpl(AttentionImpl):
                 dims=(self.head_size, layer.head_size_v),
                 query_bytes=query.itemsize,
                 cache_bytes=layer.kv_cache_torch_dtype.itemsize,
+                window=ours.window,
             )
             limits = Limits(len(query), self._max_generating, self._max_len)
             ours.reserve_workspace(query.device, spec, limits)

@@ -11,13 +11,14 @@ PROMPT_END_LEN = 128
 
 
 class StepShape(NamedTuple):
-    """A kind of engine step. Every real step is planned like one of the five below."""
+    """A kind of engine step. Every real step is planned like one of the six below."""
 
     requests: int
     max_query_len: int
 
 
-_DECODE, _DECODES, _SHORT_MIXED = StepShape(1, 1), StepShape(2, 1), StepShape(2, PROMPT_END_LEN)
+_DECODE, _DECODES = StepShape(1, 1), StepShape(2, 1)
+_SHORT_PROMPT, _SHORT_MIXED = StepShape(1, PROMPT_END_LEN), StepShape(2, PROMPT_END_LEN)
 _PROMPT, _MIXED = StepShape(1, 1 << 20), StepShape(2, 1 << 20)
 
 SCORE_OPTIONS = ("softcap", "alibi", "alibi_sqrt")
@@ -43,6 +44,7 @@ class Variant(NamedTuple):
         borrows: The variant whose AMD configs it runs on, if it has none of its own.
         tuned: Whether `tune` times it, so that a tuning table may name it.
         typed: Whether the dtypes of the queries and the cache can change its code.
+        widens: Whether it is for the 16-bit copy of an fp8 cache, and so for no other cache.
     """
 
     name: str
@@ -51,11 +53,12 @@ class Variant(NamedTuple):
     methods: tuple[str, ...]
     reads: Literal["kv", "mean_kv", "mean_k", "sketches", None] = None
     rows: Literal["free", "decode", "group", "branch", "query_block"] = "free"
-    steps: tuple[StepShape, ...] = (_DECODE, _DECODES, _SHORT_MIXED, _PROMPT, _MIXED)
+    steps: tuple[StepShape, ...] = (_DECODE, _DECODES, _SHORT_PROMPT, _SHORT_MIXED, _PROMPT, _MIXED)
     options: tuple[str, ...] = ()
     borrows: str | None = None
     tuned: bool = False
     typed: bool = True
+    widens: bool = False
 
     @property
     def trained(self) -> bool:
@@ -83,8 +86,13 @@ _SPARSE_OPTIONS = (*SCORE_OPTIONS, "sinks", "spans")  # a layer that selects has
 VARIANTS = {variant.name: variant for variant in [
     # For checkpoints that were trained with dense attention.
     Variant("prefill", "Exact attention for long runs of queries.",
-            kernel="attend", methods=_DENSE, reads="kv", steps=(_SHORT_MIXED, _PROMPT, _MIXED),
-            options=_EXACT_OPTIONS, tuned=True),
+            kernel="attend", methods=_DENSE, reads="kv",
+            steps=(_SHORT_PROMPT, _SHORT_MIXED, _PROMPT, _MIXED), options=_EXACT_OPTIONS,
+            tuned=True),
+    Variant("widened", "The same, on the 16-bit copy of an fp8 context.",
+            kernel="attend", methods=_DENSE, reads="kv", steps=(_PROMPT, _MIXED),
+            options=(*_SPARSE_OPTIONS, "bidirectional", "chunked"), borrows="prefill", tuned=True,
+            widens=True),
     Variant("invariant", "Batch-invariant attention, which has one loop and no split-KV.",
             kernel="attend", methods=("exact",), reads="kv", options=_EXACT_OPTIONS),
     Variant("decode", "Exact attention for short runs of queries.",
@@ -140,6 +148,10 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="unite", methods=("given",), typed=False),
     Variant("write", "Writes new keys and values into the paged cache.",
             kernel="write", methods=_ALL, steps=()),
+    Variant("widen", "Copies the fp8 contexts of long runs of queries into 16 bits.",
+            kernel="widen", methods=_DENSE, steps=(_PROMPT, _MIXED), borrows="write", widens=True),
+    Variant("place", "Gives each of those contexts its pages in the copy.",
+            kernel="place", methods=_DENSE, steps=(_PROMPT, _MIXED), borrows="plan", widens=True),
     Variant("prefix", "Finds the prefixes that a step's requests share, from the block table.",
             kernel="prefix", methods=("exact",), steps=_SEVERAL, borrows="plan", typed=False),
     Variant("plan", "Schedules a step on the GPU, as work lists with KV splits.",

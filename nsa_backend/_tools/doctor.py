@@ -14,6 +14,7 @@ import triton
 
 from nsa_backend._methods.paths import runs_kernels
 from nsa_backend._triton import tuning
+from nsa_backend._triton.widening import min_queries
 from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, Shape
 from nsa_kernels.variants import PROMPT_END_LEN, VARIANTS
@@ -81,6 +82,8 @@ def _shrunk(case: Case) -> Case:
     longest = 12 if case.sparse or case.chosen else 40
     if getattr(case.sparse, "prefill", False):
         longest += PROMPT_END_LEN
+    if case.fp8 and case.max_query_len >= (widened := min_queries(case.heads // case.kv_heads)):
+        longest = widened
     lengths = tuple(
         (min(queries, longest), min(context, 1400)) for queries, context in case.lengths
     )

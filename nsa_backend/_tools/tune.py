@@ -16,6 +16,7 @@ import triton
 
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._triton import tuning
+from nsa_backend._triton.widening import min_queries
 from nsa_kernels.common import shipped
 from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
@@ -69,10 +70,12 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> Worklo
         cases = [replace(base, sparse=sparse, lengths=lengths) for lengths in batches]
         return ConfigKey(variant, shape, shipped.rows_holding(gpu, variant, shape, wanted)), cases
 
-    found = [
-        workload("prefill", None, ((4 * K, 4 * K),), ((K + 3, 16 * K),)),
-        workload("decode", None, long, short),
-    ]
+    chunks = ((4 * K, 4 * K),), ((K + 3, 16 * K),)
+    found = [workload("prefill", None, *chunks), workload("decode", None, long, short)]
+    if base.fp8 and base.window is None:  # only runs too short for a copy read the cache itself
+        least = min_queries(group)
+        found[0] = workload("prefill", None, ((least - 1, 4 * K),) * 8, ((least - 1, 16 * K),))
+        found.append(workload("widened", None, chunks[0], ((max(least, K) + 3, 16 * K),)))
     if base.window is None:
         key, (case,) = workload("shared", None, decodes(32, 33 * K + 3, queries))
         found.append((key, [replace(case, shared=32 * K)]))

@@ -5,7 +5,8 @@
 
 Those are the names of kernel variants. The steps in brackets run only where queries select. The
 last of them is for the end of each chunk, which is exact. Exact decode of several requests also
-looks for the prefixes that they share, in `prefixes.py`.
+looks for the prefixes that they share, in `prefixes.py`. Exact prefill from an fp8 cache may run on
+a 16-bit copy, in `widening.py`.
 """
 
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ from nsa_kernels.common.schedule import (
     PROMPT_END,
     SCORE,
     SHARED,
+    WIDENED,
     Batch,
     ScheduleRequest,
     SplitParams,
@@ -47,6 +49,7 @@ from nsa_kernels.variants import PROMPT_END_LEN
 from .launcher import Launch, Launcher, mask_of, natural_lse, packed_jobs, target_work_items
 from .prefixes import Sharing, can_share, sharing_workspace
 from .sketch import BlockSelector, Inputs, Round, TokenSelector
+from .widening import Widening, can_widen, copy_bytes
 
 
 def _most_query_blocks(tokens: int) -> int:
@@ -79,7 +82,7 @@ def workspace_bytes(
 ) -> int:
     """A bound on the temporary memory of a `DensePlan`, work lists aside."""
     launcher, max_len = Launcher(gpu, layer), limits.max_len
-    configs = [launcher.config(variant) for variant in ("prefill", "invariant", "prompt")]
+    configs = list(map(launcher.config, ("prefill", "widened", "invariant", "prompt")))
     heights = shipped.row_choices(gpu, "decode", launcher.shape)
     configs += [launcher.config(_decode_variant(rule), rows) for rows in heights]
 
@@ -102,7 +105,8 @@ def workspace_bytes(
         decode = max(launcher.partials_size(launcher.config("decode", rows)) for rows in heights)
         partials = max(partials, decode + sharing_workspace(launcher))
     row_lse = limits.tokens * layer.heads  # of a tail, or of a request's own keys
-    return 4 * (partials + row_lse) + max(selection)
+    copy = copy_bytes(layer, limits.tokens, max_len) if prefill_rule is None else 0
+    return 4 * (partials + row_lse) + max(copy, *selection)
 
 
 class DensePlan:
@@ -145,11 +149,15 @@ class DensePlan:
         if short_len and rule is None and can_share(batch, layer):
             decode = self._launcher.config("decode", short_rows)
             self._sharing = Sharing(self._launcher, batch, layer, short_len, decode)
+        self._widening = None
+        if self._prefill_rule is None and can_widen(batch, layer):
+            self._widening = Widening(self._launcher, batch, layer, tokens)
 
         stages = list(self._stages(short_rows, short_len, tokens))
         flags = (batch.generating, batch.spared) if rule else (None, None)
+        first_pages = self._widening.placement.first_pages if self._widening else None
         work_lists = schedule.plan(
-            Batch(batch.query_start, batch.seq_lens, *flags),
+            Batch(batch.query_start, batch.seq_lens, *flags, first_pages),
             tokens,
             [self._schedule_request(*stage) for stage in stages],
             short_len,
@@ -195,6 +203,9 @@ class DensePlan:
         elif short_len < UNBOUNDED:
             config = config_of("invariant" if self._batch.batch_invariant else "prefill")
             yield PREFILL, config, packed_jobs(tokens, requests, group, config.rows)
+        if self._widening is not None:
+            config = self._widening.config
+            yield WIDENED, config, packed_jobs(tokens, requests, group, config.rows)
         if short_len > 0:
             per_query = triton.cdiv(group, short_rows)
             exact = (
@@ -260,6 +271,9 @@ class DensePlan:
         if PREFILL in launches:
             indices = self.select_for_prefill(q, cache, score_mod, sparse_count)
             launcher.attend(launches[PREFILL], output, q, context, mask, score_mod, indices)
+        if self._widening is not None:
+            copy = self._widening.copy_of(context, q.dtype)
+            launcher.attend(launches[WIDENED], output, q, copy, mask, score_mod)
         if PROMPT_END in launches:
             launcher.attend(launches[PROMPT_END], output, q, context, mask, score_mod)
         return None if lse is None else natural_lse(lse)

@@ -57,7 +57,7 @@ def inspect(*arguments):
 @each_target
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_every_shipped_config(arch, whole):
-    """Outside the sweep, every variant is compiled for one shape, with no options."""
+    """Outside the sweep, a bf16 cache's variants are compiled for one shape, with no options."""
     only = "" if whole else "h128-bf16"
     done = inspect("--arch", arch, "--json", "--only", only, *([] if whole else ["--options=none"]))
     rows = {row["name"]: row for row in json.loads(done.stdout)["launches"]}
@@ -68,7 +68,8 @@ def test_every_shipped_config(arch, whole):
     covered = {shipped.table_key(key) for key, _ in launches}
     assert covered == {key for target, key in shipped.amd_table() if target == arch}
     launches = [launch for launch in launches if only in name_of(*launch)]
-    assert {key.variant for key, _ in launches} == set(VARIANTS)
+    expected = {name for name, row in VARIANTS.items() if whole or not row.widens}
+    assert {key.variant for key, _ in launches} == expected
     for key, dtype in launches:
         row = rows[name_of(key, dtype)]
         assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row
@@ -108,6 +109,16 @@ def test_fp8_lengthens_the_prefill_loop_by_at_most_30_percent(arch):
         code, _ = in_worker(read_code, gpu, dtype, config, key)
         lengths[dtype] = rules.instructions_per_pair(config, code)
     assert lengths["fp8"] <= 1.3 * lengths["fp16"]
+
+
+@each_target
+def test_the_loop_over_a_copy_of_fp8_is_no_longer_than_bf16s(arch):
+    gpu, widened = KNOWN_GPUS[arch], ConfigKey("widened", Shape(128, 128, 2, 1))
+    copy, plain = (
+        in_worker(read_code, gpu, dtype, None, key)[0]
+        for dtype, key in (("fp8", widened), ("bf16", PREFILL))
+    )
+    assert copy.loops[0].instructions <= plain.loops[0].instructions and not copy.spills
 
 
 def resized(argument, storage_bytes):

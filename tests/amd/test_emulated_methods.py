@@ -8,6 +8,7 @@ import torch
 from attention.test_features import expected_with, fp8_dtype, per_head
 from attention.test_logit_range import shifted
 from attention.test_prefixes import TWO_LEVELS, own_from, two_levels
+from attention.test_widening import check_every_number, copy_short_runs
 from conftest import Path
 from methods.test_sparse import SMALL, check_sparse
 from methods.test_sparse_counters import ALL
@@ -97,6 +98,23 @@ def test_prefill_that_widens_fp8_once(target, runs, flavour):
     Batch(target, [(70, 400)], (8, 2), 128, **fp8(target, flavour)).check()
     (prefill,) = (run for run in runs if run.launch.key.variant == "prefill")
     assert prefill.did_work and prefill.launch.arguments[3].widens_once
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("flavour", ["e4m3", "e5m2"])
+def test_the_copy_of_an_fp8_cache_is_exact(target, runs, monkeypatch, flavour, dtype):
+    copy_short_runs(monkeypatch)
+    check_every_number(replace(target, dtype=dtype), flavour)
+
+
+def test_exact_on_a_copy_of_packed_fp8_with_softcap_alibi_and_sinks(target, runs, monkeypatch):
+    copy_short_runs(monkeypatch)
+    options = {}
+    for option in "softcap", "alibi", "sinks":
+        options |= per_head(target, option, heads=8)
+    lengths = [(70, 70), (39, 130), (40, 330)]
+    FarBatch(target, lengths, (8, 2), 128, layout="packed", **fp8(target)).check(**options)
+    assert working_variants(runs) >= {"place", "widen", "widened", "prefill"}
 
 
 def test_exact_in_fp16_with_an_image_span(target, runs):

@@ -85,6 +85,8 @@ def test_a_model_keeps_the_rules(inspect, arch, model, cache):
     config, ranks, kinds = MODELS[model]
     arguments = "-tp", str(ranks), "--kv-cache-dtype", "fp8" if cache == "fp8" else "auto"
     exact_variants = {"write", "prefix", "plan", "prefill", "decode", "shared", "merge"}
+    if cache == "fp8":
+        exact_variants |= {"place", "widen", "widened"}
 
     layers, names = inspect(config, *arguments, arch=arch)
     assert layers == [f"{kind}, exact" for kind in kinds]

@@ -10,6 +10,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from attention.test_features import fp8_batch
+from attention.test_widening import LONG, copy_short_runs
 from methods.test_sparse import SMALL
 from methods.test_trained import INFLLM, NSA, gates_for
 from nsa_backend import PagedKVCache, SparseConfig, paged_attention, write_kv
@@ -102,6 +104,22 @@ def test_a_later_call_replays_on_its_own_tensors_and_lengths(kernels, launches, 
     assert counts.flatten().tolist() == ([2, 1] if config else [0, 0])
     with afresh():
         assert torch.equal(replayed, second.run(gates=gates))
+    assert [each.kept for each in paged._calls._recordings.values()] == [[]]
+
+
+def test_a_replay_makes_its_own_copy_of_an_fp8_cache(kernels, launches, monkeypatch):
+    """The long run comes second in the recorded call, and first in the replayed one."""
+    copy_short_runs(monkeypatch)
+    with afresh():
+        first, second = (
+            fp8_batch(kernels, "e4m3", list(zip(queries, (130, 150), strict=True)), (2, 1), 32)
+            for queries in ((1, LONG), (LONG, 1))
+        )
+    for _ in range(2):
+        first.run()
+    launches.reset_mock()
+    second.check()
+    assert launches.call_count == 0
     assert [each.kept for each in paged._calls._recordings.values()] == [[]]
 
 
@@ -213,20 +231,21 @@ class Operations(TorchDispatchMode):
 
 @pytest.mark.parametrize("config", [None, SparseConfig(prefill=True), NSA, INFLLM], ids=CONFIGS)
 @pytest.mark.parametrize(("requests", "longest"), [(1, 1), (3, 4), (1, 600), (3, 600)])
-def test_the_methods_that_say_so_only_launch(config, requests, longest):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e5m2], ids=["fp16", "fp8"])
+def test_the_methods_that_say_so_only_launch(config, requests, longest, dtype):
     def tensor(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     ours = {kind.name for kind in METHODS.values() if kind.only_launches}
     assert ours == CONFIGS.keys()
-    q, method = tensor(requests * longest, 4, 64, dtype=torch.float16), method_of(config)
+    q, method = tensor(requests * longest, 16, 64, dtype=torch.float16), method_of(config)
     batch = BatchMetadata(tensor(requests, 99), tensor(requests + 1), tensor(requests), longest)
     layer = Layer(make_score_mod(0.1), "meta", method)
     inputs = {name: q[..., :3] for name in method.inputs}
     with recording(KNOWN_GPUS["gfx942"]) as launched:
-        cache = PagedKVCache.allocate(8, 64, 4, 64, q.dtype, "meta", config)
+        cache = PagedKVCache.allocate(8, 64, 4, 64, dtype, "meta", config)
         with Operations() as operations, mock.patch.object(layer, "_warm_up"):
-            layer.write(cache, q, q, tensor(len(q)))
+            layer.write(cache, q[:, :4], q[:, :4], tensor(len(q)))
             layer.attend(q, q, cache, PlanCache(batch), **inputs)
     assert len(launched) > 2 and not operations.others
 

@@ -3,6 +3,7 @@
 import itertools
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from nsa_backend._core.method import method_of
 from nsa_backend._methods import paths
 from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._serving.layer import Layer, PlanCache
+from nsa_backend._triton import widening
 from nsa_kernels.common import schedule
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.variants import WARM_UP_STEPS
@@ -210,7 +212,8 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
 
 @each_mode
 @pytest.mark.parametrize("group", [1, 4, 16])
-def test_warm_up_plans_every_kind_of_step(sparse, group, monkeypatch):
+@pytest.mark.parametrize("cache_bytes", [1, 2])
+def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatch):
     """What a step compiles follows from its stages' cuts, so this needs no GPU."""
     seen = []
 
@@ -223,12 +226,14 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, monkeypatch):
         for requests, longest in steps:
             zeros = torch.zeros(requests, 512, dtype=torch.int32)
             step = BatchMetadata(zeros, zeros[0], zeros[:, 0], longest, generating_len=1)
-            method_of(sparse).plan(step, LayerSpec(group, 1, (64, 64)), tokens=64)
+            method_of(sparse).plan(step, LayerSpec(group, 1, (64, 64), 2, cache_bytes), tokens=64)
         return set(seen)
 
     monkeypatch.setattr(paths, "runs_kernels", lambda device: True)
     monkeypatch.setattr(schedule, "plan", record)
-    assert kinds(WARM_UP_STEPS) == kinds(itertools.product((1, 2, 9), range(1, 140)))
+    monkeypatch.setattr(widening, "place", mock.Mock())
+    longest = [*range(1, 140), 511, 512, 2047, 2048]
+    assert kinds(WARM_UP_STEPS) == kinds(itertools.product((1, 2, 9), longest))
 
 
 @each_mode

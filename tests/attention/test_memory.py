@@ -54,6 +54,9 @@ def test_the_workspace_is_bounded(arch):
     unshared = LLAMA._replace(window=1 << 20)
     assert workspace(None, 8192, unshared) == workspace(None, 1 << 20, unshared) < 48 << 20
     assert workspace(None, 8192) == workspace(None, 1 << 20) < 144 << 20
+    fp8 = LLAMA._replace(cache_bytes=1)
+    assert workspace(None, 8192, fp8) < (144 + 64) << 20  # a copy holds two contexts at most
+    assert workspace(None, 1 << 20, fp8) < (144 + 512) << 20
     for power in range(13, 21):
         assert workspace(SparseConfig(prefill=True), 1 << power) < 320 << 20
 
@@ -80,9 +83,12 @@ class PeakBytes(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("requests", "generating_len", "longest"), [(1, 1, 1), (256, 1, 1), (64, 4, 4), (16, 4, 8192)]
 )
-@pytest.mark.parametrize("config", [None, SparseConfig(prefill=True)], ids=["exact", "sparse"])
+@pytest.mark.parametrize(
+    "config", [None, SparseConfig(), SparseConfig(prefill=True)], ids=["exact", "sparse", "all"]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e5m2], ids=["bf16", "fp8"])
 def test_a_step_allocates_no_more_than_was_reserved(
-    config, arch, max_len, requests, generating_len, longest
+    config, arch, max_len, requests, generating_len, longest, dtype
 ):
     """On meta tensors, with the launches only recorded. ALiBi takes the most."""
 
@@ -90,17 +96,18 @@ def test_a_step_allocates_no_more_than_was_reserved(
         return torch.empty(shape, dtype=dtype, device="meta")
 
     gpu, method = KNOWN_GPUS[arch], method_of(config)
+    layer = LLAMA._replace(cache_bytes=dtype.itemsize)
     q = tensor((requests - 1) * generating_len + longest, 32, 128, dtype=torch.bfloat16)
     tensors = tensor(requests, max_len // 64), tensor(requests + 1), tensor(requests)
     batch = BatchMetadata(*tensors, longest, generating_len=generating_len)
     score_mod = make_score_mod(0.1, alibi_slopes=tensor(32, dtype=torch.float32))
     with recording(gpu) as launches:
-        cache = PagedKVCache.allocate(8, 64, 8, 128, q.dtype, "meta", config)
-        plan = method.plan(batch, LLAMA, len(q))
+        cache = PagedKVCache.allocate(8, 64, 8, 128, dtype, "meta", config)
+        plan = method.plan(batch, layer, len(q))
         with PeakBytes() as used:
             plan.run(q, q, cache, score_mod)
     limits = Limits(len(q), requests * generating_len, max_len)
-    assert launches and max_len < used.peak <= method.workspace_bytes(gpu, LLAMA, limits)
+    assert launches and max_len < used.peak <= method.workspace_bytes(gpu, layer, limits)
 
 
 @pytest.mark.parametrize(

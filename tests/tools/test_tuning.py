@@ -14,7 +14,7 @@ from methods import test_sparse
 from nsa_backend import NSAConfig
 from nsa_backend._cli import main
 from nsa_backend._tools import tune
-from nsa_backend._tools.harness import candidates
+from nsa_backend._tools.harness import candidates, offline
 from nsa_backend._tools.harness.cases import Case, Problem
 from nsa_backend._tools.harness.config_keys import config_keys_of
 from nsa_backend._tools.harness.model import attention_cases
@@ -238,10 +238,20 @@ def test_heads_are_read_from_the_model_and_divided_among_gpus(tmp_path):
     assert (case.heads, case.kv_heads, case.head_dim, case.dtype) == (4, 1, 96, torch.float16)
     keys = tune.workloads(KNOWN_GPUS["gfx942"], case, queries=5)
     shape = Shape(128, 128, 2, 1)
-    rows = dict(prefill=0, decode=32, shared=0, selection=32, scan=32, prompt=0, prompt_scan=0)
+    rows = dict(prefill=0, decode=32, widened=0, shared=0, selection=32, scan=32)
+    rows |= dict(prompt=0, prompt_scan=0)
     assert list(keys) == [ConfigKey(variant, shape, count) for variant, count in rows.items()]
     with pytest.raises(ValueError, match="do not divide among 3"):
         case_of(tmp_path, "-tp", "3")
+
+
+@pytest.mark.parametrize("heads", [8, 32, 128])
+def test_each_prefill_loop_of_an_fp8_cache_is_timed_on_runs_that_it_takes(heads):
+    found = tune.workloads(KNOWN_GPUS["gfx942"], Case("", (), heads=heads, fp8=True), queries=1)
+    for variant in "prefill", "widened":
+        for case in found[ConfigKey(variant, Shape(128, 128, 2, 1))]:
+            launches = offline.launches_of(offline.Job(KNOWN_GPUS["gfx942"], case, "widened"))
+            assert bool(launches) == (variant == "widened")
 
 
 def save_nsa_config(folder):

@@ -1,7 +1,7 @@
 """The table of kernel variants agrees with what the methods launch. Nothing here is compiled."""
 
 from collections import defaultdict
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ def tensor(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def launches_by_step(gpu, config, batch_invariant):
+def launches_by_step(gpu, config, batch_invariant, dtype):
     """What writing the cache launches, under None, and what each step of warm-up launches."""
     method = method_of(config)
     layer, q = Layer(make_score_mod(0.1), META, method), tensor(TOKENS, HEADS, DIM)
@@ -48,7 +48,7 @@ def launches_by_step(gpu, config, batch_invariant):
     )
     with recording(gpu) as launches:
         sparse = config if method.summary else None
-        cache = PagedKVCache.allocate(8, 64, KV_HEADS, DIM, q.dtype, META, sparse)
+        cache = PagedKVCache.allocate(8, 64, KV_HEADS, DIM, dtype, META, sparse)
         layer.write(cache, q[:, :KV_HEADS], q[:, :KV_HEADS], tensor(TOKENS, dtype=torch.int64))
         writes = launches.copy()
         inputs = {name: inputs[name] for name in method.inputs}
@@ -60,14 +60,15 @@ def launches_by_step(gpu, config, batch_invariant):
     planning = 1 + (once_warm[0].key.variant == "prefix")
     warm_up, found = launches[len(writes) + planning : planning - len(once_warm)], {None: writes}
     names = [launch.key.variant for launch in warm_up]
-    starts = [at - (names[at - 1] == "prefix") for at, name in enumerate(names) if name == "plan"]
+    planners = [name in ("prefix", "place", "plan") for name in names]
+    starts = [at for at, plans in enumerate(planners) if plans and not (at and planners[at - 1])]
     for step, (start, end) in zip(WARM_UP_STEPS, pairwise([*starts, None]), strict=True):
         found[step] = warm_up[start:end]
     return found
 
 
-def test_warm_up_runs_the_five_kinds_of_step():
-    assert WARM_UP_STEPS == ((1, 1), (2, 1), (2, 128), (1, 1 << 20), (2, 1 << 20))
+def test_warm_up_runs_the_six_kinds_of_step():
+    assert WARM_UP_STEPS == ((1, 1), (2, 1), (1, 128), (2, 128), (1, 1 << 20), (2, 1 << 20))
 
 
 def test_every_method_of_the_table_is_tested_here():
@@ -80,12 +81,13 @@ def test_warm_up_launches_the_variants_that_the_table_gives_a_method(arch, metho
     gpu, steps_of = KNOWN_GPUS[arch], defaultdict(set)
     settings = [(CONFIGS[method], False)]
     settings += {"exact": [(None, True)], "sketch": [(SparseConfig(), False)]}.get(method, [])
-    for config, batch_invariant in settings:
-        for step, launches in launches_by_step(gpu, config, batch_invariant).items():
+    for setting, dtype in product(settings, (torch.bfloat16, torch.float8_e5m2)):
+        for step, launches in launches_by_step(gpu, *setting, dtype).items():
             for launch in launches:
                 name, shape, rows = launch.key
                 steps_of[name].add(step)
                 assert launch.kernel == f"{VARIANTS[name].kernel}_kernel"
+                assert dtype.itemsize == 1 or not VARIANTS[name].widens
                 assert rows in row_choices(gpu, name, shape)
     expected = {name: row for name, row in VARIANTS.items() if method in row.methods}
     assert steps_of == {name: set(row.steps or [None]) for name, row in expected.items()}

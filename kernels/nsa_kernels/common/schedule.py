@@ -32,11 +32,12 @@ _UNBOUNDED = tl.constexpr(UNBOUNDED)
 
 # The *stages* of a step, each with a work list. A query *selects* if it attends to its top-k only.
 PREFILL = tl.constexpr(0)  # attention for long runs of queries
-DECODE = tl.constexpr(1)  # attention for short runs, and for every query that selects
-PROMPT_END = tl.constexpr(2)  # exact attention for the last queries of a chunk that selects
-SCORE = tl.constexpr(3)  # token scoring, for generating queries that select
-PREFILL_SCORE = tl.constexpr(4)  # block scoring, for query blocks of prompt tokens that select
-SHARED = tl.constexpr(5)  # attention to the prefixes that requests of `DECODE` share
+WIDENED = tl.constexpr(1)  # the same, for those whose fp8 context has a 16-bit copy
+DECODE = tl.constexpr(2)  # attention for short runs, and for every query that selects
+PROMPT_END = tl.constexpr(3)  # exact attention for the last queries of a chunk that selects
+SCORE = tl.constexpr(4)  # token scoring, for generating queries that select
+PREFILL_SCORE = tl.constexpr(5)  # block scoring, for query blocks of prompt tokens that select
+SHARED = tl.constexpr(6)  # attention to the prefixes that requests of `DECODE` share
 
 PREFILL_QUERY_BLOCK = tl.constexpr(128)  # the prompt tokens that share one top-k
 END_QUERIES = tl.constexpr(PROMPT_END_LEN)
@@ -48,6 +49,7 @@ class Batch(NamedTuple):
     seq_lens: tl.tensor  # [requests]
     generating: tl.tensor  # [requests] bool: whether past its prompt; or None if all are
     spared: tl.tensor  # [requests] bool: whether none of its queries may select; or None
+    first_pages: tl.tensor = None  # as in `Placement`
     own_from: tl.tensor = None  # as in `Prefixes`
 
 
@@ -149,6 +151,9 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
         in_stage, keys = selects if PARAMS.stage == SCORE else query_blocks > 0, seq_len
     else:
         in_stage = short if PARAMS.stage == DECODE else ~short
+        if batch.first_pages is not None and PARAMS.stage != DECODE:
+            copied = tl.load(batch.first_pages + request, real, other=-1) >= 0
+            in_stage &= copied if PARAMS.stage == WIDENED else ~copied
         budget = tl.maximum(seq_len // SHARE_UNIT * PARAMS.share, PARAMS.budget)
         keys = tl.where(selects | (query_blocks > 0), budget, tl.minimum(seq_len, PARAMS.reach))
 

@@ -59,8 +59,16 @@ def rows_holding(gpu: Gpu, variant: str, shape: Shape, rows: int) -> int:
     return next((height for height in heights if height >= rows), heights[-1])
 
 
+def as_read(key: ConfigKey) -> ConfigKey:
+    """The key whose loop this one runs. That of an fp8 cache's copy is a 16-bit cache's."""
+    if key.variant != "widened":
+        return key
+    return ConfigKey("prefill", key.shape._replace(cache_bytes=2))
+
+
 @cache
 def shipped_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
+    key = as_read(key)
     if gpu.is_amd:
         return _amd_config(gpu, key)
     config = _nvidia_config(gpu, key)
@@ -80,6 +88,7 @@ def ptxas_may_miscompile(key: ConfigKey, config: KernelConfig) -> bool:
 
 def table_key(key: ConfigKey) -> TableKey:
     """The row of the AMD table that serves a key."""
+    key = as_read(key)
     name = VARIANTS[key.variant].borrows or key.variant
     variant = VARIANTS["prefill" if name == "window" and not key.rows else name]
     widest = 256 if variant.trained else AMD_WIDTHS[-1]  # float32 aside, no head is wider

@@ -3,7 +3,7 @@
 from nsa_kernels.cache.sketch import BLOCK, CODE_ROWS
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
-from nsa_kernels.common.shipped import SHORT_ROWS
+from nsa_kernels.common.shipped import SHORT_ROWS, as_read
 from nsa_kernels.variants import VARIANTS
 
 from .assembly import Code
@@ -13,7 +13,7 @@ _WAVE_LANES, _WIDE = 64, 16
 
 def step_bytes(key: ConfigKey, config: KernelConfig) -> int:
     """What one step of a loop loads: keys and values, means, or the codes of sketches."""
-    shape, reads = key.shape, VARIANTS[key.variant].reads
+    shape, reads = as_read(key).shape, VARIANTS[key.variant].reads
     if reads == "sketches":
         return config.keys // BLOCK.value * CODE_ROWS.value * shape.key_dim
     if reads == "mean_k":

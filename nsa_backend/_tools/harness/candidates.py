@@ -7,13 +7,13 @@ from itertools import filterfalse, product
 from nsa_backend._tools.amd.rules import is_tall, step_bytes
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
-from nsa_kernels.common.shipped import ptxas_may_miscompile
+from nsa_kernels.common.shipped import as_read, ptxas_may_miscompile
 from nsa_kernels.variants import VARIANTS
 
 
 def shapes(gpu: Gpu, key: ConfigKey) -> list[KernelConfig]:
     """Configs that differ in their tile sizes, warps, stages and register limits."""
-    variant = VARIANTS[key.variant]
+    key, variant = as_read(key), VARIANTS[key.variant]
     if not variant.reads:
         return [KernelConfig(warps=warps) for warps in (4, 8)]
     configs: Iterator[KernelConfig]

@@ -14,6 +14,7 @@ from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._methods.trained import WIDEST_TRAINED_HEAD
 from nsa_backend._triton.dense import scan_rows
 from nsa_backend._triton.tuning import trying
+from nsa_backend._triton.widening import min_queries
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.common.shipped import AMD_WIDTHS, SHORT_ROWS, row_choices, shipped_config
@@ -58,6 +59,8 @@ def _worth_compiling(variant: Variant, dim: int, dtype: str) -> bool:
     """Whether to cover a variant at this head size and dtype. Heads of 128 get the most dtypes."""
     if dim != 128 and not variant.by_width:
         return False
+    if variant.widens:
+        return dtype == "fp8"
     if dtype == "bf16" or not variant.typed:
         return dtype == "bf16"
     if dtype == "fp8" and variant.reads in ("mean_kv", "mean_k"):  # such a cache's means are fp16
@@ -110,6 +113,8 @@ def case_for(key: ConfigKey, dtype: str) -> Case:
     )
     if key.variant == "shared":
         return replace(case, lengths=((1, 9001), (4, 8300), (1, 8193), (2, 8500)), shared=8192)
+    if variant.widens:
+        return replace(case, lengths=((min_queries(group) + 9, 1500),))
     if case.sparse and variant.prefill_only:
         case = replace(case, sparse=replace(_SELECTION, prefill=True, prefill_budget=768))
     return replace(case, lengths=((300, 1500),)) if tall else case
