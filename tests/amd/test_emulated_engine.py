@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from amd.test_emulated_methods import SPARSE_DECODE
-from in_vllm.test_serve_gpu import assert_within_rounding, expected, forced, logprobs
+from in_vllm.test_serve_gpu import assert_within_rounding, distance, expected, forced, logprobs
 from support.emulator.device import TARGETS, working_variants
 from support.emulator.engine import arguments_for, runs_of
 from support.models import assert_greedy, checkpoint, complete, prompts
@@ -51,6 +51,26 @@ def test_exact_gives_the_logprobs_of_transformers(serve, tmp_path, arch):
 
     in_bf16, truth = expected(model, completions), expected(model.float(), completions)
     assert_within_rounding(logprobs(completions), in_bf16, truth, most=truth.std() / 10)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("arch", TARGETS)
+def test_an_fp8_cache_gives_the_logprobs_of_the_pytorch_path(serve, tmp_path, arch):
+    """A short prompt reads the cache in place. Both chunks of the long one read a copy."""
+    model = checkpoint(tmp_path, "qwen3", torch.bfloat16, num_key_value_heads=1)
+    sizes = "--max-model-len=2048", "--max-num-batched-tokens=576"
+    arguments = *ARGUMENTS, *sizes, "--dtype=bfloat16", "--kv-cache-dtype=fp8_e5m2"
+    short, long, other = prompts(100, 1100, 65)
+    completions = []
+    for options in ["--num-gpu-blocks-override=256"], arguments_for(arch):
+        server = serve(tmp_path, *arguments, *options)
+        completions.append(forced(server, [short]) + forced(server, [other, long]))
+    check_phases(server, arch, {"prefill", "place", "widen", "widened", "decode"})
+
+    in_pytorch, ours = map(logprobs, completions)
+    truth = expected(model.float(), completions[0])
+    assert_within_rounding(ours, in_pytorch, truth, most=truth.std() / 3)
+    assert distance(ours, in_pytorch) < distance(in_pytorch, truth) / 2
 
 
 @each_target(in_sweep="gfx942")
