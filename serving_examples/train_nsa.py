@@ -24,12 +24,12 @@ QUESTIONS = 64  # after each document of the training data
 MODEL = dict(
     vocab_size=FIRST_FACT + KEYS * KEYS,
     hidden_size=256,
-    num_hidden_layers=2,
+    num_hidden_layers=1,
     num_heads=16,
     num_kv_heads=1,
     head_dim=128,
     block_size=64,
-    block_counts=6,
+    block_counts=8,
     window_size=32,
     rope_theta=1e9,
 )
