@@ -20,14 +20,16 @@ SPARSE = '{"sparse": "decode", "budget": 512, "exact_below": 0, "exact_layers": 
 
 
 @pytest.fixture
-def resolve(tmp_path, monkeypatch):
+def resolve(tmp_path, tmp_path_factory, monkeypatch):
     load_plugins()
 
     def run(*arguments, settings="", kind="qwen3", backend="nsa_rocm", **config):
         monkeypatch.setenv("NSA_ROCM", settings)
+        folder = tmp_path
         if kind is not None:
-            transformers.AutoConfig.for_model(kind, **TINY | config).save_pretrained(tmp_path)
-        ours = [f"--model-path={tmp_path}", "--device=cpu", f"--attention-backend={backend}"]
+            folder = tmp_path_factory.mktemp(kind)  # SGLang reads a folder's config only once
+            transformers.AutoConfig.for_model(kind, **TINY | config).save_pretrained(folder)
+        ours = [f"--model-path={folder}", "--device=cpu", f"--attention-backend={backend}"]
         (given := prepare_server_args([*ours, "--host=127.0.0.1", *arguments])).resolve_once()
         return resolving_view(given)
 
@@ -93,18 +95,17 @@ def test_what_only_exact_attention_supports(resolve, argument, message):
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_disaggregation_needs_exact_prompts(resolve, tmp_path, role):
+def test_disaggregation_needs_exact_prompts(resolve, role):
     resolve(argument := f"--disaggregation-mode={role}", settings=SPARSE, **QWEN)
     with pytest.raises(ValueError, match="--disaggregation-mode prompts must be exact"):
-        resolve(
-            argument,
-            settings=SPARSE.replace("decode", "all"),
-            max_position_embeddings=1 << 16,
-            **QWEN,
-        )
+        resolve(argument, settings=SPARSE.replace("decode", "all"), **QWEN)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_disaggregation_refuses_a_trained_checkpoint(resolve, tmp_path, role):
     minicpm_checkpoint(tmp_path, InfLLMConfig())
     with pytest.raises(ValueError, match="--disaggregation-mode prompts must be exact"):
-        resolve(argument, kind=None)
+        resolve(f"--disaggregation-mode={role}", kind=None)
 
 
 def test_mla_is_refused_with_the_name_of_sglangs_own_nsa(resolve):
