@@ -9,8 +9,8 @@ from api.test_lse import assert_lse, logits_of, seen_by
 from attention.test_features import expected_with, fp8_batch, per_head, run_layer
 from attention.test_prefixes import items_of
 from methods.test_sparse import SMALL, check_sparse
-from nsa_backend._triton import widening
-from nsa_kernels.common.schedule import DECODE, PREFILL, WIDENED
+from nsa_backend._triton import prefixes, widening
+from nsa_kernels.common.schedule import DECODE, PREFILL, SHARED, WIDENED
 from support import oracle
 from support.batches import LAYOUTS, Batch
 
@@ -139,6 +139,17 @@ def test_beside_sparse_decode(kernels, short_runs):
     batch = fp8_batch(kernels, "e4m3", [(1, 900), (LONG, 300)], sparse=SMALL)
     check_sparse(batch)
     assert requests_in(batch.plan(), WIDENED) == [1]
+
+
+def test_chunks_and_decodes_on_one_shared_prefix(kernels, short_runs, monkeypatch):
+    monkeypatch.setattr(prefixes, "_SPARED_PER_UNIT", 1)
+    lengths = [(1, 700), (LONG, 600), (3, 650), (LONG + 9, 577), (1, 529)]
+    batch = fp8_batch(kernels, "e4m3", lengths, (6, 2), dim=80, page=48)
+    for request in range(1, len(lengths)):
+        batch.share(request, 0, slice(528 // 48))
+    batch.check()
+    plan = batch.plan()
+    assert requests_in(plan, WIDENED) == [1, 3] and items_of(plan, SHARED)
 
 
 def test_where_no_copy_is_made(kernels, short_runs):
