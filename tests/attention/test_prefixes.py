@@ -39,10 +39,14 @@ def items_of(plan, stage):
     return [Item(*row) for row in work.items[:count].tolist()]
 
 
-@pytest.fixture
-def any_gain(monkeypatch):
+def share_small_prefixes(monkeypatch):
     """Small prefixes are shared too, on a GPU of any size."""
     monkeypatch.setattr(prefixes, "_SPARED_PER_UNIT", 1)
+
+
+@pytest.fixture
+def any_gain(monkeypatch):
+    share_small_prefixes(monkeypatch)
 
 
 def test_each_segment_of_a_tree_is_read_once(kernels, any_gain):

@@ -7,9 +7,9 @@ import torch
 
 from api.test_lse import assert_lse, logits_of, seen_by
 from attention.test_features import expected_with, fp8_batch, per_head, run_layer
-from attention.test_prefixes import items_of
+from attention.test_prefixes import items_of, share_small_prefixes
 from methods.test_sparse import SMALL, check_sparse
-from nsa_backend._triton import prefixes, widening
+from nsa_backend._triton import widening
 from nsa_kernels.common.schedule import DECODE, PREFILL, SHARED, WIDENED
 from support import oracle
 from support.batches import LAYOUTS, Batch
@@ -142,7 +142,7 @@ def test_beside_sparse_decode(kernels, short_runs):
 
 
 def test_chunks_and_decodes_on_one_shared_prefix(kernels, short_runs, monkeypatch):
-    monkeypatch.setattr(prefixes, "_SPARED_PER_UNIT", 1)
+    share_small_prefixes(monkeypatch)
     lengths = [(1, 700), (LONG, 600), (3, 650), (LONG + 9, 577), (1, 529)]
     batch = fp8_batch(kernels, "e4m3", lengths, (6, 2), dim=80, page=48)
     for request in range(1, len(lengths)):
