@@ -46,7 +46,15 @@ from nsa_kernels.selection.prefill_scores import parts_of
 from nsa_kernels.selection.token_scores import queries_per_job
 from nsa_kernels.variants import PROMPT_END_LEN
 
-from .launcher import Launch, Launcher, mask_of, natural_lse, packed_jobs, target_work_items
+from .launcher import (
+    Launch,
+    Launcher,
+    decode_work_items,
+    mask_of,
+    natural_lse,
+    packed_jobs,
+    target_work_items,
+)
 from .prefixes import Sharing, can_share, sharing_workspace
 from .sketch import BlockSelector, Inputs, Round, TokenSelector
 from .widening import Widening, can_widen, copy_bytes
@@ -101,9 +109,11 @@ def workspace_bytes(
             BlockSelector(launcher, layer, prefill_rule, max_len, lists).workspace_bytes()
         )
     partials = max(map(launcher.partials_size, configs))
-    if rule is None and layer.window is None:
-        decode = max(launcher.partials_size(launcher.config("decode", rows)) for rows in heights)
-        partials = max(partials, decode + sharing_workspace(launcher))
+    shared = sharing_workspace(launcher) if layer.window is None else 0
+    for height in heights if rule is None else ():
+        decode = launcher.config("decode", height)
+        items = decode_work_items(gpu, decode, layer.kv_heads, jobs=UNBOUNDED)
+        partials = max(partials, launcher.partials_size(decode, items) + shared)
     row_lse = limits.tokens * layer.heads  # of a tail, or of a request's own keys
     copy = copy_bytes(layer, limits.tokens, max_len) if prefill_rule is None else 0
     return 4 * (partials + row_lse) + max(copy, *selection)
@@ -156,18 +166,21 @@ class DensePlan:
         stages = list(self._stages(short_rows, short_len, tokens))
         flags = (batch.generating, batch.spared) if rule else (None, None)
         first_pages = self._widening.placement.first_pages if self._widening else None
+        schedule_requests = [self._schedule_request(*stage) for stage in stages]
         work_lists = schedule.plan(
             Batch(batch.query_start, batch.seq_lens, *flags, first_pages),
             tokens,
-            [self._schedule_request(*stage) for stage in stages],
+            schedule_requests,
             short_len,
             batch.generating_len,
             config=self._launcher.config("plan"),
             prefixes=self._sharing.prefixes if self._sharing else NO_PREFIXES,
         )
         self._launches = {
-            stage: Launch(config, work)
-            for (stage, config, _), work in zip(stages, work_lists, strict=True)
+            stage: Launch(config, work, request.target)
+            for (stage, config, _), work, request in zip(
+                stages, work_lists, schedule_requests, strict=True
+            )
         }
         max_len = 0 if batch.block_table is None else batch.block_table.shape[1] * layer.page_size
         if rule is not None:
@@ -244,8 +257,10 @@ class DensePlan:
             selects_from=rule.selects_from if rule else 0,
             prompts_from=self._prefill_rule.selects_from if self._prefill_rule else 0,
         )
-        items = target_work_items(self._launcher.gpu, config, self._layer.kv_heads * programs)
-        return ScheduleRequest(params, jobs, items)
+        gpu, kv_heads = self._launcher.gpu, self._layer.kv_heads
+        if stage == DECODE and rule is None:
+            return ScheduleRequest(params, jobs, decode_work_items(gpu, config, kv_heads, jobs))
+        return ScheduleRequest(params, jobs, target_work_items(gpu, config, kv_heads * programs))
 
     def run(
         self,

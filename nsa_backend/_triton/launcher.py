@@ -25,17 +25,33 @@ from nsa_kernels.common.work_list import LARGEST_TARGET, WorkList
 
 from .tuning import config_for
 
+_FEW_SPLITS = 16  # of a job. With more, rounding down loses little
+_MOST_DOUBLED_ROWS = 32  # taller tiles would need too much room for their partial results
+
 
 class Launch(NamedTuple):
     """One planned kernel launch."""
 
     config: KernelConfig
     work: WorkList
+    target: int = 0  # the work items that were aimed for, or 0 for `target_work_items`
 
 
 def target_work_items(gpu: Gpu, config: KernelConfig, kv_heads: int) -> int:
     """How many work items fill the GPU. The scheduler makes KV splits until it has that many."""
     return min(max(1, gpu.units * config.per_unit // kv_heads), LARGEST_TARGET)
+
+
+def decode_work_items(gpu: Gpu, config: KernelConfig, kv_heads: int, jobs: int) -> int:
+    """How many work items exact decode aims for: twice the usual, unless it has very few jobs.
+
+    A job's KV splits are rounded down. So with the usual target, a batch of just over half that
+    many equal requests would not be split at all, and would leave half of the GPU idle.
+    """
+    target = target_work_items(gpu, config, kv_heads)
+    if jobs * _FEW_SPLITS <= target or config.rows > _MOST_DOUBLED_ROWS:
+        return target
+    return min(2 * target, LARGEST_TARGET)
 
 
 def packed_jobs(tokens: int, requests: int, group: int, rows: int) -> int:
@@ -100,9 +116,9 @@ class Launcher:
         room = q.new_empty((rows, self.shape.value_dim), dtype=torch.float32) if results else None
         return Partials(room, q.new_empty(rows, dtype=torch.float32))
 
-    def partials_size(self, config: KernelConfig) -> int:
+    def partials_size(self, config: KernelConfig, items: int = 0) -> int:
         """The float32 elements that `attend` takes for the results of KV splits."""
-        return self._partial_rows(config) * (self.shape.value_dim + 1)
+        return self._partial_rows(config, items) * (self.shape.value_dim + 1)
 
     def attend(
         self,
@@ -128,8 +144,8 @@ class Launcher:
         rounds: Iterable[tuple[range | None, BlockIndices]],
     ) -> None:
         """`attend`, with indices that hold some of the lists at a time."""
-        config, work = launch
-        partials = self.new_partials(config, q, results=out.rows is not None)
+        config, work, target = launch
+        partials = self.new_partials(config, q, target, results=out.rows is not None)
         for lists, indices in rounds:
             attend(out, q, context, mask, score_mod, indices, work, partials, config, lists)
         if len(work.merge_items):

@@ -90,7 +90,7 @@ class Sharing:
         launcher, (_, segments, sharers) = self._launcher, self.prefixes
         if out.lse is None:  # the merge weighs a stored result by it
             out = out._replace(lse=q.new_empty(q.shape[:2], dtype=torch.float32))
-        partials = launcher.new_partials(own.config, q)
+        partials = launcher.new_partials(own.config, q, own.target)
         theirs = launcher.new_partials(shared.config, q, items=len(shared.work.items))
         with fork(q.device) as second_stream:
             attend(out, q, context, mask, score_mod, EVERY_BLOCK, own.work, partials, own.config)

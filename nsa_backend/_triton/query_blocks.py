@@ -190,7 +190,7 @@ class GivenPlan(QueryBlockPlan):
         attend, context = self._launcher.attend, self._context(cache._paged)
         output = Output(rows(out), lse)
         for runs in self.runs:
-            indices, (config, work) = self._new_indices(runs, members=True), runs.launches["unite"]
-            union(indices, block_indices, context, work, config)
+            indices, unite = self._new_indices(runs, members=True), runs.launches["unite"]
+            union(indices, block_indices, context, unite.work, unite.config)
             attend(runs.launches["union"], output, q, context, self._causal, score_mod, indices)
         return natural_lse(lse)

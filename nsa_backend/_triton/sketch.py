@@ -89,7 +89,7 @@ class TokenSelector:
 
     def rounds(self, scan: Launch, inputs: Inputs) -> Iterator[Round]:
         """Select for each round's queries in turn."""
-        (config, work), (q, sketches, context, score_mod, counters) = scan, inputs
+        (config, work, _), (q, sketches, context, score_mod, counters) = scan, inputs
 
         def new(size: int, dtype: torch.dtype, rows: int = self._per_round) -> torch.Tensor:
             return q.new_empty((rows, self._layer.kv_heads, size), dtype=dtype)
@@ -139,7 +139,7 @@ class BlockSelector:
         return 4 * (math.prod(self._estimates_shape) + lists * kv_heads * (2 * capacity + 1))
 
     def select(self, scan: Launch, inputs: Inputs) -> BlockIndices:
-        (config, work), (q, sketches, context, score_mod, counters) = scan, inputs
+        (config, work, _), (q, sketches, context, score_mod, counters) = scan, inputs
         indices = indices_per_query_block(
             self._rule, self._shape, PREFILL_QUERY_BLOCK.value, members=False, device=q.device
         )

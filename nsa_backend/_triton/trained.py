@@ -139,7 +139,7 @@ class TrainedPlan(QueryBlockPlan):
         sparse_count: torch.Tensor | None = None,
     ) -> BlockIndices:
         """Score the blocks, and take each query's top k."""
-        (config, work), context = runs.launches[self.score_variant], self._over_means(cache)
+        (config, work, _), context = runs.launches[self.score_variant], self._over_means(cache)
         kv_heads, queries, max_blocks = self._layer.kv_heads, runs.query_block, self._max_blocks
         items = score_target(self._launcher.gpu, config, kv_heads, queries, max_blocks)
         workspace = q.new_empty((2 * items * kv_heads, queries, max_blocks), dtype=torch.float32)

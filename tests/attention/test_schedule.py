@@ -1,6 +1,7 @@
 """The split-KV scheduler: every row and key is in one item, and no work list overflows."""
 
 import itertools
+import math
 import random
 
 import pytest
@@ -9,10 +10,11 @@ import torch
 from nsa_backend._core.batch import MAX_CONTEXT
 from nsa_backend._triton import launcher
 from nsa_kernels.common import schedule
-from nsa_kernels.common.gpus import KNOWN_GPUS
+from nsa_kernels.common.gpus import KNOWN_GPUS, gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.schedule import DECODE, Batch, ScheduleRequest, SplitParams
 from nsa_kernels.common.work_list import UNBOUNDED, Item
+from support import batches
 
 KEYS = 64
 
@@ -37,6 +39,19 @@ def planned(path, contexts, target):
 def test_equal_requests_lose_no_kv_split(kernels, requests, target, tiles):
     each = min(target // requests, tiles // 2)
     assert len(planned(kernels, [tiles * KEYS] * requests, target)) == requests * each
+
+
+@pytest.mark.parametrize("share", [0.36, 0.52, 0.9])
+@pytest.mark.parametrize("window", [None, 700], ids=["may-share", "window"])
+def test_any_number_of_equal_decodes_fills_the_gpu(kernels, share, window):
+    """The requests are that share of the work items that fill it, so they do not divide them."""
+    config = batches.Batch(kernels, [(1, 1)]).plan()._launches[DECODE].config
+    full = launcher.target_work_items(
+        gpu_of(torch.empty(0, device=kernels.device).device), config, 2
+    )
+    batch = batches.Batch(kernels, [(1, 800)] * math.ceil(share * full))
+    assert full <= batch.plan(window)._launches[DECODE].work.counts[0] <= 2 * full
+    batch.check(window=window)
 
 
 def test_kv_splits_times_tiles_fit_32_bits():

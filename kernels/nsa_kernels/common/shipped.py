@@ -127,6 +127,8 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
             return KernelConfig(rows, 2 * keys, warps=4, stages=5, per_unit=1)
         if rows == SHORT_ROWS:
             return KernelConfig(rows, keys, warps=4, stages=5, per_unit=2)
+        if variant.name == "score" and shape.width <= 128:  # top-k waits less on fewer warps
+            return KernelConfig(rows, 32, warps=2, stages=3, per_unit=6)
         return KernelConfig(rows, keys, warps=4, stages=5, per_unit=3, max_registers=168)
     if variant.trained and rows:
         # Few KV splits, each with several tiles in flight: such short loops do not pay for a merge.
@@ -135,13 +137,7 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
         config = KernelConfig(rows, keys, warps=4, stages=stages, per_unit=1 + tall, peel=tall)
         return _fit(gpu, key, config, programs=1)
     if variant.rows == "decode":
-        if shape.cache_bytes == 1 and rows == 16 and shape.width <= 128:
-            # Widening fp8 takes so many instructions that barriers between warps would dominate.
-            config = KernelConfig(rows, 32, warps=1, stages=5, per_unit=8, peel=True)
-        else:
-            per_unit = 4 if variant.name == "selection" and rows == 16 else 3
-            config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=per_unit)
-        return _fit(gpu, key, config, programs=2)
+        return _fit(gpu, key, _short_run_config(key), programs=2)
     if variant.name == "invariant":  # one loop and no split-KV, so a row's arithmetic is fixed
         usual = _long_run_config(gpu, key)
         return KernelConfig(min(usual.rows, 64), usual.keys, warps=4, stages=usual.stages)
@@ -159,6 +155,20 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
         return KernelConfig(warps=2)
     warps = {"summarise": 8, "choose": 8, "prefix": 8, "merge": 2}.get(variant.kernel, 4)
     return KernelConfig(warps=warps, stages=3)
+
+
+def _short_run_config(key: ConfigKey) -> KernelConfig:
+    """Attention for short runs of queries, on NVIDIA."""
+    rows, width, is_fp8 = key.rows, key.shape.width, key.shape.cache_bytes == 1
+    if is_fp8 and rows == 16 and width <= 128:
+        # Widening fp8 takes so many instructions that barriers between warps would dominate.
+        return KernelConfig(rows, 32, warps=1, stages=5, per_unit=8, peel=True)
+    config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=3)
+    if key.variant == "selection":
+        return config._replace(per_unit=4) if rows == 16 else config
+    if rows == 16 and width <= 128:  # without the cap, some layers fit only three programs a unit
+        return config._replace(stages=3 if width == 128 else 5, per_unit=4, max_registers=128)
+    return config._replace(stages=5) if rows == 32 and width <= 128 and not is_fp8 else config
 
 
 def _long_run_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
