@@ -39,6 +39,11 @@ def query_blocks(batch):
     ]
 
 
+def _unreplayed():
+    """A replay would run none of the Python that is spied on."""
+    return mock.patch("nsa_backend._triton.replay._eager_stream", return_value=None)
+
+
 @contextmanager
 def _calls(owner, name):
     """Collects the arguments and the result of each call."""
@@ -71,7 +76,7 @@ def _decode_in_kernels(batch, options):
             lists.extend(zip(*(x[: len(each.lists)].clone() for x in made), strict=True))
             yield each
 
-    with mock.patch.object(DensePlan, "select", spy):
+    with _unreplayed(), mock.patch.object(DensePlan, "select", spy):
         out = batch.run(**options)
     choices = []
     for nth, (request, position, _) in enumerate(generating_queries(batch)):
@@ -95,6 +100,7 @@ def run_decode(batch, **options):
 def run_prefill(batch, **options):
     """The output, and a list of blocks [kv_heads, capacity] for each of `query_blocks`."""
     with (
+        _unreplayed(),
         _calls(reference, "choose_blocks") as chosen,
         _calls(DensePlan, "select_for_prefill") as listed,
     ):
