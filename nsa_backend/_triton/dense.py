@@ -109,11 +109,12 @@ def workspace_bytes(
             BlockSelector(launcher, layer, prefill_rule, max_len, lists).workspace_bytes()
         )
     partials = max(map(launcher.partials_size, configs))
-    shared = sharing_workspace(launcher) if layer.window is None else 0
-    for height in heights if rule is None else ():
-        decode = launcher.config("decode", height)
-        items = decode_work_items(gpu, decode, layer.kv_heads, jobs=UNBOUNDED)
-        partials = max(partials, launcher.partials_size(decode, items) + shared)
+    if rule is None:
+        shared = sharing_workspace(launcher) if layer.window is None else 0
+        for height in heights:
+            decode = launcher.config("decode", height)
+            items = decode_work_items(gpu, decode, layer.kv_heads, jobs=UNBOUNDED)
+            partials = max(partials, launcher.partials_size(decode, items) + shared)
     row_lse = limits.tokens * layer.heads  # of a tail, or of a request's own keys
     copy = copy_bytes(layer, limits.tokens, max_len) if prefill_rule is None else 0
     return 4 * (partials + row_lse) + max(copy, *selection)
