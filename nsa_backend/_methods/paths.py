@@ -50,12 +50,13 @@ def describe_path(device: torch.device) -> str:
 
 
 def check_runnable(dtype: torch.dtype, cache_dtype: torch.dtype, device: torch.device) -> None:
-    """Refuse the dtypes that the kernels would get wrong on this device."""
+    """Refuse a GPU that we do not support, and the dtypes that the kernels would get wrong."""
     if not runs_kernels(device):
         return
+    gpu = gpus.gpu_of(device)
     if not compiles_kernels(device) and dtype == torch.bfloat16:
         raise ValueError("Triton's interpreter computes bfloat16 wrongly: use float16 or float32")
-    if cache_dtype in FP8_DTYPES and cache_dtype not in (gpu := gpus.gpu_of(device)).fp8_dtypes:
+    if cache_dtype in FP8_DTYPES and cache_dtype not in gpu.fp8_dtypes:
         native = " or ".join(map(str, gpu.fp8_dtypes))
         raise ValueError(f"{gpu.arch} does not compute in {cache_dtype}: use {native}")
 

@@ -41,7 +41,10 @@ def describe(config: ServerConfig) -> str:
 
 
 def start_up_lines(config: ServerConfig, device: torch.device) -> list[str]:
-    """Say what the server runs, for its log. A damaged tuning table fails here."""
+    """Say what the server runs, for its log.
+
+    An unsupported GPU, a Triton that ignores our switches and a damaged tuning table fail here.
+    """
     lines = [f"nsa_rocm runs {describe(config)}, on {describe_path(device)}."]
     if runs_kernels(device):
         gpu = gpu_of(torch.empty(0, device=device).device)  # an engine names no index

@@ -15,7 +15,7 @@ from nsa_kernels.attention.merge import Partials, merge
 from nsa_kernels.attention.output import Output
 from nsa_kernels.common.addressing import Context
 from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices
-from nsa_kernels.common.gpus import Gpu
+from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.score_mod import LOG2_E, ScoreMod
@@ -83,9 +83,11 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 def fork(device: torch.device, wanted: bool = True) -> Iterator[AbstractContextManager]:
     """Yield a context whose kernels run on a second stream, if a CUDA graph is being captured.
 
-    An eager step waits on Python and not on the GPU, so it keeps to one stream.
+    An eager step waits on Python and not on the GPU, so it keeps to one stream. So does an AMD GPU,
+    since HIP splits a graph at each fork.
     """
-    if not (wanted and device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    in_graph = wanted and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if not in_graph or gpu_of(device).is_amd:
         yield nullcontext()
         return
     main, side = torch.cuda.current_stream(device), _side_stream(device)

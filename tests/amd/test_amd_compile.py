@@ -29,7 +29,7 @@ from nsa_backend._tools.harness.launches import Pointer, recording
 from nsa_backend._tools.harness.layers import ServedLayer, serving_launches
 from nsa_backend._tools.harness.ours import Ours
 from nsa_kernels.common import shipped
-from nsa_kernels.common.gpus import KNOWN_GPUS, Gpu
+from nsa_kernels.common.gpus import KNOWN_GPUS
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.variants import VARIANTS
 from support.batches import empty_cache
@@ -74,6 +74,7 @@ def test_every_shipped_config(arch, whole):
         row = rows[name_of(key, dtype)]
         assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row
         assert row["lds_cycles"] is not None and not row["unwaited_barriers"], row
+        assert not row["hostcall"], row
         assert assembly.waves_for(row["registers"]) >= row["config"]["waves"], row
         if whole and dtype != "fp16":
             loaded = rows[name_of(key, dtype, options_for(key, EVERY_OPTION))]
@@ -219,11 +220,6 @@ def test_unusual_launches_fit_lds(arch):
         assert max(size for _, size in kernels) <= LDS_BYTES[arch], (name, kernels)
 
 
-def test_an_older_amd_gpu_gets_no_option_that_was_chosen_for_another():
-    config = shipped.shipped_config(Gpu("gfx90a", 104, 64 << 10), PREFILL)
-    assert config.rows and not any([config.waves, config.mfma, config.kpack, config.lds])
-
-
 @pytest.mark.parametrize(
     ("config", "fault"),
     [
@@ -243,6 +239,12 @@ def test_a_bad_config_is_a_fault(config, fault):
     [
         ("return wait_at_barriers(", "return (", "decode-h128-bf16-r16", "a barrier past"),
         ("if not _SCRATCH.search(assembly):", "if True:", "decode-h128-bf16-r16+alibi", "spills"),
+        (
+            "without_hostcalls(llvm_ir), m",
+            "llvm_ir, m",
+            "decode-h128-bf16-r16",
+            "a hostcall buffer",
+        ),
     ],
 )
 def test_the_compilers_own_code_has_faults(altered_kernels, correction, without, name, fault):
@@ -253,7 +255,8 @@ def test_the_compilers_own_code_has_faults(altered_kernels, correction, without,
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache),
     ):
         options = ["--options", "alibi"] if "alibi" in name else []
-        done = inspect("--arch", "gfx942", "--only", name, *options)
+        arch = "gfx950" if "hostcall" in fault else "gfx942"
+        done = inspect("--arch", arch, "--only", name, *options)
     assert done.returncode == 1 and f"FAULT: {name} has {fault}" in done.stdout
 
 

@@ -1,11 +1,14 @@
 """Describe the GPU that a tensor is on: its architecture, compute units and shared memory."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import torch
 import triton
+
+from . import switches
 
 
 class Gpu(NamedTuple):
@@ -22,7 +25,7 @@ class Gpu(NamedTuple):
         """The fp8 cache dtypes that the kernels can read on this GPU."""
         if self.arch == "gfx942":
             return torch.float8_e4m3fnuz, torch.float8_e5m2
-        if self.arch in ("gfx90a", "sm80", "sm86", "sm87"):
+        if self.arch in ("sm80", "sm86", "sm87"):
             return (torch.float8_e5m2,)
         return torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -51,11 +54,34 @@ def gpu_of(device: torch.device) -> Gpu:
     return stand_in.gpu if stand_in else _find(device)
 
 
+def _check_supported(arch: str) -> None:
+    """Refuse a GPU on which the kernels' code may be wrong, and name one that we have not tried.
+
+    The AMD configs and the corrections to the assembly hold for waves of 64 on two targets alone.
+    NVIDIA's compiler gets no correction, so there only the speed is in doubt.
+    """
+    if arch in KNOWN_GPUS:
+        return
+    if arch.startswith("gfx") or int(arch.removeprefix("sm")) < 80:
+        raise ValueError(
+            f"nsa-rocm does not support {arch}. It runs on AMD's gfx942 (MI300) and gfx950 "
+            "(MI350), and on NVIDIA's sm80 and later: choose another attention backend"
+        )
+    warnings.warn(
+        f"nsa-rocm has not been tested on {arch}, and its kernel configs were timed on sm90: "
+        "run `nsa-rocm doctor` and `nsa-rocm tune`",
+        stacklevel=1,
+    )
+
+
 @cache
 def _find(device: torch.device) -> Gpu:
+    """Every use of a GPU starts here, so this is where a GPU or its Triton is refused."""
     if device.type == "cpu":
         return _INTERPRETER
     found = torch.cuda.get_device_properties(device)
     arch = found.gcnArchName.split(":")[0] if torch.version.hip else f"sm{found.major}{found.minor}"
+    _check_supported(arch)
+    switches.prepare()
     limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
     return Gpu(arch, found.multi_processor_count, limits["max_shared_mem"])

@@ -8,9 +8,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from . import gpus
-from .amd_assembly import stages_hook
-from .kernel_config import LDS_LAYOUTS, KernelConfig
+from . import gpus, switches
+from .kernel_config import KernelConfig
 
 observer: ContextVar[Callable[..., None] | None] = ContextVar("observer", default=None)
 """If set, it is called after each launch with the compiled kernel, the grid and the arguments."""
@@ -26,8 +25,11 @@ def constant(value: int) -> tl.constexpr:
 
 
 @cache
-def _options(config: KernelConfig) -> dict[str, int]:
+def _settings(config: KernelConfig) -> tuple[dict[str, int], dict[str, Any]]:
+    """A config's launch options, and its switches."""
+    switches.prepare()
     options = {
+        "enable_fp_fusion": True,  # the default only up to Triton 3.9
         "num_warps": config.warps,
         "num_stages": config.stages,
         "maxnreg": config.max_registers,
@@ -35,7 +37,8 @@ def _options(config: KernelConfig) -> dict[str, int]:
         "matrix_instr_nonkdim": config.mfma,
         "kpack": config.kpack,
     }
-    return {name: value for name, value in options.items() if value}
+    given = {name: value for name, value in options.items() if value}
+    return given, switches.values_for(config.lds)
 
 
 def launch(
@@ -58,16 +61,9 @@ def call_triton(
     A kernel whose config names an LDS layout must take that name as a constant as well. Triton has
     no launch option for it, and would otherwise reuse the code of another layout.
     """
-    # Not `knobs.amd.scope`, which also edits the environment and takes tens of microseconds.
-    switches, runtime = vars(triton.knobs.amd), triton.knobs.runtime
-    before, hook = switches.copy(), runtime.add_stages_inspection_hook
-    # With buffer operations, Triton compiles a kernel for each set of arguments whose storage is
-    # under 2 GiB, and a transposed load from such an argument does not compile at all.
-    switches.update(LDS_LAYOUTS.get(config.lds, {}), use_buffer_ops=False)
-    runtime.add_stages_inspection_hook = stages_hook
+    options, values = _settings(config)
+    token = switches.in_force.set(values)
     try:
-        return function(*arguments, **_options(config))
+        return function(*arguments, **options)
     finally:
-        runtime.add_stages_inspection_hook = hook
-        switches.clear()
-        switches.update(before)
+        switches.in_force.reset(token)

@@ -109,9 +109,7 @@ def amd_table() -> dict[tuple[str, TableKey], KernelConfig]:
 
 
 def _amd_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
-    config = amd_table()[gpu.arch if gpu.arch in AMD_TARGETS else "gfx942", table_key(key)]
-    if gpu.arch not in AMD_TARGETS:
-        config = config._replace(waves=0, mfma=0, kpack=0, lds="")
+    config = amd_table()[gpu.arch, table_key(key)]
     too_wide = key.shape.width > table_key(key)[1]  # as only float32 can be
     if too_wide and VARIANTS[key.variant].kernel in ("attend", "score"):
         config = config._replace(rows=16, keys=16, stages=1)

@@ -36,6 +36,7 @@ class Code(NamedTuple):
     lds_buffers: int  # the most tiles that a pipelined load keeps in LDS
     lds_cycles: banks.Cycles | None
     unwaited_barriers: list[int]  # the line numbers of the barriers that a write to LDS can pass
+    hostcall: bool  # whether it asks the runtime for a buffer for calls to the host, or for a heap
 
 
 def waves_for(registers: int) -> int:
@@ -59,6 +60,7 @@ def read(kernel: CompiledKernel, gpu: Gpu) -> Code:
         lds_buffers=max(map(int, buffers), default=0),
         lds_cycles=banks.loop_cycles(kernel.asm["llir"], gpu.arch),
         unwaited_barriers=unwaited_barriers(text),
+        hostcall="hidden_hostcall_buffer" in text or "hidden_heap" in text,
     )
 
 

@@ -35,6 +35,7 @@ def faults(
         "spills": code.spills > 0,
         "LDS over the limit": code.lds_bytes > gpu.shared_bytes,
         "a barrier past an unwaited LDS write": bool(code.unwaited_barriers),
+        "a hostcall buffer": code.hostcall,
     }
     if VARIANTS[key.variant].reads:
         wide_loads = step_bytes(key, config) / (_WIDE * _WAVE_LANES * config.warps)

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from nsa_backend._triton.tuning import trying
+from nsa_kernels.common import switches
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.common.launch import call_triton
@@ -59,6 +60,7 @@ class _Driver:
 def target(gpu: Gpu) -> None:
     """In a worker, make Triton compile for this GPU."""
     triton.runtime.driver.set_active(_Driver(gpu))
+    switches.prepare()
 
 
 def compile_launch(launch: RecordedLaunch) -> CompiledKernel:
