@@ -3,7 +3,8 @@
 import argparse
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -19,13 +20,14 @@ from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.sketch import SparseConfig
 
 from .harness import measure, oracle, roofline
-from .harness.baselines import Baseline, Run, find_baselines
+from .harness.baselines import Baseline, find_baselines, reason_of
 from .harness.cases import Case, K, Problem, decodes
 from .harness.ours import Ours
 from .output import format_table, write_json
 
 FORMAT_VERSION = 1
 OURS = "nsa_rocm"
+_SECONDS_OF_ROUNDS = 0.5  # for one contender and call, so that a slow one gets fewer rounds
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SPARSE, _FIXED = SparseConfig(), SparseConfig(budget=4096)
 _PROMPTS = SparseConfig(prefill=True)
@@ -92,29 +94,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@contextmanager
+def _noting_failure(name: str, failures: dict[str, str]) -> Iterator[None]:
+    """Turn a baseline's error into its reason in `failures`. Ours end the command."""
+    try:
+        yield
+        torch.cuda.synchronize()
+    except Exception as error:  # another package's code, which may raise anything
+        if name == OURS:
+            raise
+        failures[name] = reason_of(error)
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            raise ValueError(
+                f"{name} left the GPU unusable, so leave it out with --peers. {failures[name]}"
+            ) from error
+
+
 def _run_case(
     problem: Problem, baselines: Mapping[str, Baseline], ceilings: roofline.Ceilings
 ) -> dict[str, Any]:
-    """A contender whose output is wrong gets no time."""
-    case, ours = problem.case, Ours(problem)
-    runs: dict[str, Run | None] = {OURS: ours} | {
-        name: baseline(problem) for name, baseline in baselines.items()
-    }
-    calls, errors, out = {}, {}, problem.new_output()
-    for name, run in runs.items():
-        if run is None:
-            continue
-        run(out.fill_(torch.nan))
-        blocks = run.selected_blocks() if hasattr(run, "selected_blocks") else None
-        error = oracle.attention_error(problem, out, blocks)
-        errors[name] = error if math.isfinite(error) else None
-        if error <= oracle.TOLERANCE:
-            calls[name] = partial(run, out)
+    """Check what the timed replays wrote. A contender whose output is wrong gets no time."""
+    case = problem.case
+    runs, outputs, graphs, failures = {}, {}, {}, dict[str, str]()
+    for name, prepare in {OURS: Ours, **baselines}.items():
+        with _noting_failure(name, failures):
+            if (run := prepare(problem)) is not None:
+                runs[name], outputs[name] = run, problem.new_output()
+                graphs[name] = measure.capture(partial(run, outputs[name]), outputs[name])
+
     rounds = 51 if case.is_decode else 15 if case.operations < 5e13 else 5
+    graphs = {name: graph for name, graph in graphs.items() if name not in failures}
+    times, errors = measure.time_graphs(graphs, rounds, _SECONDS_OF_ROUNDS), {}
+    for name in graphs:
+        with _noting_failure(name, failures):
+            blocks = getattr(runs[name], "selected_blocks", lambda: None)()
+            errors[name] = oracle.attention_error(problem, outputs[name], blocks)
     return {
         "name": case.name,
-        "microseconds": measure.median_microseconds(calls, rounds),
-        "relative_error": errors,
+        "microseconds": {name: times[name] for name in errors if errors[name] <= oracle.TOLERANCE},
+        "relative_error": {
+            name: error if math.isfinite(error) else None for name, error in errors.items()
+        },
+        "failures": failures,
         "memory_limit_microseconds": roofline.cache_bytes(case) / ceilings.bytes * 1e6,
         "floor_microseconds": roofline.microseconds(case, ceilings),
         "exact_operations": case.operations,
@@ -137,14 +160,18 @@ def _run_row(
 
 def total(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     times, errors = {}, {}
+    failures = {name: reason for row in rows for name, reason in row["failures"].items()}
     for name in rows[0]["relative_error"]:
+        if name in failures:
+            continue
         each = [row["relative_error"][name] for row in rows]
         errors[name] = None if None in each else max(each)
         if all(name in row["microseconds"] for row in rows):
             times[name] = sum(row["microseconds"][name] for row in rows)
     summed = "memory_limit_microseconds", "floor_microseconds", "exact_operations"
     sums = {key: sum(row[key] for row in rows) for key in summed}
-    return {"name": rows[0]["name"], "microseconds": times, "relative_error": errors, **sums}
+    results = {"microseconds": times, "relative_error": errors, "failures": failures}
+    return {"name": rows[0]["name"], **results, **sums}
 
 
 def _format_line(cells: Sequence[str], baselines: list[str]) -> str:
@@ -160,8 +187,12 @@ def format_header(baselines: list[str]) -> str:
 
 
 def format_row(row: Mapping[str, Any], baselines: list[str]) -> str:
-    """A ratio is the baseline's time over ours. The share is the roofline's time over ours."""
+    """A ratio is the baseline's time over ours. The share is the roofline's time over ours.
+
+    Each baseline that failed adds a line with its reason.
+    """
     times, floor = row["microseconds"], row["floor_microseconds"]
+    failures = row.get("failures", {})  # a stored row may have no such key
     text = {
         name: f"{times[name]:.1f}" if name in times else "WRONG" for name in row["relative_error"]
     }
@@ -169,8 +200,9 @@ def format_row(row: Mapping[str, Any], baselines: list[str]) -> str:
     cells = [row["name"], f"{floor:.1f}", text[OURS], share]
     for name in baselines:
         ratio = f"{times[name] / times[OURS]:.2f}x" if {name, OURS} <= times.keys() else "-"
-        cells += text.get(name, "-"), ratio
-    return _format_line(cells, baselines)
+        cells += "FAILED" if name in failures else text.get(name, "-"), ratio
+    reasons = [f"  {name} failed: {reason}" for name, reason in failures.items()]
+    return "\n".join([_format_line(cells, baselines), *reasons])
 
 
 def _checked_cases(options: argparse.Namespace) -> list[Case]:
@@ -193,12 +225,13 @@ def _checked_baselines(options: argparse.Namespace) -> tuple[dict[str, Baseline]
     baselines, missing = find_baselines()
     for name in options.peers or ():
         if name not in baselines:
-            raise ValueError(f"cannot run {name}: {missing.get(name, 'no baseline has that name')}")
+            unknown = f"the baselines are {', '.join(sorted([*baselines, *missing]))}"
+            raise ValueError(f"cannot run {name}: {missing.get(name, unknown)}")
     return {name: baselines[name] for name in options.peers or baselines}, missing
 
 
 def run(options: argparse.Namespace) -> int:
-    """Exits with 1 if any output is wrong."""
+    """Exits with 1 if any output is wrong. A baseline that fails leaves the status alone."""
     cases = _checked_cases(options)
     baselines, missing = _checked_baselines(options)
     ceilings = measure.ceilings()

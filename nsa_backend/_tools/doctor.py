@@ -91,9 +91,14 @@ def _shrunk(case: Case) -> Case:
     return replace(case, lengths=lengths, heads=heads, kv_heads=1, dtype=torch.float16, far=False)
 
 
+def _has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def _verdict(case: Case, device: torch.device) -> tuple[bool, str]:
     try:
-        errors = oracle.stage_errors(Ours(Problem(case, device)), _SAMPLES)
+        ours = Ours(Problem(case, device))
+        errors = oracle.stage_errors(ours, _SAMPLES, as_served=_has_graphs(device))
     except torch.OutOfMemoryError:
         raise ValueError("the checks need 4 GB of free GPU memory") from None
     except (RuntimeError, triton.TritonError) as error:
@@ -141,6 +146,8 @@ def run(options: argparse.Namespace) -> int:
     for key in config_keys_of(gpu, 128, "bf16", _HELPERS):
         _print_row(f"{key.variant}, within those", "", tuning.config_for(gpu, key))
     failures, seconds = sum(not passed for _, _, passed, _ in results), time.monotonic() - start
+    if _has_graphs(device):
+        print("Each check ran eagerly, as a replayed call and as a graph.")
     if failures:
         print(f"FAIL: {failures} of {len(results)} checks. Do not serve with this set-up.")
     else:

@@ -1,6 +1,8 @@
 """The benchmark's own checks and reports. No test here times anything."""
 
 import json
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,12 @@ from nsa_backend._tools.harness import baselines, oracle, roofline
 from nsa_backend._tools.harness.cases import Case, Problem
 from nsa_backend._tools.harness.ours import Ours
 from support import oracle_trained
+from support.fake_graphs import FakeGpu
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    return FakeGpu(monkeypatch)
 
 
 def test_the_output_check_tells_right_from_wrong():
@@ -75,19 +83,88 @@ def test_a_wrong_baseline_gets_no_ratio():
 
 def test_a_prompt_takes_the_sum_of_its_chunks_unless_one_is_wrong():
     rest = {"name": "row", "memory_limit_microseconds": 1, "exact_operations": 5}
-    rest["floor_microseconds"] = 2
+    rest |= {"floor_microseconds": 2, "failures": {}}
     first = {"microseconds": {"a": 1, "b": 2}, "relative_error": {"a": 0.002, "b": 0.0}, **rest}
     second = {"microseconds": {"a": 3}, "relative_error": {"a": 0.001, "b": None}, **rest}
     row = bench.total([first, second])
     assert (row["microseconds"], row["relative_error"]) == ({"a": 4}, {"a": 0.002, "b": None})
     assert row["floor_microseconds"] == 4
+    failed = {**rest, "microseconds": {"a": 3}, "relative_error": {"a": 0}, "failures": {"b": "no"}}
+    row = bench.total([first, failed])
+    assert (row["microseconds"], row["failures"]) == ({"a": 4}, {"b": "no"})
+
+
+def run_case(**contenders):
+    case = Case("row", ((1, 70),), 4, 2, 32, dtype=torch.float32)
+    ceilings = roofline.Ceilings(1e9, 1e9)
+    return bench._run_case(Problem(case, torch.device("cpu")), contenders, ceilings)
+
+
+def test_a_graph_that_writes_nothing_gets_no_time(fake_gpu):
+    def only_eager(problem):
+        return lambda out: fake_gpu.capturing or Ours(problem)(out)
+
+    row = run_case(right=Ours, only_eager=only_eager)
+    assert row["microseconds"].keys() == {"nsa_rocm", "right"}
+    assert row["relative_error"]["only_eager"] is None
+
+
+def test_a_baseline_that_fails_is_a_row_with_its_reason(fake_gpu):
+    def not_in_a_graph(problem):
+        return lambda out: {False: Ours(problem)}[fake_gpu.capturing](out)
+
+    row = run_case(
+        unprepared=lambda problem: 1 / 0,
+        raising=lambda problem: lambda out: out.no_such_thing,
+        not_in_a_graph=not_in_a_graph,
+        right=Ours,
+    )
+    assert row["microseconds"].keys() == row["relative_error"].keys() == {"nsa_rocm", "right"}
+    line, *reasons = bench.format_row(row, ["unprepared", "right"]).splitlines()
+    assert line.split()[4:] == ["FAILED", "-", "1000.0", "1.00x"]
+    assert reasons[0] == "  unprepared failed: ZeroDivisionError: division by zero"
+    assert "no_such_thing" in reasons[1] and "KeyError" in reasons[2]
+
+
+def test_a_baseline_that_breaks_the_gpu_is_named(fake_gpu, monkeypatch):
+    def stray(problem):
+        monkeypatch.setattr(torch.cuda, "synchronize", mock.Mock(side_effect=RuntimeError("fault")))
+
+    with pytest.raises(ValueError, match=r"stray left the GPU unusable.*--peers"):
+        run_case(stray=stray)
+
+
+@pytest.mark.parametrize(("seconds", "calls"), [(1e-4, 53), (0.1, 6), (3, 2)])
+def test_a_slow_baseline_gets_fewer_rounds(fake_gpu, seconds, calls):
+    """The calls are an eager one, a first replay, and the rounds."""
+    made = []
+
+    def slow(problem):
+        def run(out):
+            made.append(fake_gpu.capturing)
+            fake_gpu.spend(seconds * 1.01 - fake_gpu.REPLAY_SECONDS)
+            ours(out)
+
+        ours = Ours(problem)
+        return run
+
+    assert run_case(slow=slow)["microseconds"]["slow"] == pytest.approx(seconds * 1.01e6)
+    assert made.count(False) == calls
+
+
+def test_a_stored_row_still_prints():
+    (row,) = json.loads((Path(__file__).parents[1] / "data/released/bench.json").read_text())[
+        "rows"
+    ]
+    assert bench.format_row(row, []).split()[-2:] == ["1000.0", "1%"]
 
 
 @pytest.mark.host
 def test_missing_baselines_are_named():
     found, missing = baselines.find_baselines()
-    assert found.keys() == {"TRITON_ATTN"}
-    assert missing.keys() == {"AITER", "FLASH_ATTN_3", "FLASH_LINEAR_ATTENTION"}
+    assert found.keys() == {"TRITON_ATTN", "ROCM_ATTN_TRITON"}
+    for_amd = {"ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN"}
+    assert missing.keys() == for_amd | {"FLASH_ATTN_3", "FLASH_LINEAR_ATTENTION"}
 
 
 @pytest.mark.parametrize(
@@ -111,3 +188,4 @@ def test_a_run_writes_its_json(gpu, tmp_path):
     assert report["format_version"] == 1
     (row,) = report["rows"]
     assert row["microseconds"].keys() == row["relative_error"].keys() >= {"nsa_rocm"}
+    assert not row["failures"]

@@ -36,6 +36,7 @@ def test_right_kernels_pass(only):
     assert done.returncode == 0, done.stdout
     for text in "PASS", "Triton 3.", "the shipped launch configs", "warps=":
         assert text in done.stdout
+    assert ("as a replayed call and as a graph" in done.stdout) == HAS_GPU
 
 
 @pytest.mark.parametrize(

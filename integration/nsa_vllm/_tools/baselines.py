@@ -72,16 +72,6 @@ def triton_attention() -> Baseline:
     return prepare
 
 
-def aiter_attention() -> Baseline:
-    from aiter.ops.triton.unified_attention import unified_attention
-
-    def prepare(problem: Problem) -> Run:
-        arguments = _common_arguments(problem)
-        return lambda out: unified_attention(out=out, **arguments)
-
-    return prepare
-
-
 class _FlashLinearNSA:
     """Its compressed and selected branches, on contiguous K/V, and FlashAttention 3's window."""
 

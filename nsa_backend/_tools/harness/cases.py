@@ -120,6 +120,15 @@ class Problem:
         size = self.case.page_size
         return self.block_table[request, positions // size].long() * size + positions % size
 
+    def new_slots(self) -> torch.Tensor:
+        """The slot of each query's own token."""
+        return torch.cat(
+            [
+                self.slots(request, torch.arange(context - queries, context, device=self.q.device))
+                for request, (queries, context) in enumerate(self.case.lengths)
+            ]
+        )
+
     def samples(self, count: int) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
         """Each request, with the tokens and the positions of a spread of its queries."""
         start = 0

@@ -1,5 +1,6 @@
 """Check what the kernels made of a problem, against PyTorch."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from nsa_backend._api.layouts import convert_cache
 from nsa_backend._reference.topk import as_mask
 
+from . import measure
 from .cases import Problem, relative_error
 from .ours import Ours
 from .sketch_stages import TokenList
@@ -110,15 +112,29 @@ def _write_error(ours: Ours) -> float:
     )
 
 
-def stage_errors(ours: Ours, samples: int = 8) -> dict[str, float]:
-    """Run the problem, and give the error of each stage, by what it makes."""
-    out, blocks = ours.problem.new_output(), ours.selected_blocks()
-    ours(out)
+def stage_errors(ours: Ours, samples: int = 8, as_served: bool = False) -> dict[str, float]:
+    """Run the problem, and give the error of each stage, by what it makes.
+
+    With `as_served`, it also runs in a server's two other ways: replayed, and as a CUDA graph.
+    """
+    problem, blocks = ours.problem, ours.selected_blocks()
+    outputs = {"output": problem.new_output()}
+    ours(outputs["output"])
     errors = {"cache": _write_error(ours)}
     if ours.stages is not None:
         errors["summaries"] = ours.stages.summary_error(ours)
         errors["blocks"] = ours.stages.topk_error(ours, blocks, samples)
-    return errors | {"output": attention_error(ours.problem, out, blocks, samples)}
+    if as_served:
+        outputs["replayed output"] = problem.new_output()
+        ours.replay(outputs["replayed output"])
+        outputs["graph's output"] = out = problem.new_output()
+        graph = measure.capture(partial(ours, out), out)
+        graph.replay()
+        out.fill_(torch.nan)
+        graph.replay()  # on whatever the first replay left in the graph's memory
+    return errors | {
+        name: attention_error(problem, out, blocks, samples) for name, out in outputs.items()
+    }
 
 
 def wrong_stages(errors: dict[str, float]) -> list[str]:

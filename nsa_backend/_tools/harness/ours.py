@@ -1,5 +1,6 @@
 """Our kernels, set up to run a problem."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.method import Plan
 from nsa_backend._methods import paths
+from nsa_backend._triton.replay import Replays
 from nsa_kernels.common.gpus import gpu_of
 
 from . import sketch_stages, trained_stages
@@ -46,12 +48,7 @@ class Ours:
         slots = torch.arange(first_slot, pages * case.page_size, device=device)
         paths.store(self.cache, problem.k.flatten(0, 1), problem.v.flatten(0, 1), slots)
 
-        self._new_slots = first_slot + torch.cat(
-            [
-                problem.slots(request, torch.arange(context - queries, context, device=device))
-                for request, (queries, context) in enumerate(case.lengths)
-            ]
-        )
+        self._new_slots = first_slot + problem.new_slots()
         self.batch = BatchMetadata(
             problem.block_table + self.first_page,
             problem.query_start,
@@ -70,8 +67,20 @@ class Ours:
         return self.method.plan(self.batch, self.layer, len(self.problem.q))
 
     def __call__(self, out: torch.Tensor) -> None:
+        self._run(out, self.problem.q)
+
+    def _run(self, out: torch.Tensor, q: torch.Tensor) -> None:
         self.method.summarise(self.cache, self._new_slots)
-        self.plan().run(out, self.problem.q, self.cache, self.problem.score_mod, **self._inputs)
+        self.plan().run(out, q, self.cache, self.problem.score_mod, **self._inputs)
+
+    def replay(self, out: torch.Tensor) -> None:
+        """Run as a server's eager call does: by replaying one that had other queries and output."""
+        replays, q, score_mod = Replays(), self.problem.q, self.problem.score_mod
+        rest = score_mod.alibi_slopes, score_mod.sinks, *self._inputs.values(), *self.batch.tensors
+        earlier = torch.empty_like(out), -q
+        for own in earlier, earlier, (out, q):  # the second call is the one that is recorded
+            tensors = *own, *rest, *self.cache._launched
+            replays.run(partial(self._run, *own), self.method, (), tensors, q.device)
 
     def selected_blocks(self) -> torch.Tensor | list[sketch_stages.TokenList] | None:
         """[tokens, kv_heads, n], perhaps padded with -1. Sparse decode gives lists of tokens."""
