@@ -1,10 +1,14 @@
 """The `nsa-rocm` command. Its help and its version import no tool, and so no PyTorch."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from typing import NoReturn
+
+from ._tools.output import plain_lines
 
 _TOOLS = {  # the module in `_tools`, and what it is for
     "doctor": ("doctor", "check the kernels' results on this machine"),
@@ -17,9 +21,16 @@ _TOOLS = {  # the module in `_tools`, and what it is for
 _NEED_NO_TOOL = {"-h", "--help", "--version"}
 
 
+class _Parser(argparse.ArgumentParser):
+    """A parser whose messages show the user's text as text."""
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        super().exit(status, message and plain_lines(message))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = argparse.ArgumentParser(prog="nsa-rocm", description="Tools of the nsa_rocm backend.")
+    parser = _Parser(prog="nsa-rocm", description="Tools of the nsa_rocm backend.")
     parser.add_argument("--version", action="version", version=version("nsa-rocm"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (module, purpose) in _TOOLS.items():
@@ -33,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     from ._tools.engines import ServerError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the user's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return options.run(options)
     except (ValueError, OSError, ServerError) as error:

@@ -62,6 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     serving = parser.add_argument_group("with --model, as for `vllm serve`")
     add_serving_arguments(serving)
     serving.add_argument("--block-size", type=int, metavar="N")
+    serving.add_argument("--max-model-len", type=int, metavar="N")
+    serving.add_argument("--language-model-only", action="store_true")
 
 
 def _config_subjects(gpu: Gpu, option_sets: list[str] | None, only: str) -> Subjects:

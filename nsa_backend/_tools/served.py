@@ -3,4 +3,4 @@
 from .throughput.served import main
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -1,5 +1,8 @@
 """The text that prompts are made of: the user's file, or Python's own language reference."""
 
+import io
+import json
+import re
 import unicodedata
 from functools import cache
 from pathlib import Path
@@ -7,18 +10,10 @@ from pydoc_data.topics import topics
 from typing import NamedTuple, Protocol
 
 from .engines.server import ModelOptions
+from .limits import MAX_FILE_SIZE
 from .output import note
 
-_UNICODE = [
-    "ascii",
-    "utf_8",
-    "utf_16",
-    "utf_16_le",
-    "utf_16_be",
-    "utf_32",
-    "utf_32_le",
-    "utf_32_be",
-]
+ENCODING_ADVICE = "If it is text, give --encoding, such as cp1252"
 _LETTERS_IN_A_TOKEN = 8  # which is more than prose has
 
 
@@ -90,33 +85,40 @@ class Text(NamedTuple):
 
     def sample(self) -> str:
         """A short piece of the text in which a wrong encoding would show."""
-        odd = next((at for at, letter in enumerate(self.content) if not letter.isascii()), 0)
+        odd = match.start() if (match := re.search(r"[^\x00-\x7f]", self.content)) else 0
         return " ".join(self.content[max(0, odd - 20) : odd + 50].split())
 
 
-def read_text(file: Path, encoding: str | None = None) -> Text:
-    """Read a text file. Without `encoding` it must be Unicode: a code page cannot be told."""
-    from charset_normalizer import from_bytes
-
-    data = file.read_bytes()
-    if encoding is None:
-        if (match := from_bytes(data, cp_isolation=_UNICODE).best()) is None:
-            raise ValueError(
-                f"{file} does not look like plain text in Unicode. If it is text, give "
-                "--encoding, such as cp1252"
-            )
-        encoding = match.encoding
+def open_text(file: Path, encoding: str | None) -> io.TextIOWrapper:
+    """Open a file or a pipe as text. Without `encoding`, it is Unicode by the rule of JSON."""
+    data = file.open("rb")
     try:
-        content = data.decode(encoding)
-    except (LookupError, UnicodeError) as error:
-        raise ValueError(f"cannot read {file} as {encoding}: {error}") from None
+        return io.TextIOWrapper(data, encoding or json.detect_encoding(data.peek()))
+    except LookupError:
+        data.close()
+        raise ValueError(f"cannot read {file}: unknown encoding {encoding!r}") from None
+
+
+def read_text(file: Path, encoding: str | None = None) -> Text:
+    too_large = ValueError(f"{file} is over the limit of {MAX_FILE_SIZE >> 30} GiB: give a part")
+    if file.stat().st_size > MAX_FILE_SIZE:
+        raise too_large
+    with open_text(file, encoding) as stream:
+        try:
+            content = stream.read(MAX_FILE_SIZE + 1)
+        except UnicodeError as error:
+            raise ValueError(
+                f"cannot read {file} as {stream.encoding}: {error}. {ENCODING_ADVICE}"
+            ) from None
+    if len(content) > MAX_FILE_SIZE:  # a pipe has no size
+        raise too_large
     if "\0" in content:
-        raise ValueError(f"{file} is not plain text in {encoding}: it has NUL characters")
-    content = content.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return Text(unicodedata.normalize("NFC", content).strip(), encoding)
+        raise ValueError(f"{file} has NUL characters in {stream.encoding}. {ENCODING_ADVICE}")
+    content = unicodedata.normalize("NFC", content.removeprefix("\ufeff")).strip()
+    return Text(content, stream.encoding)
 
 
-def read_text_aloud(file: Path, encoding: str | None) -> Text:
+def read_and_preview(file: Path, encoding: str | None) -> Text:
     """Read the file of `--text`, and show the user how it was decoded."""
     text = read_text(file, encoding)
     advice = "" if encoding else " If that is garbled, give --encoding."

@@ -1,6 +1,5 @@
 """The tuning table, and the lookup of a launch config: from that table, or else as shipped."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import msgspec
 import triton
 from msgspec import Meta
 
+from nsa_backend._core.files import read_json
 from nsa_kernels.common import gpus, kernel_config, shipped
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, KeyedConfig, Shape
@@ -136,7 +136,7 @@ def describe(gpu: Gpu) -> str:
 
 def read(path: Path) -> Table:
     try:
-        return _parse(json.loads(path.read_bytes()))
+        return _parse(read_json(path))
     except (OSError, ValueError, RecursionError) as error:
         raise ValueError(
             f"cannot use the tuning table {path}: {error}. Move it away and run `nsa-rocm tune` "

@@ -1,5 +1,6 @@
 """`nsa-rocm inspect --model`, on the shapes of models that people serve."""
 
+import copy
 import itertools
 import json
 
@@ -7,8 +8,12 @@ import pytest
 import transformers
 
 from nsa_backend._cli import main
+from nsa_backend._tools.harness.model_options import max_length, traits_of
 from nsa_kernels.common.shipped import AMD_TARGETS
 
+LLAMA = transformers.LlamaConfig(max_position_embeddings=1 << 17)
+M_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
 GEMMA_4 = dict(  # 31B
     num_hidden_layers=60,
     num_attention_heads=32,
@@ -24,6 +29,7 @@ GEMMA_4 = dict(  # 31B
 
 def config_of(kind, heads, kv_heads, dim, **more):
     sizes = dict(num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=dim)
+    sizes["max_position_embeddings"] = 1 << 17
     return transformers.AutoConfig.for_model(kind, hidden_size=heads * dim, **sizes, **more)
 
 
@@ -178,8 +184,21 @@ def test_drafts_make_taller_tiles(inspect):
     [
         (transformers.DeepseekV3Config(), [], "auto", "has no GQA attention"),
         (transformers.LlamaConfig(), ["--block-size", "24"], "auto", "a multiple of 16, not 24"),
-        (transformers.LlamaConfig(), ["--block-size", "16"], "decode", "a multiple of 64, not 16"),
+        (LLAMA, ["--block-size", "16"], "decode", "a multiple of 64, not 16"),
         (transformers.LlamaConfig(), [], "fast", "'fast' is not a mode"),
+        (LLAMA, ["--block-size", str(1 << 40)], "auto", "the limit is 65536"),
+        (LLAMA, ["--max-model-len", "131073"], "auto", "the model takes 131072"),
+        (LLAMA, ["--speculative-tokens", "3"], "lossless", "another speculative method"),
+        (transformers.LlamaConfig(max_position_embeddings=1 << 25), [], "auto", "at most 16777216"),
+        (transformers.LlamaConfig(num_hidden_layers=10**9), [], "auto", "the limit is 4096"),
+        (config_of("llama", 8, 8, 36), [], "decode", "a multiple of 8, not 36"),
+        (config_of("llama", 8, 8, 64, canvas_length=256), [], "decode", "a diffusion model"),
+        (config_of("llama", 8, 8, 64, param_sink_number=128), [], "decode", "static sink tokens"),
+        (transformers.Gemma3Config(), [], "all", "image tokens also attend to later ones"),
+        (transformers.Gemma3Config(), [], "lossless", "give --language-model-only"),
+        (transformers.Qwen3NextConfig(), [], "lossless", "state-space layers"),
+        (transformers.Llama4TextConfig(), [], "lossless", "chunked local attention"),
+        (transformers.Qwen2VLConfig(rope_parameters=M_ROPE), [], "lossless", "M-RoPE"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -187,3 +206,43 @@ def test_what_a_server_refuses_is_refused(inspect, capsys, config, arguments, sp
     with pytest.raises(SystemExit, match="2"):
         inspect(config, *arguments, sparse=sparse)
     assert words in capsys.readouterr().err
+
+
+def test_the_advice_of_a_refusal_can_be_followed(inspect):
+    arguments = "--language-model-only", "--only", "merge"
+    layers, _ = inspect(transformers.Gemma3Config(), *arguments, sparse="all")
+    assert layers[-1] == "8/4 heads of 256, pages of 64, sparse"
+
+
+def test_a_server_that_could_never_select_is_exact(inspect):
+    arguments = "--max-model-len", "2048", "--block-size", "16", "--only", "merge"
+    layers, _ = inspect(LLAMA, *arguments, sparse="decode")
+    assert layers == ["32/32 heads of 128, pages of 16, exact"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("config", "architecture"),
+    [
+        (LLAMA, "LlamaForCausalLM"),
+        (LLAMA, "LlamaForSequenceClassification"),
+        (config_of("llama", 8, 8, 64, rope_parameters=LINEAR_ROPE), "LlamaForCausalLM"),
+        (transformers.Gemma3Config(), "Gemma3ForConditionalGeneration"),
+        (transformers.Qwen3NextConfig(), "Qwen3NextForCausalLM"),
+        (transformers.Llama4TextConfig(), "Llama4ForCausalLM"),
+        (transformers.Qwen2VLConfig(rope_parameters=M_ROPE), "Qwen2VLForConditionalGeneration"),
+        (transformers.BertConfig(), "BertModel"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_models_traits_are_those_that_vllm_finds(tmp_path, monkeypatch, config, architecture):
+    from vllm.config import ModelConfig
+    from vllm.model_executor.models import registry
+
+    monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())
+    (config := copy.deepcopy(config)).architectures = [architecture]
+    config.save_pretrained(tmp_path)
+    served = ModelConfig(str(tmp_path), skip_tokenizer_init=True)
+    ours = traits_of(config, language_model_only=False)._asdict()
+    assert ours == {name: getattr(served, name) for name in ours}
+    assert max_length(config.get_text_config()) == served.max_model_len

@@ -160,3 +160,22 @@ def test_throughput_reaches_the_served_benchmark(monkeypatch, capsys, tmp_path):
         "sparse        10.00 ms   2.60x  7 sparse queries "
         "(the guard kept 1.0% of the KV heads exact)",
     ]
+
+
+def test_a_served_baseline_that_fails_is_a_row(monkeypatch, capsys, tmp_path):
+    def itl(server, _):
+        if server.log.stem == "aiter":
+            raise ServerError("it\nbroke")
+        return {"triton": 30.0, "exact": 20.0, "sparse": 10.0}[server.log.stem]
+
+    monkeypatch.setitem(ENGINES, "sglang", StandIn)
+    monkeypatch.setattr(StandIn, "counts", lambda server: Counts())
+    monkeypatch.setattr(served, "median_itl_ms", itl)
+    monkeypatch.setattr(served.tempfile, "tempdir", str(tmp_path))
+    assert main(["throughput", "--served", "sglang", "--backends", "aiter", "triton"]) == 1
+    assert [line.split()[:4] for line in capsys.readouterr().out.splitlines()] == [
+        ["aiter", "FAILED:", "it", "broke"],
+        ["triton", "30.00", "ms", "1.00x"],
+        ["exact", "20.00", "ms", "1.50x"],
+        ["sparse", "10.00", "ms", "3.00x"],
+    ]

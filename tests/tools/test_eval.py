@@ -125,7 +125,7 @@ JAPANESE = "私たちは夜明けに港を出ました。風は弱く、\n乗組
         (FRENCH, "utf-16", "\r\n"),
         (FRENCH, "utf-16-be", "\r"),
         (FRENCH, "utf-32", "\n"),
-        (RUSSIAN, "utf-16-le", "\r\n"),
+        (RUSSIAN, "utf-16", "\r\n"),
         (JAPANESE, "utf-8", "\r\n"),
     ],
     ids=lambda value: ascii(value[:9]),
@@ -241,9 +241,9 @@ def evaluate(tmp_path, monkeypatch):
         settings = {"budget": 512} if settings == "WRONG_ATTN" else settings
         yield Reader(settings.get("budget") or settings.get("budget_share"))
 
-    def run(*arguments, sizes=("--lengths=1536", "--budgets", "512", "1024")):
+    def run(*arguments, sizes=("--lengths=1536", "--budgets", "512", "1024"), model="model"):
         counts = "--documents=5", "--questions=8", "--steps=2"
-        return main(["eval", "model", *sizes, *counts, *arguments])
+        return main(["eval", model, *sizes, *counts, *arguments])
 
     run.started = []
     monkeypatch.setattr(VllmServer, "for_eval", start)
@@ -304,6 +304,25 @@ def test_shares_run_with_the_budgets_that_are_given(evaluate, tmp_path, capsys, 
     assert "similar_lines" in output and "use a budget_share of 0.5 (1/2)." in output
 
 
+def test_the_users_text_stays_text(evaluate, tmp_path, capsys):
+    (tmp_path / "model").rename(name := "a$_$\x1b[2J")
+    (tmp_path / "text").write_text("\x1b]0;title\x07 \x9b2J " + "".join(paragraphs()[:60]))
+    assert evaluate("--text=text", "--budgets=1024", "--output=\x1b[1m", model=name) == 0
+    printed = "".join(capsys.readouterr())
+    assert r"\x1b]0;title\x07 \x9b2J" in printed and printed.replace("\n", "").isprintable()
+    assert json.loads((tmp_path / "\x1b[1m/results.json").read_text())["model"] == name
+    assert (tmp_path / "\x1b[1m/accuracy.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["accuracy.png", "exact.log", "decode-512.log"])
+def test_no_input_is_overwritten(evaluate, tmp_path, capsys, name):
+    (tmp_path / name).write_text(text := "".join(paragraphs()[:60]))
+    with pytest.raises(SystemExit, match="2"):
+        evaluate("--text", str(tmp_path / name), "--output=.")
+    assert "would overwrite the input" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == text and not evaluate.started
+
+
 def test_secrets_reach_the_server_and_not_the_results(evaluate, tmp_path):
     line = "--hf-token {0} --seed 1 --api_key {0} {0} -tp 2 --hf_token={0} --api-key={0} "
     line += "--admin-api-key {0} --hf-tok {0} --hf-token --dtype=float32"
@@ -343,6 +362,14 @@ def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, err
         ("--lengths 4096", "the model takes 4096"),
         ("-- --max_model_len 1024", "the model takes 1024"),
         ("--documents 0", "1 or more"),
+        ("--lengths 16384000", "--lengths is 16384000, and the limit is 4194304"),
+        ("--lengths 4000000", "the model takes 4096"),
+        ("--lengths 4000000 --documents 99", "and the limit is 67108864"),
+        ("--documents 99999999999", "and the limit is 1024"),
+        ("--steps 99999999999", "and the limit is 1048576"),
+        ("--shares 1e999999999", "expected a share"),
+        ("--text huge", "over the limit of 1 GiB"),
+        ("--text \x1b[2J", "\\x1b[2J"),
         ("--questions 99", "from 1 to 32 questions"),
         ("--questions 32 --budgets 384 --lengths 448", "too few for 32 questions"),
         ("--depths 10 90", "depths must"),
@@ -356,7 +383,7 @@ def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, err
         ("-- --worker_extension_cls=json.JSONDecoder", "sets --worker-extension-cls itself"),
         ("--text missing.txt", "missing.txt"),
         ("--text model/config.json", "give more text"),
-        ("--text photo", "plain text"),
+        ("--text photo", "If it is text, give --encoding"),
         ("--text photo --encoding utf-8", "cannot read photo as utf-8"),
         ("--text photo --encoding klingon", "unknown encoding"),
         ("--encoding utf-8", "there is none"),
@@ -368,6 +395,8 @@ def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, err
 )
 def test_bad_arguments_start_no_server(evaluate, tmp_path, capsys, arguments, message):
     (tmp_path / "photo").write_bytes(random.Random(0).randbytes(5000))
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(4 << 30)  # which takes no room
     with pytest.raises(SystemExit, match="2"):
         evaluate(*arguments.split())
     assert message in capsys.readouterr().err

@@ -21,6 +21,10 @@ def test_rows_formatted_one_at_a_time_line_up():
     assert "\n".join(format_table([row], columns) for row in rows) == format_table(rows, columns)
 
 
+def test_a_cell_is_one_line_of_text():
+    assert format_table([["é\x1b[2J\n\u202e", "日本"]]) == r"é\x1b[2J\n\u202e  日本"
+
+
 def test_progress_in_a_log_is_a_line_for_each_quarter(capsys):
     assert list(progress("done", range(8), 8)) == list(range(8))
     assert capsys.readouterr() == ("", "".join(f"done: {n} of 8\n" for n in (2, 4, 6, 8)))

@@ -1,7 +1,9 @@
 """`nsa-rocm throughput`. One test has real servers, and none depends on a time."""
 
 import json
+import os
 import signal
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -18,6 +20,7 @@ from nsa_backend._tools.throughput.points import Point, parse_points
 from nsa_backend._tools.throughput.prompts import RandomPrompts
 from nsa_backend._tools.throughput.report import Report
 from nsa_backend._tools.throughput.sweep import DEFAULT_BASELINE, plan_sweep
+from project.released import save_model
 from support import forked
 from support.examples import FOLDER, arguments_for
 from support.models import checkpoint
@@ -64,7 +67,7 @@ def fake(monkeypatch):
         fake.faults.get(event, lambda: None)()
 
     class Server:
-        def __init__(self, model, arguments, log, backend):
+        def __init__(self, model, arguments, log, env, backend):
             self.name, self.log, self.counted = log.stem, log, Counts(7, 7, 7, 7)
             self.drafted = 40
             fake.running.add(self.name)
@@ -148,6 +151,16 @@ def test_default_points_are_those_that_fit(tmp_path):
     assert [str(point) for point in points] == ["1k:128:1", "1k:128:8", "4k:128:1", "4k:128:8"]
 
 
+def stand_in_for_launches(monkeypatch, launch):
+    def measure(run, *_):
+        run.report.device = "GPU"
+
+    monkeypatch.setattr(throughput, "LoadGenerator", lambda *_: SimpleNamespace(close=lambda: None))
+    monkeypatch.setattr(throughput._Run, "_measure_backend", measure)
+    monkeypatch.setattr(StandbyServer, "_launch", launch)
+    monkeypatch.setattr(StandbyServer, "stop", lambda server: None)
+
+
 def test_servers_differ_only_in_their_attention(monkeypatch):
     launched = []
 
@@ -155,10 +168,7 @@ def test_servers_differ_only_in_their_attention(monkeypatch):
         launched.append((arguments, json.loads(env["NSA_ROCM"])))
 
     monkeypatch.setenv("NSA_ROCM", '{"budget": 2048}')
-    monkeypatch.setattr(throughput, "LoadGenerator", lambda *_: SimpleNamespace(close=lambda: None))
-    monkeypatch.setattr(throughput._Run, "_measure_backend", lambda *_: None)
-    monkeypatch.setattr(StandbyServer, "_launch", launch)
-    monkeypatch.setattr(StandbyServer, "stop", lambda server: None)
+    stand_in_for_launches(monkeypatch, launch)
     options = "--backends FLASH_ATTN decode --points 128k:1:1 1k:256:64 -- --seed=1"
     assert main(["throughput", LLAMA, *options.split()]) == 0
 
@@ -223,7 +233,11 @@ def test_an_nsa_checkpoint_is_timed_with_no_options(fake, tmp_path, saved, monke
         ("--points 8k:64:4:2", "", "too few requests"),
         ("--points 1k:8:1 1024:8:1", "", "point 1k:8:1 is given twice"),
         ("--points 129k:1:1", "", "needs 132097 tokens"),
-        ("--backends exact FLASH_ATTN", "", "'FLASH_ATTN' is not one of exact, decode, all"),
+        ("--backends exact ../X", "", "'../X' is not one of exact, decode, all"),
+        ("--points 16000k:1:1 -- --hf-overrides={}", "", "and the limit is 4194304"),
+        ("--points 1k:1:99999999", "", "and the limit is 65536"),
+        ("--points 64k:1:9999", "", "and the limit is 268435456"),
+        pytest.param(f"--points {':'.join(['1,' * 999 + '1'] * 3)}", "", "is 256", id="product"),
         ("--backends sparse", "", "'sparse' is not one of"),
         ("--backends exact exact", "", "given twice"),
         ("--json missing/speed.json", "", "cannot write"),
@@ -316,11 +330,111 @@ def test_a_failure_is_reported_and_the_rest_is_measured(fake, saved):
     assert report.errors[1:] == ["exact: it broke"]
 
 
-def test_a_first_server_that_does_not_start_ends_the_run(fake):
+def test_a_baseline_that_fails_is_a_row_with_its_reason(fake, saved, capsys):
     fake.faults = {"start BASE": fail}
+    assert sweep("1k:16:1") == 1
+    table = capsys.readouterr().out
+    assert [" ".join(line.split()) for line in table.splitlines()[1:-1]] == [
+        "1k:16:1 exact 500.00 1.00x 50.00 1.00x 2.00 1.00x 20.00 1.00x 0",
+        "1k:16:1 decode 100.00 5.00x 10.00 5.00x 10.00 5.00x 100.00 5.00x 0",
+        "all BASE FAILED: it broke",
+        "Ratios are to exact, since BASE has no figures.",
+    ]
+    assert main(["throughput", "--redraw", saved.name]) == 0
+    assert capsys.readouterr().out == table
+
+
+def test_if_no_server_starts_earlier_results_stay(fake, saved):
+    saved.write_text("earlier")
+    fake.faults = {f"start {name}": fail for name in SECONDS}
     with pytest.raises(SystemExit, match="2"):
         sweep("1k:16:1")
-    assert fake.events == ["start BASE"] and not fake.running
+    assert saved.read_text() == "earlier" and not fake.running
+
+
+@pytest.mark.parametrize(
+    ("baselines", "given", "value"),
+    [
+        (["ROCM_ATTN"], None, None),
+        (["ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN"], None, "1"),
+        (["ROCM_AITER_UNIFIED_ATTN"], "0", "0"),
+    ],
+)
+def test_aiter_is_on_in_every_server_or_in_none(monkeypatch, baselines, given, value):
+    from vllm import envs
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    variable, launched = "VLLM_ROCM_USE_AITER", []
+    assert variable in envs.environment_variables
+    assert set(baselines) <= set(AttentionBackendEnum.__members__)
+    monkeypatch.setenv(variable, given) if given else monkeypatch.delenv(variable, raising=False)
+    stand_in_for_launches(monkeypatch, lambda _, arguments, env: launched.append((arguments, env)))
+    assert main(["throughput", LLAMA, "--backends", *baselines, "exact"]) == 0
+    assert [(arguments[-5], env.get(variable)) for arguments, env in launched] == [
+        (f"--attention-backend={name}", value) for name in [*baselines, "nsa_rocm"]
+    ]
+
+
+@pytest.mark.slow
+def test_on_rocm_the_baselines_are_the_engines_defaults():
+    script = """
+import torch
+torch.version.hip = "7.0"
+from nsa_backend._tools.throughput import DEFAULT_BASELINE, ENGINES
+print(DEFAULT_BASELINE, *(engine.baseline for engine in ENGINES.values()))
+"""
+    names = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert names.split() == ["ROCM_ATTN", "ROCM_ATTN", "aiter"]
+
+
+def test_the_users_text_stays_text(fake, saved, capsys):
+    assert sweep("1k:16:1") == 0
+    text = saved.read_text().replace("BASE", "$_$\\u001b[2J\\ud800")
+    saved.write_text(text.replace("llama-8b-shape", "a$_$b"))
+    assert main(["throughput", "--redraw", saved.name]) == 0
+    assert r"$_$\x1b[2J\ud800" in capsys.readouterr().out
+    title = draw(Report.read(saved), saved.with_suffix(".png")).texts[0]
+    assert title.get_text().startswith("a$_$b on GPU") and not title.get_parse_math()
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+def test_a_plot_never_replaces_its_results(fake, saved, tmp_path, capsys, link):
+    assert sweep("1k:16:1") == 0
+    (plot := tmp_path / "x.png").write_text(text := saved.read_text())
+    if link:
+        link(plot, tmp_path / "x.json")
+    with pytest.raises(SystemExit, match="2"):
+        main(["throughput", "--redraw", "x.json" if link else "x.png"])
+    assert "would overwrite the input" in capsys.readouterr().err and plot.read_text() == text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--json model/config.json",
+        "--json table.json",
+        "--json mine.json -- --chat-template=mine.json",
+        "--json mine.json --text mine.json",
+        "--json mine.json --text mine.png",
+        "--json mine.json --text mine-logs/exact.log",
+    ],
+)
+def test_a_sweep_overwrites_no_input(fake, tmp_path, monkeypatch, capsys, options):
+    save_model()
+    (tmp_path / "mine-logs").mkdir()
+    for name in "table.json", "mine.json", "mine.png", "mine-logs/exact.log":
+        (tmp_path / name).write_text("Some text. " * 20)
+    monkeypatch.setenv("NSA_ROCM_TUNING", "table.json")
+    with pytest.raises(SystemExit, match="2"):
+        main(["throughput", "model", "--backends=exact", "--points=8:8:1", *options.split()])
+    assert "would overwrite the input" in capsys.readouterr().err and not fake.events
+
+
+def test_a_huge_report_is_not_read(saved):
+    with saved.open("wb") as file:
+        file.truncate(4 << 30)  # which takes no room
+    with pytest.raises(ValueError, match="over the limit of 16 MiB"):
+        Report.read(saved)
 
 
 def test_a_terminated_run_stops_its_servers_and_keeps_its_results(fake, saved):
@@ -350,7 +464,12 @@ def test_another_file_is_not_redrawn(saved, capsys, text, message):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('"preemptions"', '"other"', "lacks 'preemptions'"), ("400.0", '"fast"', "first_token_ms")],
+    [
+        ('"preemptions"', '"other"', "lacks 'preemptions'"),
+        ("400.0", '"fast"', "first_token_ms"),
+        ("400.0", "NaN", "first_token_ms"),
+        ("1024", "0", "under 1"),
+    ],
 )
 def test_a_damaged_row_is_named(fake, saved, old, new, message):
     assert sweep("1k:16:1") == 0

@@ -327,3 +327,10 @@ def test_tune_adds_to_the_table(gpu, table, tmp_path, capsys, shipped_loses):
     after = tuning.read(table)
     ours = tuning.setup_of(gpu_of(torch.device("cuda", 0))), DECODE
     assert after == before | {ours: after[ours]}
+
+
+def test_a_huge_table_is_not_read(tmp_path):
+    with (path := tmp_path / "table.json").open("wb") as file:
+        file.truncate(4 << 30)  # which takes no room
+    with pytest.raises(ValueError, match="over the limit of 16 MiB"):
+        tuning.read(path)

@@ -16,11 +16,13 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import requests
+import torch
 
 from nsa_backend._serving.settings import SETTINGS_VARIABLE
 
 PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 PRIVATE |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
+ON_ROCM = torch.version.hip is not None
 GREEDY = {"temperature": 0, "ignore_eos": True}
 _TIMEOUT_SECONDS = 900
 # Its input ends when this process does, even by SIGKILL.
@@ -32,6 +34,17 @@ Backend = str | Settings  # one of the engine's own by its name, or nsa_rocm wit
 
 class ServerError(RuntimeError):
     """A server did not start, stopped answering, or did not do what it was asked."""
+
+
+class RefusedError(ServerError):
+    """A server answered a request with an error."""
+
+    def __init__(self, message: str, response: requests.Response) -> None:
+        super().__init__(message)
+        self.reason, self.parameter = response.text, None  # the server's own words, and their key
+        with suppress(ValueError, LookupError, AttributeError):
+            facts = response.json().get("error") or response.json()
+            self.reason, self.parameter = facts["message"], facts.get("param")
 
 
 class ModelOptions(NamedTuple):
@@ -129,12 +142,13 @@ class Server(ABC):
         log: Path,
         env: Mapping[str, str] | None = None,
         backend: Backend | None = None,
+        command: Sequence[str] = ("serve",),
     ) -> None:
         with socket.socket() as unused:
             unused.bind(("127.0.0.1", 0))
             port = unused.getsockname()[1]
         self.url, self.log, self._stopped = f"http://127.0.0.1:{port}", log, False
-        arguments = ["serve", model, *self._arguments, *arguments]
+        arguments = [*command, model, *self._arguments, *arguments]
         env = {**os.environ, **PRIVATE, **self._env, **(env or {})}
         if backend is not None:
             name, settings = (backend, {}) if isinstance(backend, str) else ("nsa_rocm", backend)
@@ -210,9 +224,8 @@ class Server(ABC):
             except requests.RequestException as error:
                 raise self._error(f"stopped answering: {error}") from None
         if not response.ok:
-            raise self._error(
-                f"refused a request to {path}: {response.text} [{response.status_code}]"
-            )
+            problem = f"refused a request to {path}: {response.text} [{response.status_code}]"
+            raise RefusedError(str(self._error(problem)), response)
         return response
 
     def post(self, path: str, body: object, **options: Any) -> Any:
@@ -221,6 +234,10 @@ class Server(ABC):
 
     def _error(self, problem: str) -> ServerError:
         return ServerError(f"the server {problem} (see {self.log})")
+
+    def max_length(self) -> int:
+        """The tokens of the longest request that it takes, with the output."""
+        return self.post("/v1/models", None)["data"][0]["max_model_len"]
 
     def generate(self, prompt: list[int], count: int) -> Reply:
         """Generate `count` tokens greedily."""
@@ -255,6 +272,20 @@ class Server(ABC):
         cls, model: str, arguments: list[str], log: Path, backend: Backend, longest: int, top: int
     ) -> Self:
         """Start a server for requests of up to `longest` tokens. With `top`, it can `force`."""
+
+    @classmethod
+    def for_rendering(cls, model: str, arguments: list[str], log: Path) -> Self:
+        """Start a server that can `render`."""
+        return cls(model, arguments, log, backend={"sparse": "off"})
+
+    @abstractmethod
+    def render(self, body: Mapping[str, Any]) -> list[int] | None:
+        """The prompt's tokens for one of OpenAI's requests, or None if it is found too long."""
+
+    @staticmethod
+    def env_for(baselines: Iterable[str]) -> dict[str, str]:
+        """The variables that users set in order to run these backends of the engine's."""
+        return {}
 
     @staticmethod
     @abstractmethod

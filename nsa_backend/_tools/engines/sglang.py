@@ -9,13 +9,13 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from requests import Response
 
 from nsa_backend._serving.settings import SETTINGS_KEY
 
-from .server import GREEDY, Backend, Counts, Reply, Server
+from .server import GREEDY, ON_ROCM, Backend, Counts, Reply, Server
 
 RAISED = 1.0
 
@@ -34,7 +34,7 @@ def before_raising(logprobs: Mapping[int, float], raised: int) -> dict[int, floa
 
 
 class SglangServer(Server):
-    baseline = "triton"
+    baseline = "aiter" if ON_ROCM else "triton"
     _module = "sglang.cli.main"
     _env: ClassVar = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
     _model_flags: ClassVar = {
@@ -51,6 +51,13 @@ class SglangServer(Server):
         cls, model: str, arguments: list[str], log: Path, backend: Backend, longest: int, top: int
     ) -> Self:
         return cls(model, ["--enable-custom-logit-processor", *arguments], log, backend=backend)
+
+    def render(self, body: Mapping[str, Any]) -> list[int]:
+        if isinstance(prompt := body.get("prompt"), list):
+            return prompt
+        # This route would act on these keys, and the routes that generate ignore them.
+        ignored = "add_generation_prompt", "add_special_tokens"
+        return self.post("/tokenize", {k: v for k, v in body.items() if k not in ignored})["tokens"]
 
     @staticmethod
     def capacity_arguments(requests: int, length: int) -> list[str]:

@@ -2,21 +2,33 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from requests import Response
 
 from nsa_backend._serving.settings import SETTINGS_KEY
 
-from .server import GREEDY, Backend, Counts, ModelOptions, Reply, Server, read_flags
+from .server import (
+    GREEDY,
+    ON_ROCM,
+    Backend,
+    Counts,
+    ModelOptions,
+    RefusedError,
+    Reply,
+    Server,
+    read_flags,
+)
+
+_USE_AITER = "VLLM_ROCM_USE_AITER"
 
 
 class VllmServer(Server):
-    baseline = "FLASH_ATTN"
+    baseline = "ROCM_ATTN" if ON_ROCM else "FLASH_ATTN"  # which vLLM chooses, unasked
     _module = "vllm.entrypoints.cli.main"
     _arguments = "--worker-extension-cls", "nsa_vllm.stats.WorkerStats"
     _env: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}  # which opens /collective_rpc
@@ -46,6 +58,28 @@ class VllmServer(Server):
         if cls.read_eval_arguments(arguments).max_model_len is None:
             ours.append(f"--max-model-len={longest}")
         return cls(model, [*ours, *arguments], log, backend=backend)
+
+    @classmethod
+    def for_rendering(cls, model: str, arguments: list[str], log: Path) -> Self:
+        """Start vLLM's render server, which loads no weights."""
+        return cls(model, arguments, log, command=("launch", "render"))
+
+    def render(self, body: Mapping[str, Any]) -> list[int] | None:
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        try:  # the route refuses beam search, which changes no prompt
+            reply = self.post(f"{route}/render", {**body, "use_beam_search": False})
+        except RefusedError as error:
+            if error.parameter in ("input_text", "input_tokens"):
+                return None
+            raise
+        return (reply if "messages" in body else reply[0])["token_ids"]
+
+    @staticmethod
+    def env_for(baselines: Iterable[str]) -> dict[str, str]:
+        """AITER's backends get their fused kernels only with its switch, unless the user set it."""
+        if any(name.startswith("ROCM_AITER") for name in baselines) or _USE_AITER in os.environ:
+            return {_USE_AITER: os.environ.get(_USE_AITER, "1")}
+        return {}
 
     @staticmethod
     def capacity_arguments(requests: int, length: int) -> list[str]:

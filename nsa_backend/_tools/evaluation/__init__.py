@@ -1,15 +1,17 @@
 """Measure what sparse attention does to a model's answers, and recommend a budget or share."""
 
 import argparse
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nsa_backend._tools.engines import ENGINES, ServerError
 from nsa_backend._tools.engines.server import signals_as_interrupts
-from nsa_backend._tools.output import note
+from nsa_backend._tools.inputs import served_files
+from nsa_backend._tools.output import check_outputs, note, show
 
 from . import plot
 from .divergence import TOP
@@ -19,10 +21,11 @@ from .report import Report, check_folder, format_results
 from .setting import BUDGETS, EXACT, LOSSLESS, MODES, SHARES, Setting, format_share
 from .similar_lines import SIMILAR_LINES
 from .tasks import DEPTHS, MAX_QUESTIONS, TASKS
-from .traffic import Comparison, compare, format_comparisons
+from .traffic import RENDER_LOG, Comparison, compare, format_comparisons, with_requests
 from .trial import Trial, run_trial
 
 Trials = dict[int, list[Trial]]  # by length
+_PLOT = "accuracy.png"
 
 
 def _count(text: str) -> int:
@@ -32,11 +35,11 @@ def _count(text: str) -> int:
 
 
 def _share(text: str) -> float:
-    try:
-        return float(Fraction(text))
-    except (ValueError, ArithmeticError):
-        problem = f"expected a share such as 1/16 or 0.05, not {text!r}"
-        raise argparse.ArgumentTypeError(problem) from None
+    part, slash, whole = text.partition("/")
+    with suppress(ValueError, ZeroDivisionError):
+        if math.isfinite(share := float(part) / float(whole if slash else 1)):
+            return share
+    raise argparse.ArgumentTypeError(f"expected a share such as 1/16 or 0.05, not {text!r}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,9 +118,9 @@ def _measure_all(options: argparse.Namespace, plan: Plan, report: Report) -> Non
     for setting in list(plan.runs)[1:]:
         _measure(options, plan, report, setting, exact)
     report.finish()
-    print(format_results(report.rows))
-    plot.draw(report.rows, options.model, picture := options.output / "accuracy.png")
-    print(f"Wrote {report.file} and {picture}")
+    show(format_results(report.rows))
+    plot.draw(report.rows, options.model, picture := options.output / _PLOT)
+    show(f"Wrote {report.file} and {picture}")
 
 
 def _confirm_all(options: argparse.Namespace, plan: Plan, report: Report) -> None:
@@ -126,7 +129,7 @@ def _confirm_all(options: argparse.Namespace, plan: Plan, report: Report) -> Non
         confirmations.append(confirmation)
         report.record(LOSSLESS, confirmations, complete=False)
     report.record(LOSSLESS, confirmations, complete=True)
-    print(f"{format_confirmations(confirmations)}\nWrote {report.file}")
+    show(f"{format_confirmations(confirmations)}\nWrote {report.file}")
 
 
 def _compare_all(options: argparse.Namespace, plan: Plan, report: Report) -> None:
@@ -143,21 +146,30 @@ def _compare_all(options: argparse.Namespace, plan: Plan, report: Report) -> Non
         comparisons.append(comparison)
         report.record("prompts", results, complete=False)
     report.record("prompts", results, complete=True)
-    print(f"{format_comparisons(comparisons, requests)}\nWrote {report.file}")
+    show(f"{format_comparisons(comparisons, requests)}\nWrote {report.file}")
+
+
+def _check_outputs(options: argparse.Namespace, plan: Plan) -> None:
+    names = _PLOT, RENDER_LOG, *(setting.log_name for setting in plan.compared)
+    inputs = options.text, options.prompts, *served_files(options.model, options.engine_arguments)
+    check_outputs((options.output / name for name in names), inputs)
 
 
 def run(options: argparse.Namespace) -> int:
     """Run the command. Return 0 whether or not a setting holds, and 130 if it is interrupted."""
     check_folder(options.output)
     plan = make_plan(options)
-    report = Report(options, plan)
+    _check_outputs(options, plan)
     options.output.mkdir(parents=True, exist_ok=True)
-    measure = _compare_all if plan.requests else _measure_all
+    measure = _compare_all if options.prompts else _measure_all
     try:
         with signals_as_interrupts():
+            plan = with_requests(options, plan) if options.prompts else plan
+            report = Report(options, plan)
             (_confirm_all if LOSSLESS in options.sparse else measure)(options, plan, report)
     except (KeyboardInterrupt, ServerError) as error:
-        kept = f"\nThe results so far are in {report.file}" if report.file.exists() else ""
+        results = options.output / Report.NAME
+        kept = f"\nThe results so far are in {results}" if results.exists() else ""
         note(f"nsa-rocm: {str(error) or 'interrupted'}{kept}")
         return 2 if isinstance(error, ServerError) else 130
     return 0

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -13,6 +14,15 @@ from nsa_backend._methods.sketch import DEFAULT_SHARE
 from nsa_backend._serving.settings import SETTINGS_VARIABLE, ServerConfig
 from nsa_backend._tools.engines import ENGINES
 from nsa_backend._tools.engines.server import ModelOptions
+from nsa_backend._tools.harness.model import read_saved_config
+from nsa_backend._tools.limits import (
+    MAX_DOCUMENT_TOKENS,
+    MAX_DOCUMENTS,
+    MAX_LENGTH,
+    MAX_LENGTHS,
+    MAX_STEPS,
+    check_limit,
+)
 from nsa_backend._tools.output import note
 from nsa_backend._tools.text import (
     Text,
@@ -21,10 +31,11 @@ from nsa_backend._tools.text import (
     encode,
     load_tokenizer,
     paragraphs,
-    read_text_aloud,
+    read_and_preview,
 )
 
-from .request_file import Limits, Requests, read_requests
+from .rendering import Requests
+from .request_file import Entry, read_entries
 from .setting import BUDGETS, EXACT, LOSSLESS, SHARES, Setting, group_by_work, sparse_settings
 from .similar_lines import SIMILAR_LINES, make_similar_lines
 from .tasks import DEPTHS, TASKS, Document, make_document, make_passages
@@ -52,7 +63,8 @@ class Plan:
     vocabulary: int
     text: Text | None
     baseline: str | None = None
-    requests: Requests | None = None  # the user's own, in the place of documents
+    entries: Sequence[Entry] = ()  # the user's own requests, in the place of documents
+    requests: Requests | None = None  # those to measure, once a server has rendered them
     end_tokens: frozenset[int] = frozenset()  # at which the continuation of one stops
 
     @cached_property
@@ -71,15 +83,20 @@ class Plan:
         """The length of the longest request, with its output."""
         return max(self._ends.values())
 
+    @property
+    def compared(self) -> list[Setting]:
+        """Exact attention, the baseline if there is one, and the sparse settings."""
+        baselines = [Setting(backend=self.baseline)] if self.baseline else []
+        return [EXACT, *baselines, *self.settings]
+
     @cached_property
     def runs(self) -> dict[Setting, list[Setting]]:
         """The settings that get a server, exact first, each with all that it stands for."""
-        baselines = [Setting(backend=self.baseline)] if self.baseline else []
-        return group_by_work([EXACT, *baselines, *self.settings], self._ends)
+        return group_by_work(self.compared, self._ends)
 
 
 def _check_environment(engine: str) -> None:
-    for module, extra in ("matplotlib", "tools"), ("charset_normalizer", "tools"), (engine, engine):
+    for module, extra in ("matplotlib", "tools"), (engine, engine):
         if find_spec(module) is None:
             raise ValueError(f"the evaluation needs {module}: install nsa-rocm[{extra}]")
     if os.environ.get(SETTINGS_VARIABLE, "").strip():
@@ -133,10 +150,7 @@ def _check_tasks(tasks: list[str]) -> None:
 
 def _load(model: str, loading: ModelOptions) -> tuple[dict[str, Any], Tokenizer]:
     """Load the config of the model's language part, and its tokenizer."""
-    from transformers import PretrainedConfig
-
-    config, _ = PretrainedConfig.get_config_dict(model, revision=loading.revision)
-    if not config:
+    if not (config := read_saved_config(model, loading.revision)):
         raise ValueError(f"{model} has no config.json")
     if trained_with(SimpleNamespace(**config)):
         raise ValueError(f"{model} was trained sparse: it has no budget to choose")
@@ -185,6 +199,15 @@ def _check_layers(setting: Setting, config: dict[str, Any]) -> None:
         raise ValueError(f"with exact_layers {exact_layers}, no layer of this model would select")
 
 
+def _check_size(options: argparse.Namespace) -> None:
+    lengths, count = set(options.lengths), options.documents
+    check_limit("the longest of --lengths", max(lengths), MAX_LENGTH)
+    check_limit("the number of --lengths", len(lengths), MAX_LENGTHS)
+    check_limit("--documents", count, MAX_DOCUMENTS)
+    check_limit("--documents times the sum of --lengths", count * sum(lengths), MAX_DOCUMENT_TOKENS)
+    check_limit("--steps, over all documents,", options.steps * count * len(lengths), MAX_STEPS)
+
+
 def _check_inputs(options: argparse.Namespace, settings: list[Setting]) -> None:
     if LOSSLESS in options.sparse and (options.prompts or options.baseline):
         raise ValueError("--sparse lossless takes neither --prompts nor --baseline")
@@ -195,6 +218,7 @@ def _check_inputs(options: argparse.Namespace, settings: list[Setting]) -> None:
         return
     if options.requests != REQUESTS:
         raise ValueError("--requests is for the file of --prompts, and there is none")
+    _check_size(options)
     _check_tasks(options.tasks)
     _check_lengths(settings, min(options.lengths))
     check_text_options(options.text, options.encoding)
@@ -202,6 +226,8 @@ def _check_inputs(options: argparse.Namespace, settings: list[Setting]) -> None:
 
 def _with_documents(plan: Plan, options: argparse.Namespace, limit: int | None) -> Plan:
     lengths = sorted(set(options.lengths))
+    if limit is not None and lengths[-1] > limit:  # before the work of making the documents
+        raise ValueError(f"--lengths has {lengths[-1]} tokens, and the model takes {limit}")
     documents = {each: _documents(options, plan.tokenizer, plan.text, each) for each in lengths}
     plan = replace(plan, documents=documents)
     if limit is not None and plan.longest > limit:
@@ -213,15 +239,13 @@ def _with_documents(plan: Plan, options: argparse.Namespace, limit: int | None) 
     return plan
 
 
-def _with_requests(
-    plan: Plan, options: argparse.Namespace, config: dict[str, Any], limit: int | None
-) -> Plan:
-    shortest = min(rule.selects_from for each in plan.settings for rule in each.rules if rule)
-    limits = Limits(options.requests, options.steps, shortest, limit, plan.vocabulary)
-    requests = read_requests(options.prompts, options.encoding, plan.tokenizer, limits)
+def _with_entries(plan: Plan, options: argparse.Namespace, config: dict[str, Any]) -> Plan:
+    entries = read_entries(options.prompts, options.encoding, plan.vocabulary)
+    steps = sorted(min(entry.max_tokens or options.steps, options.steps) for entry in entries)
+    check_limit("--steps, over all requests,", sum(steps[-options.requests :]), MAX_STEPS)
     ends = config.get("eos_token_id")
     ends = {plan.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-    return replace(plan, requests=requests, end_tokens=frozenset(ends - {None}))
+    return replace(plan, entries=entries, end_tokens=frozenset(ends - {None}))
 
 
 def make_plan(options: argparse.Namespace) -> Plan:
@@ -232,11 +256,11 @@ def make_plan(options: argparse.Namespace) -> Plan:
     budgets, shares = _sizes(options)
     settings = sparse_settings(options.sparse, budgets, options.settings, shares)
     _check_inputs(options, settings)
-    text = options.text and read_text_aloud(options.text, options.encoding)
+    text = options.text and read_and_preview(options.text, options.encoding)
     config, tokenizer = _load(options.model, loading)
     _check_layers(settings[0], config)
     vocabulary, limit = config.get("vocab_size", len(tokenizer)), _length_limit(config, loading)
     plan = Plan(engine, settings, {}, tokenizer, vocabulary, text, options.baseline)
     if options.prompts:
-        return _with_requests(plan, options, config, limit)
+        return _with_entries(plan, options, config)
     return _with_documents(plan, options, limit)

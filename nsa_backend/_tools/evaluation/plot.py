@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nsa_backend._tools.output import PLAIN_PLOT, plain
+
 from .intervals import Estimate
 from .rows import Row
 from .setting import format_share
@@ -41,7 +43,7 @@ def _panels(accuracy: Any, kl: Any, rows: Sequence[Row]) -> None:
     kl.axhline(MAX_KL, color="black", linewidth=1, linestyle=":", label=f"limit of {MAX_KL}")
     for row in rows:
         if row["backend"] and row["kl"]:
-            kl.axhline(row["kl"]["value"], color="gray", linewidth=1, label=row["backend"])
+            kl.axhline(row["kl"]["value"], color="gray", linewidth=1, label=plain(row["backend"]))
     for mode, shares in itertools.product(_COLORS, (False, True)):
         alike = (
             row for row in rows if (row["sparse"], bool(row["budget_share"])) == (mode, shares)
@@ -65,12 +67,14 @@ def _panels(accuracy: Any, kl: Any, rows: Sequence[Row]) -> None:
 
 def draw(rows: Sequence[Row], model: str, file: Path) -> None:
     """Save a plot with an accuracy panel and a KL panel for each length."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     lengths = sorted({row["length"] for row in rows})
-    figure = Figure(figsize=(10, 0.4 + 3.6 * len(lengths)), layout="constrained")
-    figure.suptitle(f"{model}, with 95% intervals")
-    grid = figure.subplots(len(lengths), 2, squeeze=False)
-    for length, (accuracy, kl) in zip(lengths, grid, strict=True):
-        _panels(accuracy, kl, [row for row in rows if row["length"] == length])
-    figure.savefig(file, dpi=130)
+    with rc_context(PLAIN_PLOT):
+        figure = Figure(figsize=(10, 0.4 + 3.6 * len(lengths)), layout="constrained")
+        figure.suptitle(f"{plain(model)}, with 95% intervals")
+        grid = figure.subplots(len(lengths), 2, squeeze=False)
+        for length, (accuracy, kl) in zip(lengths, grid, strict=True):
+            _panels(accuracy, kl, [row for row in rows if row["length"] == length])
+        figure.savefig(file, dpi=130)

@@ -7,27 +7,29 @@ continuation, so all predict the same tokens from the same text.
 import argparse
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple, TypedDict
 
 from nsa_backend._tools.engines import ENGINES, Server
-from nsa_backend._tools.output import format_table, note, progress
+from nsa_backend._tools.output import format_table, note, plain, progress
 
 from .divergence import TOP, Prediction, divergence
 from .intervals import positive_mean
 from .plan import Plan
-from .request_file import Request, Requests
+from .rendering import Request, Requests, Wanted, render_requests
 from .setting import EXACT, Setting
 from .verdict import MAX_KL, MIN_DOCUMENTS, Verdict
 
 _WORST = 3
+RENDER_LOG = "render.log"
 
 
 class Outcome(TypedDict):
     """What a setting made of one request."""
 
     line: int
-    custom_id: str | None
+    custom_id: str | float | None
     length: int
     selected: bool  # whether any of its queries did
     too_short: bool  # for any to select
@@ -46,6 +48,16 @@ class _Continuation(NamedTuple):
     request: Request
     tokens: list[int]
     predictions: list[Prediction]
+
+
+def with_requests(options: argparse.Namespace, plan: Plan) -> Plan:
+    """Complete the plan with the prompts that a server makes of the user's requests."""
+    shortest = min(rule.selects_from for each in plan.settings for rule in each.rules if rule)
+    wanted, log = Wanted(options.requests, options.steps, shortest), options.output / RENDER_LOG
+    note(f"Rendering the requests: starting a server, which logs to {log}")
+    with ENGINES[plan.engine].for_rendering(options.model, options.engine_arguments, log) as server:
+        requests = render_requests(server, options.prompts, plan.entries, wanted)
+    return replace(plan, entries=(), requests=requests)
 
 
 def _predict(server: Server, plan: Plan, prompt: list[int], tokens: list[int]) -> list[Prediction]:
@@ -143,7 +155,7 @@ def _remarks(comparison: Comparison, requests: Requests) -> Iterator[str]:
     read = len(requests.too_short) + len(outcomes)
     yield f"{name}: {read - len(long)} of {read} requests were too short to select."
     for outcome in sorted(long, key=lambda outcome: -fmean(outcome["kl_by_step"]))[:_WORST]:
-        named = f" ({outcome['custom_id']})" if outcome["custom_id"] is not None else ""
+        named = f" ({plain(outcome['custom_id'])})" if outcome["custom_id"] is not None else ""
         kl = fmean(outcome["kl_by_step"])
         yield f"  Among the worst: line {outcome['line']}{named}, with a KL of {kl:.4f}."
 

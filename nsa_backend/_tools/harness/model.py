@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,13 +12,20 @@ from nsa_backend._core.arguments import require_count
 from nsa_backend._core.dtypes import HEAD_DIMS
 from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_backend._methods.nsa import NSA_DEFAULTS, Nsa
+from nsa_backend._serving.model_refusals import (
+    check_can_draft,
+    check_model_can_select,
+    lossless_refusal,
+)
+from nsa_backend._serving.refusals import check_max_length
 from nsa_backend._serving.settings import ServerConfig
+from nsa_backend._tools.limits import MAX_CONFIG_BYTES, MAX_LAYERS, MAX_PAGE_SIZE, check_limit
 from nsa_backend._tools.output import note
 from nsa_kernels.common.gpus import Gpu
 
 from .cases import Case
 from .layers import ServedLayer
-from .model_options import attention_layers
+from .model_options import attention_layers, check_layers_can_select, max_length, traits_of
 
 _SERVING_DEFAULTS = {
     "tensor_parallel_size": 1,
@@ -26,6 +34,8 @@ _SERVING_DEFAULTS = {
     "speculative_tokens": 0,
     "trust_remote_code": False,
     "block_size": None,
+    "max_model_len": None,
+    "language_model_only": False,
 }
 
 
@@ -44,11 +54,24 @@ def refuse_serving_arguments(options: argparse.Namespace) -> None:
             raise ValueError(f"--{name.replace('_', '-')} needs --model")
 
 
+def read_saved_config(name: str, revision: str | None = None) -> dict[str, Any]:
+    """The model's config.json, within the limits. It is empty if a folder has none."""
+    from transformers import PreTrainedConfig
+
+    if (file := Path(name, "config.json") if Path(name).is_dir() else Path(name)).is_file():
+        check_limit(f"the size of {file}", file.stat().st_size, MAX_CONFIG_BYTES)
+    saved = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+    for part in saved, *(value for value in saved.values() if isinstance(value, dict)):
+        if isinstance(layers := part.get("num_hidden_layers", part.get("n_layer")), int):
+            check_limit("the number of layers", layers, MAX_LAYERS)
+    return saved
+
+
 def _read_config(name: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoConfig, PreTrainedConfig
+    from transformers import AutoConfig
 
     try:
-        saved = PreTrainedConfig.get_config_dict(name)[0]
+        saved = read_saved_config(name)
         if Nsa.recognises(
             config := SimpleNamespace(**NSA_DEFAULTS | saved)
         ):  # unknown to transformers
@@ -145,20 +168,56 @@ def attention_cases(options: argparse.Namespace) -> list[Case]:
     return list(dict.fromkeys(cases))
 
 
+def _max_len(config: Any, given: int | None) -> int:
+    stated = max_length(config)
+    if given is not None:
+        require_count("--max-model-len", given, 1)
+        if given > (stated or given):
+            raise ValueError(f"--max-model-len is {given}, and the model takes {stated}")
+    check_max_length(length := given or stated or ServedLayer.max_len, "--max-model-len")
+    return length
+
+
+def _settings_for(config: Any, max_len: int, options: argparse.Namespace) -> ServerConfig:
+    """The settings in the environment, as a server applies them to this model or refuses them."""
+    text_config, traits = config.get_text_config(), traits_of(config, options.language_model_only)
+    window = max((fields["window"] or 0 for *_, fields in attention_layers(config)), default=0)
+    settings = ServerConfig.from_environment().for_model(text_config, max_len, window or None)
+    if settings.drafts:
+        if options.speculative_tokens:
+            raise lossless_refusal(
+                "another speculative method",
+                'leave out --speculative-tokens. The setting "drafts" gives the number of drafts',
+            )
+        check_can_draft(traits)
+    check_model_can_select(settings, traits)
+    if settings.method.selects:
+        check_layers_can_select(text_config)
+    if settings.idle:
+        note(f"A server would stay exact, since no query could select: {settings.idle}.")
+    return settings
+
+
 def served_layers(gpu: Gpu, options: argparse.Namespace) -> list[ServedLayer]:
     """The kinds of layer that vLLM would serve, under the settings in the environment."""
     config = _read_config(options.model, options.trust_remote_code)
     text_config, layers = config.get_text_config(), []
-    settings = ServerConfig.from_environment().for_checkpoint(text_config)
     page_size = BLOCK_SIZE if options.block_size is None else options.block_size
     if page_size < 16 or page_size % 16:
         raise ValueError(f"--block-size must be a multiple of 16, not {page_size}")
-    numbered = _layers(config, options)
+    check_limit("--block-size", page_size, MAX_PAGE_SIZE)
+    numbered, max_len = _layers(config, options), _max_len(text_config, options.max_model_len)
+    settings = _settings_for(config, max_len, options)
     sizes = frozenset(layer.dims[0] for _, layer in numbered)
     for number, layer in numbered:
         if settings.trained:
             ranks = options.tensor_parallel_size
             settings.method.check_model(_kv_heads(text_config), ranks, layer.window)
+        if (summary := settings.method.summary) is not None:
+            summary.check_shape(page_size, layer.dims)
+        layer = replace(
+            layer, max_len=max_len, spans=layer.spans and not options.language_model_only
+        )
         selects = layer.is_global and settings.method_for(number, layer.window).selects
         layers.append(
             replace(layer, summaries=settings.method.config, head_sizes=sizes, selects=selects)

@@ -1,14 +1,18 @@
-"""Which options each attention layer of a model has, as vLLM's models read them from a config."""
+"""A model's traits and its attention layers' options, as vLLM reads them from a config."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from nsa_backend._serving.model_refusals import ModelTraits
+
 # These model types have the option in their code, and no key for it in their config.
 _WITH_SINKS = ("gpt_oss", "openai_privacy_filter")
-_WITH_SPANS = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
+_WITH_SPANS = ("bagel", "gemma3", "molmo2", "molmo3", "moondream3", "paligemma", "shieldgemma2")
 _WITH_ALIBI, _WITH_ALIBI_SQRT = ("bloom",), ("step1",)
 
 _ATTENTION_TYPES = ("attention", "hybrid")  # parts of the names in `layer_types`
+_STATE_TYPES = ("linear", "mamba", "conv", "hybrid")  # likewise
+_POOLING_ENDS = ("Classification", "MaskedLM", "EmbeddingModel", "RewardModel")
 
 
 def attention_layers(config: Any) -> Iterator[tuple[int, Any, dict[str, Any]]]:
@@ -30,6 +34,52 @@ def attention_layers(config: Any) -> Iterator[tuple[int, Any, dict[str, Any]]]:
         if getattr(config, "is_encoder_decoder", False):
             yield number, own, encoder
             yield number, own, fields | {"causal": False}  # cross attention
+
+
+def traits_of(config: Any, language_model_only: bool) -> ModelTraits:
+    text, layers = config.get_text_config(), [fields for *_, fields in attention_layers(config)]
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    pools = any(name.endswith(_POOLING_ENDS) for name in getattr(config, "architectures", 0) or ())
+    pools |= not any(fields.get("cached", True) for fields in layers)
+    media = any(getattr(config, f"{kind}_config", None) for kind in ("vision", "audio"))
+    return ModelTraits(
+        is_mm_prefix_lm=not language_model_only and any(fields["spans"] for fields in layers),
+        is_diffusion=getattr(config, "canvas_length", None) is not None,
+        is_hybrid=any(part in kind for kind in kinds for part in _STATE_TYPES),
+        is_encoder_decoder=getattr(config, "is_encoder_decoder", False),
+        uses_mrope="mrope_section" in _rope(text),
+        attention_chunk_size=getattr(text, "attention_chunk_size", None),
+        supports_multimodal_inputs=media and not language_model_only,
+        runner_type="pooling" if pools else "generate",
+    )
+
+
+def check_layers_can_select(config: Any) -> None:
+    """Refuse the models whose layers, which a server checks as it builds them, cannot select."""
+    if config.model_type == "hrm_text":
+        raise ValueError(
+            "this model attends to its prompt in both directions, as a prefix LM, and non-causal "
+            'attention cannot select blocks: set "sparse": "off"'
+        )
+    if getattr(config, "param_sink_number", 0):
+        raise ValueError(
+            "this model writes static sink tokens into the cache, which it cannot do to pages that "
+            'hold summaries: set "sparse": "off"'
+        )
+
+
+def _rope(config: Any) -> dict[str, Any]:
+    return getattr(config, "rope_parameters", None) or {}
+
+
+def max_length(config: Any) -> int | None:
+    """The longest context that the config states, with its RoPE scaling."""
+    if (length := getattr(config, "max_position_embeddings", None)) is None:
+        return None
+    rope = _rope(config)
+    if rope.get("rope_type") in ("linear", "dynamic") and "gemma3" not in config.model_type:
+        return int(length * (rope.get("factor") or 1))
+    return length
 
 
 def _is_encoder(config: Any) -> bool:

@@ -11,7 +11,8 @@ from pathlib import Path
 from nsa_backend._tools.engines import ENGINES, ServerError, VllmServer
 from nsa_backend._tools.engines.server import signals_as_interrupts
 from nsa_backend._tools.engines.vllm import StandbyServer
-from nsa_backend._tools.output import note
+from nsa_backend._tools.inputs import served_files
+from nsa_backend._tools.output import check_outputs, note, show
 
 from . import served
 from .load import LoadGenerator, measure
@@ -21,7 +22,7 @@ from .sweep import DEFAULT_BASELINE, DEFAULT_POINTS, MODES, Sweep, plan_sweep
 
 _USAGE = """%(prog)s MODEL [options] [-- VLLM_OPTION ...]
        %(prog)s --redraw FILE
-       %(prog)s --served ENGINE [-- ENGINE_OPTION ...]"""
+       %(prog)s --served ENGINE [--backends NAME ...] [-- ENGINE_OPTION ...]"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backends",
         nargs="+",
         metavar="NAME",
-        help=f"ratios are to the first (default: those of {DEFAULT_BASELINE} {' '.join(MODES)} "
-        "that can run the model, and lossless only with --text)",
+        help="this backend's modes, and any of vLLM's own. Ratios are to the first (default: those "
+        f"of {DEFAULT_BASELINE} {' '.join(MODES)} that can run the model, and lossless only with "
+        "--text)",
     )
     parser.add_argument(
         "--points",
@@ -67,9 +69,14 @@ class _Run:
         self.report = Report(
             sweep.model, sweep.arguments, sweep.backends, device="", versions={}, rows=[], errors=[]
         )
-        self.report.complete = False
+        self.report.complete, self.report.env = False, sweep.env
         self._sweep, self._path, self._began = sweep, path, time.monotonic()
         self._logs = path.with_name(f"{path.stem}-logs")
+
+    @property
+    def outputs(self) -> list[Path]:
+        logs = [self._logs / f"{name}.log" for name in ("load", *self._sweep.backends)]
+        return [self._path, _plot_path(self._path), *logs]
 
     def measure(self) -> None:
         sweep = self._sweep
@@ -80,15 +87,15 @@ class _Run:
             servers = {}  # they all do their imports together, while the first one starts
             for name, settings in sweep.backends.items():
                 log, backend = self._logs / f"{name}.log", settings or name
-                servers[name] = StandbyServer(sweep.model, sweep.arguments, log, backend=backend)
+                servers[name] = StandbyServer(sweep.model, sweep.arguments, log, sweep.env, backend)
                 stack.callback(servers[name].stop)
             for backend, server in servers.items():
                 try:
                     self._measure_backend(load, backend, server)
                 except ServerError as error:
-                    if backend == self.report.baseline:  # its options are every server's
-                        raise ServerError(f"{backend}: {error}") from None
                     self._fail(f"{backend}: {error}")
+        if not self.report.device:
+            raise ServerError("no server started")
         self.report.complete = True
         self.report.write(self._path)
 
@@ -116,15 +123,20 @@ class _Run:
     def _fail(self, error: str) -> None:
         note(f"FAILED {error}")
         self.report.errors.append(error)
-        self.report.write(self._path)
+        if self.report.device:  # until a server starts, the results of an earlier run stay
+            self.report.write(self._path)
+
+
+def _plot_path(results: Path) -> Path:
+    return results.with_suffix(".png")
 
 
 def _show(report: Report, path: Path) -> None:
     from .plot import draw  # matplotlib is optional
 
-    print(report.format_table())
-    draw(report, path.with_suffix(".png"))
-    print(f"The results are in {path}, and the plot is {path.with_suffix('.png')}")
+    show(report.format_table())
+    draw(report, _plot_path(path))
+    show(f"The results are in {path}, and the plot is {_plot_path(path)}")
 
 
 def _require(package: str, extra: str) -> None:
@@ -135,15 +147,18 @@ def _require(package: str, extra: str) -> None:
 def run(options: argparse.Namespace) -> int:
     """Run the command. Return 1 if anything failed, and 130 if the sweep was interrupted."""
     if options.served:
-        others = options.backends, options.points, options.redraw, options.text, options.encoding
+        others = options.points, options.redraw, options.text, options.encoding
         if options.model not in ENGINES or any(others):
-            raise ValueError(f"--served takes only {' or '.join(ENGINES)}, and options after --")
-        served.compare(ENGINES[options.model], None, options.vllm or [])
-        return 0
+            raise ValueError(
+                f"--served takes only {' or '.join(ENGINES)}, --backends, and options after --"
+            )
+        return served.compare(ENGINES[options.model], options.backends or [], options.vllm or [])
 
     _require("matplotlib", "tools")
     if options.redraw:
-        _show(Report.read(saved := Path(options.model)), saved)
+        report = Report.read(saved := Path(options.model))
+        check_outputs([_plot_path(saved)], [saved])
+        _show(report, saved)
         return 0
 
     _require("vllm", "vllm")
@@ -152,6 +167,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"cannot write {path}: --json takes a .json file in a folder that exists")
     choices = options.backends, options.points, options.vllm or [], options.text, options.encoding
     job = _Run(plan_sweep(options.model, *choices), path)
+    check_outputs(job.outputs, [options.text, *served_files(options.model, options.vllm or [])])
     job.report.text = options.text and str(options.text)
     try:
         with signals_as_interrupts():

@@ -2,14 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from nsa_backend._tools.output import PLAIN_PLOT, plain
+
 from .points import format_count
-from .report import METRICS, Metric, Report, Row
+from .report import METRICS, Metric, Report, Row, point_of
 
 _STYLES = {
     "exact": ("nsa_rocm, exact", "#0072b2"),
@@ -18,10 +22,13 @@ _STYLES = {
     "lossless": ("nsa_rocm, lossless", "#d55e00"),
     "trained": ("nsa_rocm, sparse as trained", "#cc79a7"),
 }
+_BASELINE_COLOURS = "#666666", "#000000", "#aaaaaa", "#8c564b"
 
 
-def _style(backend: str) -> tuple[str, str]:
-    return _STYLES.get(backend, (backend, "#666666"))
+def _style(report: Report, backend: str) -> tuple[str, str]:
+    baselines = [name for name in report.backends if name not in _STYLES]
+    colours = dict(zip(baselines, cycle(_BASELINE_COLOURS)))
+    return _STYLES.get(backend, (plain(backend), colours.get(backend, "#666666")))
 
 
 def _ratio_text(report: Report, row: Row, metric: Metric) -> str:
@@ -30,7 +37,7 @@ def _ratio_text(report: Report, row: Row, metric: Metric) -> str:
 
 
 def _bars(axes: Any, report: Report, rows: Sequence[Row], metric: Metric) -> None:
-    colours = [_style(row["backend"])[1] for row in rows]
+    colours = [_style(report, row["backend"])[1] for row in rows]
     bars = axes.bar(range(len(rows)), [row[metric.key] for row in rows], 0.6, color=colours)
     axes.bar_label(bars, [_ratio_text(report, row, metric) for row in rows], padding=2)
     axes.set(xticks=[], xlabel=f"Context of {format_count(rows[0]['input_tokens'])} tokens")
@@ -42,7 +49,8 @@ def _lines(axes: Any, report: Report, rows: Sequence[Row], metric: Metric) -> No
     for index, backend in enumerate(report.backends):
         if line := [row for row in rows if row["backend"] == backend]:
             x, y = [row["input_tokens"] for row in line], [row[metric.key] for row in line]
-            axes.plot(x, y, "o-", color=_style(backend)[1], lw=3 - 0.6 * index, ms=8 - 1.5 * index)
+            size, colour = 1 - index / max(5, len(report.backends)), _style(report, backend)[1]
+            axes.plot(x, y, "o-", color=colour, lw=3 * size, ms=8 * size)
             ends.append(line[-1])
     axes.set_xscale("log", base=2)
     axes.set_xticks(contexts, [format_count(context) for context in contexts])
@@ -53,14 +61,15 @@ def _lines(axes: Any, report: Report, rows: Sequence[Row], metric: Metric) -> No
     for row in sorted(ends, key=lambda row: row[metric.key]):
         if text := _ratio_text(report, row, metric):
             height = max(row[metric.key], height + gap)
-            colour = _style(row["backend"])[1]
+            colour = _style(report, row["backend"])[1]
             axes.text(row["input_tokens"], height, f"  {text}", color=colour, va="center")
 
 
+@rc_context(PLAIN_PLOT)
 def draw(report: Report, path: Path) -> Figure:
     loads = defaultdict(list)
     for row in sorted(report.rows, key=lambda row: row["input_tokens"]):
-        loads[row["concurrency"], row["output_tokens"], row.get("temperature", 0)].append(row)
+        loads[point_of(row).load].append(row)
 
     figure = Figure((11, 0.9 + 2.9 * len(loads)), layout="constrained")
     bands = figure.subfigures(len(loads), squeeze=False)[:, 0]
@@ -69,7 +78,8 @@ def draw(report: Report, path: Path) -> Figure:
         band.suptitle(title.format(*load), x=0.01, ha="left", weight="bold")
         metrics = [metric for metric in METRICS if all(row[metric.key] for row in rows)]
         panel = _lines if rows[0]["input_tokens"] < rows[-1]["input_tokens"] else _bars
-        for axes, metric in zip(band.subplots(1, len(metrics)), metrics, strict=True):
+        for column, metric in enumerate(metrics, 1):
+            axes = band.add_subplot(1, len(metrics), column)
             panel(axes, report, rows, metric)
             better = "lower" if metric.unit == "ms" else "higher"
             axes.set_title(f"{metric.title}, {metric.unit} ({better} is better)", size=10)
@@ -77,10 +87,10 @@ def draw(report: Report, path: Path) -> Figure:
             axes.grid(axis="y", alpha=0.3)
             axes.spines[["top", "right"]].set_visible(False)
 
-    styles = [_style(backend) for backend in report.backends]
+    styles = [_style(report, backend) for backend in report.backends]
     handles = [Patch(label=label, color=colour) for label, colour in styles]
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
     subject = f"{Path(report.model).name} on {report.device}"
-    figure.suptitle(f"{subject}. Labels give speed as a multiple of {report.baseline}'s.")
+    figure.suptitle(plain(f"{subject}. Labels give speed as a multiple of {report.baseline}'s."))
     figure.savefig(path, dpi=130)
     return figure

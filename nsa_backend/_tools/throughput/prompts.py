@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from nsa_backend._tools.engines.server import ModelOptions
-from nsa_backend._tools.text import encode_parts, load_tokenizer, opening, read_text_aloud
+from nsa_backend._tools.text import encode_parts, load_tokenizer, opening, read_and_preview
 
 from .points import Point
 
@@ -34,7 +34,7 @@ class Passages(NamedTuple):
         loading: ModelOptions,
         points: Sequence[Point],
     ) -> Self:
-        text, tokenizer = read_text_aloud(file, encoding), load_tokenizer(model, loading)
+        text, tokenizer = read_and_preview(file, encoding), load_tokenizer(model, loading)
         most = max(points, key=lambda point: point.input_tokens * point.requests)
         tokens = encode_parts(tokenizer, text.content, most.requests, 2 * most.input_tokens)
         for point in points:
@@ -48,4 +48,5 @@ class Passages(NamedTuple):
     def of(self, point: Point) -> list[list[int]]:
         size = point.input_tokens - len(self.first)
         step = (len(self.tokens) - size) // point.requests
-        return [self.first + self.tokens[nth * step :][:size] for nth in range(point.requests)]
+        starts = (nth * step for nth in range(point.requests))
+        return [self.first + self.tokens[start : start + size] for start in starts]

@@ -1,35 +1,41 @@
 """The results of a sweep, as JSON and as a table."""
 
-import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import msgspec
 
-from nsa_backend._tools.output import format_table, write_json
+from nsa_backend._core.files import read_json
+from nsa_backend._tools.limits import MAX_BACKENDS, MAX_POINTS, check_limit
+from nsa_backend._tools.output import format_table, plain, write_json
 
-from .points import Point
+from .points import Point, check_points
 
 FORMAT_VERSION = 1
 Row = Mapping[str, Any]  # one backend at one point, with the fields of `_RowSchema`
+_Figure = Annotated[float, msgspec.Meta(ge=0, le=1e15)]  # which leaves out NaN
+_Count = Annotated[int, msgspec.Meta(ge=0, le=10**18)]
+_FAILURE = re.compile(r"(?P<backend>\S+?)(?: at (?P<point>\S+))?: (?P<reason>.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class _RowSchema(Point):
     backend: str
-    first_token_ms: float | None  # the median time to first token (TTFT)
-    between_tokens_ms: float | None  # the median inter-token latency (ITL), if there are two tokens
-    output_tokens_per_second: float | None
+    first_token_ms: _Figure | None  # the median time to first token (TTFT)
+    between_tokens_ms: (
+        _Figure | None
+    )  # the median inter-token latency (ITL), if there are two tokens
+    output_tokens_per_second: _Figure | None
     sparse_queries: int
     preemptions: int
     # A saved report may lack the rest.
-    guarded_share: float | None = None  # of the KV heads
-    decode_tokens_per_second: float | None = None  # while no request is in its prompt
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
+    guarded_share: _Figure | None = None  # of the KV heads
+    decode_tokens_per_second: _Figure | None = None  # while no request is in its prompt
+    drafted_tokens: _Count = 0
+    accepted_tokens: _Count = 0
 
 
 class _Version(msgspec.Struct):
@@ -59,6 +65,17 @@ def point_of(row: Row) -> Point:
     return Point(**{key.name: row[key.name] for key in fields(Point) if key.name in row})
 
 
+def failure_cell(reason: object) -> str:
+    return " ".join(["FAILED:", *str(reason).split()])
+
+
+def _failure_cells(error: str) -> list[str]:
+    """The row for one of a report's `errors`."""
+    if match := _FAILURE.fullmatch(error):
+        return [match["point"] or "all", match["backend"], failure_cell(match["reason"])]
+    return ["-", "-", failure_cell(error)]
+
+
 @dataclass
 class Report:
     """A sweep's results. Its fields are the keys of the JSON file."""
@@ -72,15 +89,19 @@ class Report:
     errors: list[str]
     text: str | None = None  # the file that the prompts came from
     complete: bool = True  # whether the sweep reached its end
+    env: dict[str, str] = field(default_factory=dict)  # of every server, for the baselines' sake
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            saved = json.loads(path.read_bytes())  # unlike msgspec, json takes a BOM and UTF-16
+            saved = read_json(path)
             if (found := msgspec.convert(saved, _Version).format_version) != FORMAT_VERSION:
                 raise ValueError(f"its format_version is {found}, not {FORMAT_VERSION}")
             report = msgspec.convert(saved, cls)
+            check_limit("the number of backends", len(report.backends), MAX_BACKENDS)
+            check_limit("the number of rows", len(report.rows), MAX_BACKENDS * MAX_POINTS)
             msgspec.convert(report.rows, list[_RowSchema])
+            check_points({point_of(row) for row in report.rows})
             if not (report.rows and report.backends):
                 raise ValueError("it has no results")
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -93,7 +114,9 @@ class Report:
 
     @property
     def baseline(self) -> str:
-        return next(iter(self.backends))
+        """The backend that ratios are to: the first one that has any figures."""
+        measured = {row["backend"] for row in self.rows}
+        return min(self.backends, key=lambda backend: backend not in measured)
 
     @property
     def _columns(self) -> tuple[Metric, ...]:
@@ -103,23 +126,31 @@ class Report:
 
     def ratio(self, row: Row, metric: Metric) -> float | None:
         """A row's speed as a multiple of the baseline's at that point, so above 1 is faster."""
+        baseline, point = self.baseline, point_of(row)
         for base in self.rows:
-            same = base["backend"] == self.baseline and point_of(base) == point_of(row)
+            same = base["backend"] == baseline and point_of(base) == point
             if same and row.get(metric.key) and base.get(metric.key):
                 ratio = row[metric.key] / base[metric.key]
                 return 1 / ratio if metric.unit == "ms" else ratio
         return None
 
     def format_table(self) -> str:
-        """Lay out the rows with the backends of each point together, and then any failures."""
+        """Lay out the rows with the backends of each point together, and then those that failed."""
         titles = [f"{metric.title}, {metric.unit}" for metric in self._columns]
         header = ["In:out:at once", "Backend", *titles, "Sparse queries", ""]
         points = [point_of(row) for row in self.rows]
         rows = sorted(self.rows, key=lambda row: points.index(point_of(row)))
-        columns = ["<14", "<12", *[">20"] * len(titles), ">"]
-        table = format_table([header, *map(self._cells, rows)], columns)
-        ending = [] if self.complete else ["INTERRUPTED: the sweep did not reach its end"]
-        return "\n".join([table, *(f"FAILED {error}" for error in self.errors), *ending])
+        columns = ["<14", f"<{max(12, *map(len, self.backends))}", *[">20"] * len(titles), ">"]
+        lines = [format_table([header, *map(self._cells, rows)], columns)]
+        lines += (format_table([_failure_cells(error)], columns[:2]) for error in self.errors)
+        if self.baseline != (first := next(iter(self.backends))):
+            lines.append(plain(f"Ratios are to {self.baseline}, since {first} has no figures."))
+        if self.env:
+            variables = " ".join(f"{name}={value}" for name, value in self.env.items())
+            lines.append(plain(f"Every server had {variables}."))
+        if not self.complete:
+            lines.append("INTERRUPTED: the sweep did not reach its end")
+        return "\n".join(lines)
 
     def _cells(self, row: Row) -> list[object]:
         cells = [point_of(row), row["backend"]]
@@ -130,7 +161,8 @@ class Report:
         remarks = [f"({row['preemptions']} preemptions)"] if row["preemptions"] else []
         remarks += guard_remarks(row.get("guarded_share"))
         if (drafted := row.get("drafted_tokens")) and self.text:
-            remarks.append(f"({row['accepted_tokens'] / drafted:.0%} of the drafts were accepted)")
+            accepted = row.get("accepted_tokens", 0)
+            remarks.append(f"({accepted / drafted:.0%} of the drafts were accepted)")
         elif drafted:
             remarks.append("(drafts on random prompts say nothing of real ones: give --text)")
         return [*cells, row["sparse_queries"], " ".join(remarks)]

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from nsa_backend._tools.engines import ENGINES, Server, ServerError
 from nsa_backend._tools.engines.server import signals_as_interrupts
-from nsa_backend._tools.output import print_table, write_json
+from nsa_backend._tools.output import note, print_table, write_json
 
-from .report import guard_remarks
+from .report import failure_cell, guard_remarks
 
 _MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -64,30 +64,47 @@ def median_itl_ms(server: Server, new_tokens: int, prompts: Sequence[list[int]] 
 
 
 def compare(
-    engine: type[Server], baseline: str | None, arguments: list[str], logs: Path | None = None
-) -> None:
-    """Print a row for the baseline, for exact attention and for sparse decode, as each is timed."""
-    baseline = baseline or engine.baseline
+    engine: type[Server], baselines: Sequence[str], arguments: list[str], logs: Path | None = None
+) -> int:
+    """Print a row for each baseline, for exact attention and for sparse decode, as each is timed.
+
+    Ratios are to the first that runs. Returns 1 if any failed.
+    """
+    if odd := [name for name in baselines if name in _SETTINGS or not name.isidentifier()]:
+        raise ValueError(f"{odd[0]!r} is not the name of one of the engine's own backends")
+    names = [*dict.fromkeys(baselines or [engine.baseline]), *_SETTINGS]
     capacity = engine.capacity_arguments(_REQUESTS, _CONTEXT + _NEW_TOKENS)
     arguments = ["--load-format=dummy", "--skip-tokenizer-init", *capacity, *arguments]
-    folder, itl = Path(tempfile.mkdtemp(prefix="nsa-rocm-")), {}
+    folder, times = Path(tempfile.mkdtemp(prefix="nsa-rocm-")), []
     write_json(folder / "config.json", _MODEL)
-    for name in baseline, *_SETTINGS:
+    columns = [f"<{max(12, *map(len, names))}", ">8", ">6"]
+    for variable, value in (env := engine.env_for(names)).items():
+        note(f"Every server has {variable}={value}.")
+    for name in names:
         log, backend = (logs or folder) / f"{name}.log", _SETTINGS.get(name, name)
-        with (
-            signals_as_interrupts(),
-            engine(str(folder), arguments, log, backend=backend) as server,
-        ):
-            itl[name], counts = median_itl_ms(server, _NEW_TOKENS), server.counts()
-        cells = f"{itl[name]:.2f} ms", f"{itl[baseline] / itl[name]:.2f}x"
+        try:
+            with (
+                signals_as_interrupts(),
+                engine(str(folder), arguments, log, env, backend) as server,
+            ):
+                itl, counts = median_itl_ms(server, _NEW_TOKENS), server.counts()
+        except ServerError as error:
+            print_table([[name, failure_cell(error)]], columns[:1])
+            continue
+        times.append(itl)
+        cells = f"{itl:.2f} ms", f"{times[0] / itl:.2f}x"
         remarks = f"{counts.sparse_queries} sparse queries", *guard_remarks(counts.guarded_share)
-        print_table([[name, *cells, " ".join(remarks)]], ["<12", ">8", ">6"])
+        print_table([[name, *cells, " ".join(remarks)]], columns)
+    if not times:
+        raise ServerError("no backend could be timed")
+    return int(len(times) < len(names))
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=ENGINES, default="vllm", help="default: %(default)s")
-    parser.add_argument("--peer", help="the baseline (default: vLLM's FLASH_ATTN, SGLang's triton)")
+    parser.add_argument("--peer", help="the baseline (default: that of `throughput --served`)")
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     options, arguments = parser.parse_known_args()
-    compare(ENGINES[options.engine], options.peer, arguments, options.logs)
+    baselines = [options.peer] if options.peer else []
+    return compare(ENGINES[options.engine], baselines, arguments, options.logs)

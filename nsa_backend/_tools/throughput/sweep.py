@@ -1,6 +1,7 @@
 """The servers and points of a run, checked before any server starts."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,10 @@ from nsa_backend._serving.settings import parse_variable
 from nsa_backend._tools.engines.server import Settings, flag_names
 from nsa_backend._tools.engines.vllm import VllmServer
 from nsa_backend._tools.harness.model import read_text_config
+from nsa_backend._tools.limits import MAX_BACKENDS, check_limit
 from nsa_backend._tools.text import check_text_options
 
-from .points import Point, parse_points
+from .points import Point, check_points, parse_points
 from .prompts import Passages, RandomPrompts
 
 MODES = {
@@ -25,7 +27,7 @@ MODES = {
     "lossless": "lossless",
     "trained": "auto",
 }
-DEFAULT_BASELINE = "TRITON_ATTN" if torch.version.hip else VllmServer.baseline
+DEFAULT_BASELINE = VllmServer.baseline
 DEFAULT_POINTS = "1k,4k,16k,64k:128:1,8"
 _REFUSED = {
     "--attention-backend": "use --backends",
@@ -46,6 +48,7 @@ class Sweep(NamedTuple):
     backends: dict[str, Settings | None]  # None for one of vLLM's own
     points: list[Point]
     arguments: list[str]  # for every server
+    env: dict[str, str]  # likewise, so that they differ only in their attention
 
 
 def plan_sweep(
@@ -59,12 +62,14 @@ def plan_sweep(
     """Check the user's choices against the model, and fill in the defaults."""
     flags = _checked_flags(arguments)
     points = [point for spec in specs or [DEFAULT_POINTS] for point in parse_points(spec)]
+    check_points(points)
     _require_distinct("point", [str(point) for point in points])
     config = read_text_config(model, "--trust-remote-code" in flags)
     backends = backends or _default_backends(config, has_text=text is not None)
+    check_limit("the number of backends", len(backends), MAX_BACKENDS)
     _require_distinct("backend", backends)
     given = _given_settings(backends)
-    settings = {name: _settings(name, name == backends[0], config, given) for name in backends}
+    settings = {name: _settings(name, config, given) for name in backends}
 
     if limit := None if "--hf-overrides" in flags else _length_limit(config):
         if specs is None:
@@ -83,7 +88,7 @@ def plan_sweep(
         f"--max-model-len={max(point.length for point in points)}",
         "--no-enable-prefix-caching",
     ]
-    return Sweep(model, prompts, settings, points, arguments)
+    return Sweep(model, prompts, settings, points, arguments, VllmServer.env_for(backends))
 
 
 def _checked_flags(arguments: Sequence[str]) -> set[str]:
@@ -128,13 +133,13 @@ def _given_settings(backends: Sequence[str]) -> Settings:
     return given
 
 
-def _settings(backend: str, is_first: bool, config: Any, given: Settings) -> Settings | None:
+def _settings(backend: str, config: Any, given: Settings) -> Settings | None:
     """The settings that a backend's name stands for, or None for one of vLLM's own."""
-    is_baseline = is_first and backend.isupper() and backend != "NSA_ROCM"
+    is_baseline = re.fullmatch("[A-Z][A-Z0-9_]*", backend) and backend != "NSA_ROCM"
     if not is_baseline and backend not in MODES:
         raise ValueError(
-            f"{backend!r} is not one of {', '.join(MODES)}. The first backend may also be one of "
-            f"vLLM's own, such as {DEFAULT_BASELINE}"
+            f"{backend!r} is not one of {', '.join(MODES)}, nor the name of one of "
+            f"vLLM's own backends, such as {DEFAULT_BASELINE}"
         )
     if (DEFAULT_BASELINE if is_baseline else backend) not in (usable := _backends_for(config)):
         kind = "sparse" if trained_with(config) else "dense"
