@@ -12,7 +12,7 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, wraps
 from importlib.metadata import version
 from typing import Any
 
@@ -67,7 +67,8 @@ def _leads_to(found: Any, ours: Any) -> bool:
 def install(patch: Patch) -> None:
     """Put a patch in place, once. Raises if its target is gone, or if it has been undone since."""
     owner, name = _place(patch)
-    getattr(owner, name)  # for its error message
+    if getattr(owner, name) is getattr(object, name, object):
+        raise AttributeError(f"{owner.__name__} has no {name} of its own")
     found = inspect.getattr_static(owner, name)
     if patch not in _installed:
         ours = pkgutil.resolve_name(patch.by)
@@ -75,6 +76,11 @@ def install(patch: Patch) -> None:
         setattr(owner, name, _installed[patch])
     elif not _leads_to(found, _installed[patch]):
         raise RuntimeError("something else, such as another plugin, has replaced it")
+
+
+@cache
+def _warn_once(logger: str, message: str) -> None:
+    logging.getLogger(logger).warning("%s", message)
 
 
 @dataclass(frozen=True)
@@ -103,9 +109,7 @@ class Engine:
                 f"{untested}, and could give wrong answers there. {self.advice}, or set "
                 f"{ALLOW_UNTESTED}=1 to run it all the same."
             )
-        logging.getLogger(self.logger).warning(
-            "%s. Compare its answers with another backend's.", untested
-        )
+        _warn_once(self.logger, f"{untested}. Compare its answers with another backend's.")
 
     def require_patches(self, patches: Iterable[Patch]) -> None:
         """See that each of these is in effect."""

@@ -10,7 +10,7 @@ from sglang.srt.arg_groups.model_override_base import (
 )
 from sglang.srt.arg_groups.overrides import declare_resolution
 
-from ._names import BACKEND_NAME
+from ._names import BACKEND_NAME, SGLANG
 
 Step = Callable[[Any], None]
 
@@ -31,6 +31,8 @@ def _check_early(arguments: Any, step: Step) -> None:
     """Refuse bad settings at once, and flags before SGLang gives reasons that would mislead."""
     step(arguments)
     if _chosen(arguments):
+        SGLANG.require_tested_release()
+
         from nsa_backend._serving import ServerConfig
 
         from ._support import check_flags

@@ -42,10 +42,14 @@ class Arrivals:
 
         return submit(engine, transfers, on_layer_done=summarise, **options)
 
-    def start_decoding(self, _: None, batch: Any) -> None:
+    def start_decoding(self, prepare: Callable[..., None], batch: Any) -> None:
         """Summarise the requests that a decode server has received, or restored from a backup."""
+        prepare(batch)
         table = batch.req_to_token_pool.req_to_token
         rows = zip(batch.req_pool_indices_cpu.tolist(), batch.seq_lens_cpu.tolist(), strict=True)
         slots = torch.cat([table[row, :length] for row, length in rows]).long()
         for cache in self._caches.values():
             Layer.summarise(cache, slots)
+
+
+ARRIVALS = Arrivals()

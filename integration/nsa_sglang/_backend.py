@@ -1,8 +1,6 @@
 """The backend: SGLang's attention layers, translated into the library's `Layer`."""
 
 import os
-import weakref
-from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +9,6 @@ from sglang.srt.layers.radix_attention import RadixAttention
 
 from nsa_backend import PagedKVCache
 from nsa_backend._serving import (
-    SETTINGS_KEY,
     SETTINGS_VARIABLE,
     BatchMetadata,
     Layer,
@@ -22,61 +19,17 @@ from nsa_backend._serving import (
     make_score_mod,
     refuse_options,
     repeated_keys,
-    selection_stats,
     start_up_lines,
 )
 
 from . import _pool
-from ._arrivals import Arrivals
-from ._batch import Batches, PoolStep, mark_generating
-from ._chains import longest_paths
-from ._exact_requests import SparedRows
-from ._hooks import hook
-from ._metrics import Publisher
+from ._arrivals import ARRIVALS
+from ._batch import Batches, PoolStep
+from ._exact_requests import EXACT_ROWS
+from ._metrics import PUBLISHER
 from ._other_stores import check_other_backend, limit_fused_store
+from ._patches import require
 from ._support import check_layer, check_sglang, server_config
-
-_MAKES_A_REQUEST = "sglang.srt.managers.req.Req.__init__"
-_MAKES_A_BATCH = "sglang.srt.model_executor.forward_batch_info.ForwardBatch.init_new"
-_DRAFTS_N_GRAMS = "sglang.srt.speculative.ngram_worker.NGRAMWorker._prepare_draft_tokens"
-_LOADS_FROM_HOST = "sglang.srt.mem_cache.l2_transfer.L2TransferEngine.submit_host_to_device"
-_STARTS_DECODING = "sglang.srt.managers.schedule_batch.ScheduleBatch.prepare_for_prebuilt"
-_REPORTS_STATE = (
-    "sglang.srt.managers.scheduler_components.internal_state."
-    "SchedulerInternalStateController.get_internal_state"
-)
-
-_every_layer: weakref.WeakSet[Layer] = weakref.WeakSet()
-_spared, _publisher, _arrivals = SparedRows(), Publisher(_every_layer), Arrivals()
-
-
-def _report_stats(reply: Any, *_: Any) -> None:
-    reply.internal_state[SETTINGS_KEY] = selection_stats(_every_layer)
-
-
-def _mark_rows(*arguments: Any, **options: Any) -> None:
-    """SGLang applies one hook to a method, and ignores any that come later."""
-    mark_generating(*arguments, **options)
-    _spared.note(*arguments, **options)
-
-
-@cache
-def _join_scheduler() -> None:
-    check_sglang()
-    hook(_MAKES_A_REQUEST, _spared.admit, "after")
-    hook(_MAKES_A_BATCH, _mark_rows, "after")
-    hook(_REPORTS_STATE, _report_stats, "after")
-
-
-@cache
-def _summarise_arrivals() -> None:
-    hook(_LOADS_FROM_HOST, _arrivals.load_from_host, "around")
-    hook(_STARTS_DECODING, _arrivals.start_decoding, "after")
-
-
-@cache
-def _draft_chains() -> None:
-    hook(_DRAFTS_N_GRAMS, longest_paths, "after")
 
 
 def _window(layer: RadixAttention) -> int | None:
@@ -90,7 +43,10 @@ class NSARocmBackend(AttentionBackend):
 
     def __init__(self, runner: Any, drafted: int = 0) -> None:
         """`drafted` counts the tokens that a draft has added by this step, its own included."""
-        _join_scheduler()
+        check_sglang()
+        require("always")
+        if runner.is_draft_worker:
+            require("draft model")
         self._runner, self._drafted = runner, drafted
         self._config = ServerConfig() if runner.is_draft_worker else self._start_target()
         # SGLang's own code reads these from any backend.
@@ -108,17 +64,20 @@ class NSARocmBackend(AttentionBackend):
             if isinstance(module, RadixAttention) and module.layer_id in stored:
                 self._admit(module)
         if self._config.method.summary is not None:
-            _arrivals.watch(self.kv_layers, self.token_to_kv_pool.start_layer, self._caches)
-            _summarise_arrivals()
+            ARRIVALS.watch(self.kv_layers, self.token_to_kv_pool.start_layer, self._caches)
 
     def _start_target(self) -> ServerConfig:
         """The settings are for the model that is served. A draft model is exact."""
-        config = _spared.config = server_config(self._runner.model_config)
-        _publisher.start(config)
-        if config.method.summary is not None and not _pool.room_is_reserved:
-            raise RuntimeError("SGLang sized its pool without asking nsa_rocm about summaries")
+        config = EXACT_ROWS.config = server_config(self._runner.model_config)
+        PUBLISHER.start(config)
+        if config.approximates:
+            require("approximation")
+        if config.method.summary is not None:
+            require("summaries")
+            if not _pool.room_is_reserved:
+                raise RuntimeError("SGLang sized its pool without asking nsa_rocm about summaries")
         if self._runner.spec_algorithm.is_ngram():
-            _draft_chains()
+            require("n-grams")
         for line in start_up_lines(config, torch.device(self._runner.device)):
             _pool.logger.info(line)
         for line in *idle_keys(config), *repeated_keys(os.environ.get(SETTINGS_VARIABLE, "")):
@@ -140,7 +99,7 @@ class NSARocmBackend(AttentionBackend):
         batches = self._batches
         if forward_batch.batch_size > batches.capacity:  # some warm-ups; graphs keep the old ones
             batches = self._make_batches(forward_batch.batch_size)
-        self._steps = batches.load(forward_batch, _spared.latest, self._drafted)
+        self._steps = batches.load(forward_batch, EXACT_ROWS.latest, self._drafted)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         self.forward_metadata = self._batches.with_slots(self._steps, forward_batch)
@@ -176,7 +135,7 @@ class NSARocmBackend(AttentionBackend):
             self._admit(layer)
             ours = Layer(score_mod, q.device, self._method_for(layer), _window(layer))
             self._layers[layer, layer.layer_id] = ours
-            _every_layer.add(ours)
+            PUBLISHER.layers.add(ours)
         ours.score_mod = score_mod
         return ours
 

@@ -1,11 +1,14 @@
 """SGLang's batch, translated into the library's `BatchMetadata`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
 from nsa_backend._serving import BatchMetadata, PlanCache
+
+from ._exact_requests import EXACT_ROWS
 
 
 class PoolStep(NamedTuple):
@@ -15,14 +18,17 @@ class PoolStep(NamedTuple):
     slots: torch.Tensor  # of the new tokens
 
 
-def mark_generating(batch: Any, _: type, scheduled: Any, *rest: Any, **options: Any) -> None:
-    """Runs after `ForwardBatch.init_new`.
+def mark_rows(make: Callable[..., Any], kind: type, scheduled: Any, *rest: Any, **more: Any) -> Any:
+    """Make a `ForwardBatch`, and note what only the scheduler's batch says of its requests.
 
     In a mixed batch, a prompt's last token looks like a generated one, and only the scheduler
     knows which it is. SGLang has a field for the boundary, but leaves it empty on GPUs.
     """
+    batch = make(kind, scheduled, *rest, **more)
     if batch.forward_mode.is_mixed():
         batch.mixed_prefill_reqs = len(scheduled.reqs) - len(scheduled.decoding_reqs)
+    EXACT_ROWS.note(scheduled)
+    return batch
 
 
 class Batches:

@@ -1,5 +1,6 @@
 """Keep speculation's drafts to chains, which a causal mask verifies and which move no keys."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,13 @@ def check_speculation(arguments: Any) -> None:
         )
 
 
-def longest_paths(drafts: tuple[np.ndarray, np.ndarray], worker: Any, *_: Any) -> Any:
-    """Runs after the n-gram worker drafts, and keeps each request's longest path.
+def longest_paths(draft: Callable[..., Any], worker: Any, *rest: Any) -> Any:
+    """Let the n-gram worker draft, and keep each request's longest path.
 
     Its drafts are trees even at a breadth of 1: matches of different lengths branch, and the
     padding hangs from the root. Here the padding continues the chain, as a guess like any other.
     """
-    (tokens, masks), width = drafts, worker.draft_token_num
+    (tokens, masks), width = draft(worker, *rest), worker.draft_token_num
     chains, trees = np.zeros_like(tokens).reshape(-1, width), masks.reshape(-1, width, width)
     for chain, nodes, ancestors in zip(chains, tokens.reshape(-1, width), trees, strict=True):
         path = nodes[ancestors[ancestors.sum(1).argmax()] != 0]

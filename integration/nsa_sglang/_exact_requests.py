@@ -1,21 +1,40 @@
-"""Carry a request's wish for exact attention through SGLang's scheduler."""
+"""Carry a request's need for exact attention through SGLang's scheduler."""
 
+from collections.abc import Callable
 from typing import Any
 
-from nsa_backend._serving import ServerConfig, is_spared
+from nsa_backend._serving import EXACT_OPTION, ServerConfig, is_spared
 
 _EXACT, _SPARSE = "|exact", "|sparse"  # which end a key of the radix cache
 
 
-class SparedRows:
-    """Says which rows of the latest batch asked for exact attention."""
+def _scores_its_prompt(request: Any) -> bool:
+    """/v1/score generates nothing, and hidden states are what a client would pool."""
+    generates = request.sampling_params.max_new_tokens != 0
+    scores = request.return_logprob and (request.logprob_start_len != -1 or not generates)
+    return bool(scores or request.return_hidden_states)
+
+
+def make_scoring_exact(
+    handle: Callable[..., Any], scheduler: Any, request: Any, **more: Any
+) -> Any:
+    """Give the option to a request that needs it, unless it has a bad value to be refused for."""
+    options = request.sampling_params.custom_params or {}
+    if _scores_its_prompt(request) and options.get(EXACT_OPTION, False) in (True, False):
+        request.sampling_params.custom_params = {**options, EXACT_OPTION: True}
+    return handle(scheduler, request, **more)
+
+
+class ExactRows:
+    """Says which rows of the latest batch must be exact."""
 
     def __init__(self) -> None:
         self.config = ServerConfig()
         self.latest: list[bool] = []
 
-    def admit(self, _: None, request: Any, *rest: Any, **options: Any) -> None:
-        """Runs after `Req.__init__`. Exact requests get a radix cache that no client can name."""
+    def admit(self, make: Callable[..., None], request: Any, *rest: Any, **options: Any) -> None:
+        """Exact requests get a radix cache that no client can name."""
+        make(request, *rest, **options)
         try:
             spared = is_spared(request.sampling_params.custom_params, self.config)
         except ValueError as error:
@@ -25,6 +44,9 @@ class SparedRows:
         if spared or (request.extra_key and self.config.approximates):
             request.extra_key = (request.extra_key or "") + (_EXACT if spared else _SPARSE)
 
-    def note(self, batch: Any, _: type, scheduled: Any, *rest: Any, **options: Any) -> None:
-        """Runs after `ForwardBatch.init_new`. A graph's replay gets too little of that batch."""
+    def note(self, scheduled: Any) -> None:
+        """A graph's replay gets too little of the scheduler's batch to tell."""
         self.latest = [request.nsa_rocm_spared for request in scheduled.reqs]
+
+
+EXACT_ROWS = ExactRows()

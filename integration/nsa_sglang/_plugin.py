@@ -2,17 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-from ._hooks import hook
-from ._names import BACKEND_NAME, TESTED
+from ._names import BACKEND_NAME, SGLANG
+from ._patches import SIZES_THE_POOL
 
 _SCHEDULER = "sglang.srt.managers.scheduler"
-_SIZES_THE_POOL = (
-    "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator.config_from_budget"
-)
-_MAKES_A_DRAFTS_BACKEND = "sglang.srt.speculative.draft_utils.DraftBackendFactory._create_backend"
 
 
 def register() -> None:
@@ -21,9 +16,7 @@ def register() -> None:
         _register()
     except Exception as error:
         if any(word.split("=")[-1] == BACKEND_NAME for word in sys.argv):
-            raise SystemExit(
-                f"nsa_rocm, which supports SGLang {TESTED}, could not join this one: {error!r}"
-            ) from error
+            raise SystemExit(f"nsa_rocm could not join this SGLang: {error!r}") from error
         raise
 
 
@@ -36,15 +29,15 @@ def _register() -> None:
 
     for step, wrapper in STEPS.items():
         register_resolution_hook(step)(wrapper)
-    # The launcher sizes no pool, and must not import that code before its arguments are resolved.
-    if _SCHEDULER in sys.modules:
-        hook(_SIZES_THE_POOL, _size_pool, "around")
-    # Last, so that nobody can choose a backend whose checks are missing.
+    # After those, so that nobody can choose a backend whose checks are missing.
     add_attention_backend_choices([BACKEND_NAME])
     register_attention_backend(BACKEND_NAME)(_create_backend)
+    # The launcher sizes no pool, and must not import that code before its arguments are resolved.
+    if _SCHEDULER in sys.modules:
+        SGLANG.require_patches([SIZES_THE_POOL])
 
 
-def _size_pool(original: Callable[..., Any], sizer: Any, budget: int, **options: Any) -> Any:
+def size_pool(original: Callable[..., Any], sizer: Any, budget: int, **options: Any) -> Any:
     from sglang.srt.runtime_context import attention_backends
 
     if BACKEND_NAME in attention_backends():
@@ -57,13 +50,4 @@ def _size_pool(original: Callable[..., Any], sizer: Any, budget: int, **options:
 def _create_backend(runner: Any) -> Any:
     from ._backend import NSARocmBackend
 
-    if runner.is_draft_worker:
-        _offer_to_drafts()
     return NSARocmBackend(runner)
-
-
-@cache
-def _offer_to_drafts() -> None:
-    from ._drafts import offer_ours
-
-    hook(_MAKES_A_DRAFTS_BACKEND, offer_ours, "around")

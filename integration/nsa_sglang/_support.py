@@ -14,12 +14,11 @@ from nsa_backend._serving import (
     ServerConfig,
     check_max_length,
     refuse_options,
-    require_names,
     trained_with,
 )
 
 from ._chains import check_speculation
-from ._names import BACKEND_NAME, TESTED
+from ._names import BACKEND_NAME, SGLANG
 
 CACHE_DTYPES = "auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"
 
@@ -61,7 +60,8 @@ _CACHE_TIERS = (
 
 
 def check_sglang() -> None:
-    require_names("SGLang", TESTED, _NEEDED)
+    SGLANG.require_tested_release()
+    SGLANG.require_names(_NEEDED)
 
 
 def server_config(model: Any) -> ServerConfig:
@@ -71,7 +71,7 @@ def server_config(model: Any) -> ServerConfig:
     # SGLang's models apply a window only to the layers that the config says have one.
     checkpoint = model.hf_text_config
     window = model.sliding_window_size if getattr(checkpoint, "layer_types", None) else None
-    return config.for_model(checkpoint, model.context_len, window)
+    return config.for_model(checkpoint, model.context_len, window, pools=not model.is_generation)
 
 
 def check_server(arguments: Any, model: Any) -> None:

@@ -1,11 +1,6 @@
 """Checks that the installed vLLM has what the adapter calls."""
 
-import logging
-from importlib.metadata import version
-
-from nsa_backend._serving import require_names
-
-from ._names import SUPPORTED
+from ._names import VLLM
 
 _NEEDED = {
     "vllm.config": ["get_current_vllm_config_or_none"],
@@ -40,16 +35,9 @@ _FOR_LOSSLESS = {
 
 
 def check_for_lossless() -> None:
-    require_names("vLLM", " or ".join(SUPPORTED), _FOR_LOSSLESS)
+    VLLM.require_names(_FOR_LOSSLESS)
 
 
 def check_vllm() -> None:
-    supported, installed = " or ".join(SUPPORTED), version("vllm")
-    require_names("vLLM", supported, _NEEDED)
-    if ".".join(installed.split(".")[:2]) not in SUPPORTED:
-        logging.getLogger("vllm.nsa_rocm").warning(
-            "nsa_rocm has not been tested with vLLM %s, where the same calls may mean something "
-            "else. Compare its answers with another backend's, or install vLLM %s.",
-            installed,
-            supported,
-        )
+    VLLM.require_tested_release()
+    VLLM.require_names(_NEEDED)

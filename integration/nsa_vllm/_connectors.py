@@ -7,20 +7,21 @@ already tells caches apart. The connectors that have no such place, or cut pages
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
 from typing import Any
 
-from ._hooks import around
-from ._names import is_ours
+from ._names import is_chosen
 
 _NIXL = "NixlConnector", "NixlPullConnector", "NixlPushConnector"
 _MORI, _OFFLOAD = "MoRIIOConnector", "OffloadingConnector"
 _SPECS = "CPUOffloadingSpec", "FSOffloadingSpec", "TieringOffloadingSpec"
 _TIERS = "fs", "obj", "p2p"  # those that name their data through vLLM's `FileMapper`
 _WITHIN_THE_SERVER = "SimpleCPUOffloadConnector"  # even its file on disk ends with the process
+_FEATURES = dict.fromkeys(_NIXL, "nixl") | {_OFFLOAD: "offload", _MORI: "mori"}
 
 _label: str | None = None
 """Of the engine whose connector was made last in this process, if its pages hold summaries."""
+_mori_name: object = None
+"""What this process tells its MoRI-IO peers of its pages."""
 
 
 def _connectors(name: str, extra: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -58,25 +59,21 @@ def refusal(transfer: Any) -> str | None:
     return None
 
 
-@cache
-def join() -> None:
+def features_of(transfer: Any) -> set[str]:
+    """The rows of `PATCHES` that vLLM's `KVTransferConfig` needs, if pages hold summaries."""
+    if transfer is None or transfer.kv_connector is None:
+        return set()
+    parts = _connectors(transfer.kv_connector, transfer.kv_connector_extra_config)
+    return {"connector", *(_FEATURES[name] for name, _ in parts if name in _FEATURES)}
+
+
+def note_label(
+    create: Callable[..., Any], factory: type, config: Any, *rest: Any, **more: Any
+) -> Any:
     """The scheduler and each worker make a connector of their own, so all of them call this."""
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-
-    around(KVConnectorFactory, "create_connector", _create)
-
-
-def _create(create: Callable[..., Any], config: Any, *rest: Any, **options: Any) -> Any:
     global _label
-    _label, transfer = label_of(config), config.kv_transfer_config
-    for name, _ in _connectors(transfer.kv_connector, transfer.kv_connector_extra_config):
-        if _label and name in _NIXL:
-            _label_nixl()
-        elif _label and name == _OFFLOAD:
-            _label_files()
-        elif _label and name == _MORI:
-            _label_mori(f"{_label}; tensor parallel {config.parallel_config.tensor_parallel_size}")
-    return create(config, *rest, **options)
+    _label = label_of(config)
+    return create(factory, config, *rest, **more)
 
 
 def label_of(vllm_config: Any) -> str | None:
@@ -84,63 +81,55 @@ def label_of(vllm_config: Any) -> str | None:
 
     from ._settings import served_model, settings_for
 
-    if not is_ours(vllm_config.attention_config.backend):
+    if not is_chosen(vllm_config):
         return None
     settings = settings_for(served_model(vllm_config), vllm_config.additional_config)
     return describe_pages(settings, vllm_config.cache_config.block_size)
 
 
-@cache
-def _label_nixl() -> None:
+def label_nixl_hash(compute: Callable[..., str], *arguments: Any, **options: Any) -> str:
     """NIXL's peers compare a hash, and print both if they differ. So its error names the settings.
 
     Between different tensor-parallel sizes it moves whole heads, each with its own summaries.
     """
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
-
-    def labelled(compute: Callable[..., str], *arguments: Any, **options: Any) -> str:
-        return compute(*arguments, **options) + (f" ({_label})" if _label else "")
-
-    around(base_worker, "compute_nixl_compatibility_hash", labelled)
+    return compute(*arguments, **options) + (f" ({_label})" if _label else "")
 
 
-@cache
-def _label_files() -> None:
+def label_files(init: Callable[..., None], mapper: Any, **options: Any) -> None:
     """Other settings get another folder, so they miss. Peers compare the same fields."""
-    from vllm.v1.kv_offload.file_mapper import FileMapper
-
-    def labelled(init: Callable[..., None], mapper: Any, **options: Any) -> None:
-        if _label:
-            digest = hashlib.sha256(_label.encode()).hexdigest()[:16]
-            options["model_name"] += f"_nsa-rocm-{digest}"
-        init(mapper, **options)
-
-    around(FileMapper, "__init__", labelled)
+    if _label:
+        digest = hashlib.sha256(_label.encode()).hexdigest()[:16]
+        options["model_name"] += f"_nsa-rocm-{digest}"
+    init(mapper, **options)
 
 
-def _label_mori(label: str) -> None:
+def label_mori_worker(register_caches: Callable[..., None], worker: Any, *rest: Any) -> None:
     """MoRI-IO's peers compare nothing, and one without this backend cannot be told to.
 
     So a worker gives a list for its `backend_name`, which such a peer then fails to decode.
     """
-    from vllm.distributed.kv_transfer.kv_connector.v1.moriio import moriio_common, moriio_connector
+    global _mori_name
+    ranks = worker.vllm_config.parallel_config.tensor_parallel_size
+    if _label:
+        worker.backend_name = [f"{_label}; tensor parallel {ranks}"]
+    _mori_name = worker.backend_name
+    register_caches(worker, *rest)
 
-    # vLLM 0.34 has only the base class.
-    refused = getattr(moriio_common, "HandshakeRefusedError", moriio_common.HandshakeError)
 
-    class Labelled(moriio_common.MoRIIOAgentMetadata):
+def checking_mori_label(metadata_class: type) -> type:
+    """The class that MoRI-IO decodes a peer's handshake into, with a check of its label."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.moriio.moriio_common import (
+        HandshakeRefusedError,
+    )
+
+    class Labelled(metadata_class):
         attn_backend_name: Any
 
         def __post_init__(self) -> None:
-            if (theirs := self.attn_backend_name) != [label]:
-                raise refused(
-                    f"the peer's pages are {theirs}, and this server's are {[label]}: "
+            if (theirs := self.attn_backend_name) != _mori_name:
+                raise HandshakeRefusedError(
+                    f"the peer's pages are {theirs}, and this server's are {_mori_name}: "
                     "give both the same nsa_rocm settings"
                 )
 
-    def register(register_caches: Callable[..., None], worker: Any, *rest: Any) -> None:
-        worker.backend_name = [label]
-        register_caches(worker, *rest)
-
-    moriio_connector.MoRIIOAgentMetadata = Labelled
-    around(moriio_connector.MoRIIOConnectorWorker, "register_kv_caches", register)
+    return Labelled

@@ -23,7 +23,8 @@ from nsa_backend._serving import (
     start_up_lines,
 )
 
-from . import _connectors
+from ._entries import enter_layer
+from ._fusions import turn_off_fusions
 from ._layers import check_can_hold_summaries, check_can_select, is_chunked, layer_index
 from ._metadata import NSARocmMetadata
 from ._settings import server_config
@@ -80,7 +81,8 @@ class NSARocmImpl(AttentionImpl):
 
         vllm_config, self._config = get_current_vllm_config(), server_config()
         check_server(vllm_config, self._config)
-        _connectors.join()  # a worker makes its connector after its layers
+        enter_layer(vllm_config)
+        turn_off_fusions(vllm_config.compilation_config.pass_config)
         self._is_global = attn_type == AttentionType.DECODER and sliding_window is None
         if (summary := self._config.method.summary) is not None:
             summary.check_shape(BLOCK_SIZE, (head_size, head_size))

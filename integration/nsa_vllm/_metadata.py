@@ -22,7 +22,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from nsa_backend._serving import BatchMetadata, PlanCache
 
-from ._exact_requests import spared_rows
+from ._exact_requests import EXACT_ROWS
 from ._layers import other_backends
 from ._names import drafts_for_itself
 
@@ -38,16 +38,18 @@ class NSARocmMetadata:
     # For vLLM's own code, such as cross attention and connectors.
     num_actual_tokens: int
     slot_mapping: torch.Tensor
-    # The image spans. Gemma 4 keeps its global layers causal by setting this name to None.
+    # The image spans. In vLLM 0.35, Gemma 4 keeps its global layers causal by setting this to None.
     mm_prefix_query_range_tensor: torch.Tensor | None
 
     def plans_for(self, layer: Any) -> PlanCache:
         """The batch and its plans, as one of vLLM's layers sees them.
 
-        Without the hybrid cache manager, Gemma 4's windowed layers can share this object with its
-        global ones. They clamp spans to the window, and keep their spans when the others' go.
+        Gemma 4's windowed layers see an image both ways and its global ones do not, and without the
+        hybrid cache manager they share this object. vLLM 0.36 tells them apart by `use_mm_prefix`.
+        vLLM 0.35 sets that on both, so there the windowed ones are known by clamping their spans.
         """
-        if self.mm_prefix_query_range_tensor is None and not layer.mm_prefix_clamp_sliding_window:
+        was_cleared = self.mm_prefix_query_range_tensor is None
+        if not layer.use_mm_prefix or (was_cleared and not layer.mm_prefix_clamp_sliding_window):
             return self.plans_without_spans
         return self.plans
 
@@ -115,7 +117,7 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
         self._lossless = drafts_for_itself(vllm_config)
         if any(method.reads_generating for method in methods) and not self._lossless:
             self._generating = torch.zeros(tokens, dtype=torch.bool, device=device)
-            self._spared, self._spared_rows = torch.zeros_like(self._generating), spared_rows()
+            self._spared = torch.zeros_like(self._generating)
         if vllm_config.model_config.is_mm_prefix_lm:
             self._spans = torch.full((tokens, 2), -1, dtype=torch.int32, device=device)
         if others := other_backends(layers):
@@ -171,7 +173,7 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
     def _upload_spared(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:
         if self._spared is None:
             return None
-        flags = self._spared_rows.flags(self._runner_batch or batch)
+        flags = EXACT_ROWS.flags(self._runner_batch or batch)
         async_tensor_h2d(flags, out=self._spared[: len(flags)])
         return self._spared[: batch.num_reqs]
 

@@ -6,24 +6,16 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from ._hooks import around
-from ._names import is_ours
+from ._names import is_chosen
 
 _logger = logging.getLogger("vllm.nsa_rocm")
-_TAKE = "nsa_rocm_take_reading"
+TAKE_READING = "nsa_rocm_take_reading"  # the method that each worker gets
 
 
-def join_workers() -> None:
-    """Give every worker the method, since even one that has no layer of ours must answer."""
-    from vllm.v1.worker.worker_base import WorkerBase
-
-    setattr(WorkerBase, _TAKE, _take_reading)
-
-
-def _take_reading(worker: Any) -> dict[str, float]:
+def take_reading(vllm_config: Any) -> dict[str, float]:
     from .stats import _layers_of
 
-    return _meter().take(_layers_of(worker.vllm_config))
+    return _meter().take(_layers_of(vllm_config))
 
 
 @cache
@@ -33,28 +25,20 @@ def _meter() -> Any:
     return Meter()
 
 
-@cache
-def join_api_process() -> None:
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    around(AsyncLLM, "__init__", _start_engine)
-    around(AsyncLLM, "_add_request", _add_request)
-
-
-def _start_engine(start: Callable[..., None], engine: Any, *arguments: Any, **options: Any) -> None:
+def start_engine(start: Callable[..., None], engine: Any, *arguments: Any, **options: Any) -> None:
     from ._settings import settings_for
 
     start(engine, *arguments, **options)
     config, engine.nsa_rocm_poller = engine.vllm_config, None
-    if engine.log_stats and is_ours(config.attention_config.backend):
+    if engine.log_stats and is_chosen(config):
         method = settings_for(config.model_config, config.additional_config).method
         if method.selects:
             engine.nsa_rocm_poller = _Poller(method, config.model_config.served_model_name)
 
 
-def _add_request(add: Callable[..., Any], engine: Any, *arguments: Any, **options: Any) -> Any:
-    if engine.nsa_rocm_poller is not None:
-        engine.nsa_rocm_poller.wake(engine)
+def add_request(add: Callable[..., Any], engine: Any, *arguments: Any, **options: Any) -> Any:
+    if poller := getattr(engine, "nsa_rocm_poller", None):  # an older engine may be another's
+        poller.wake(engine)
     return add(engine, *arguments, **options)
 
 
@@ -84,7 +68,8 @@ class _Poller:
             self._due |= engine.get_num_unfinished_requests() > 0
             try:
                 # Not `engine.collective_rpc`, which drops all replicas' answers but the first's.
-                replicas = await engine.engine_core.call_utility_all_async("collective_rpc", _TAKE)
+                ask_all = engine.engine_core.call_utility_all_async
+                replicas = await ask_all("collective_rpc", TAKE_READING)
             except Exception as error:
                 _logger.warning("nsa_rocm's metrics wait for the next request: %r", error)
                 return

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from nsa_backend._patching import Engine
+
 BACKEND_NAME = "NSA_ROCM"
 SPECULATIVE_METHOD = "nsa_rocm_lossless"
-SUPPORTED = "0.34", "0.35"
+VLLM = Engine("vLLM", tested=("0.35", "0.36"), logger="vllm.nsa_rocm")
 
 
 def drafts_for_itself(vllm_config: Any) -> bool:
@@ -18,3 +20,11 @@ def is_ours(backend: Any) -> bool:
     if (name := (getattr(backend, "name", backend) or "auto").upper()) != "AUTO":
         return name == BACKEND_NAME
     return type(current_platform).__module__.startswith("nsa_vllm.")  # it has no other default
+
+
+def is_chosen(vllm_config: Any) -> bool:
+    """Whether any of a server's layers are given to this backend."""
+    attention = vllm_config.attention_config
+    for_draft = getattr(vllm_config.speculative_config, "attention_backend", None)
+    for_some = filter(None, (for_draft, *attention.backend_per_kind.values()))
+    return any(map(is_ours, (attention.backend, *for_some)))

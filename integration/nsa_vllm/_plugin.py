@@ -6,24 +6,26 @@ import sys
 from importlib.metadata import entry_points, version
 from typing import Any
 
-from . import _arguments, _engine_core, _metrics
-from ._lossless import hooks
-from ._names import BACKEND_NAME, SUPPORTED
+from nsa_backend._patching import install
+
+from ._names import BACKEND_NAME, SPECULATIVE_METHOD, VLLM
+from ._patches import ENTRIES
 
 
 def load() -> None:
-    """vLLM dies of a plugin's exception, whichever backend was chosen, so this raises none."""
+    """vLLM dies of a plugin's exception, whichever backend was chosen, so this raises none.
+
+    A server that does choose this backend checks its patches again, and stops.
+    """
     try:
         register()
-        _arguments.install()
-        hooks.install()
     except Exception as error:
-        logging.getLogger("vllm.nsa_rocm").warning(
+        logging.getLogger(VLLM.logger).warning(
             "nsa_rocm could not register with vLLM %s (%r). Other backends are not affected. "
-            "To use this one, install vLLM %s.",
+            "%s to use this one.",
             version("vllm"),
             error,
-            " or ".join(SUPPORTED),
+            VLLM.advice,
         )
 
 
@@ -31,17 +33,25 @@ def register() -> Any:
     """Add the backend and the NSA models to vLLM, once, and return the backend's enum member."""
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    if BACKEND_NAME not in AttentionBackendEnum.__members__:
+    is_new = BACKEND_NAME not in AttentionBackendEnum.__members__
+    if is_new:
         register_backend(BACKEND_NAME, "nsa_vllm._checked.NSARocmBackend")
         # A spawned engine unpickles its config, this member included, before it loads plugins.
         AttentionBackendEnum[BACKEND_NAME].__reduce_ex__ = lambda protocol: (register, ())
+    # At every call, since a spawned script may have loaded plugins before it became an engine.
+    for patch in ENTRIES.values():
+        if patch.target.partition(":")[0] in sys.modules:
+            install(patch)
+    if is_new:
+        _register_speculation()
         _register_models()
-    # Here and not in `load`, which a spawned script may have run before it became an engine.
-    if "vllm.v1.engine.core" in sys.modules:
-        _engine_core.join()
-    if "vllm.v1.worker.worker_base" in sys.modules:
-        _metrics.join_workers()
     return AttentionBackendEnum[BACKEND_NAME]
+
+
+def _register_speculation() -> None:
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+    register_speculative_method(SPECULATIVE_METHOD, "nsa_vllm._lossless.config.SelfDraftConfig")
 
 
 def _register_models() -> None:

@@ -36,7 +36,7 @@ def settings_in(additional_config: object) -> ServerConfig:
 def settings_for(model: Any, additional_config: object) -> ServerConfig:
     """The settings, applied to vLLM's `ModelConfig`."""
     facts = model.hf_text_config, model.max_model_len, model.get_sliding_window()
-    return settings_in(additional_config).for_model(*facts)
+    return settings_in(additional_config).for_model(*facts, pools=model.runner_type == "pooling")
 
 
 def server_config() -> ServerConfig:

@@ -102,17 +102,22 @@ class ServerConfig:
             )
         return replace(self, method=method, exact_layers=0, trained=True)
 
-    def for_model(self, checkpoint: Any, max_len: int, window: int | None) -> Self:
+    def for_model(
+        self, checkpoint: Any, max_len: int, window: int | None, pools: bool = False
+    ) -> Self:
         """Do as `for_checkpoint`, and go exact if no query of this server could ever select.
 
-        `window` is the size of the model's sliding window, if the engine applies one.
+        `window` is the size of the model's sliding window, if the engine applies one. A server that
+        `pools` gives embeddings or scores of its prompts, and those are never approximated.
         """
         config = self.for_checkpoint(checkpoint)
         if config.mode not in SPARSE_MODES:
             return config
         depths = _global_layers(checkpoint, window)
         layers = tuple(depth for depth in depths or () if depth >= self.exact_layers)
-        if (least := self.method.selects_from) > max_len:
+        if pools and config.approximates:
+            idle = "pooling is always exact"
+        elif (least := self.method.selects_from) > max_len:
             idle = f"that takes a context of {least} tokens, and the longest is {max_len}"
         elif depths == []:
             idle = "every layer has a window"

@@ -70,7 +70,9 @@ class Served:
             ),
             req_to_token_pool=requests,
             model=self.layer,
-            model_config=SimpleNamespace(hf_text_config=None, context_len=1 << 20),
+            model_config=SimpleNamespace(
+                hf_text_config=None, context_len=1 << 20, is_generation=True
+            ),
             dtype=batch.path.dtype,
             is_draft_worker=False,
             spec_algorithm=SpeculativeAlgorithm.NONE,

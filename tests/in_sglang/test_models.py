@@ -87,6 +87,7 @@ def test_an_exact_request_on_a_sparse_server(serve_sglang, tmp_path):
     model, arguments = checkpoint(tmp_path, "qwen3"), [*ARGUMENTS, "--chunked-prefill-size=384"]
     server = serve_sglang(tmp_path, *arguments, settings=exact_requests.SETTINGS)
     exact_requests.assert_exact_requests_are_exact(server, model, "custom_params")
+    exact_requests.assert_scoring_is_exact(server, model)
 
 
 @pytest.mark.parametrize(

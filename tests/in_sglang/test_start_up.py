@@ -10,7 +10,7 @@ from sglang.srt.server_args import prepare_server_args
 
 from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._tools.engines.server import ServerError
-from nsa_sglang import _plugin, _support
+from nsa_sglang import _support
 from support.models import TINY, checkpoint
 from support.models_trained import minicpm_checkpoint
 
@@ -136,6 +136,15 @@ def test_a_missing_api_is_named(monkeypatch):
         _support.check_sglang()
 
 
+def test_an_untested_release_is_refused_only_to_those_who_chose_the_backend(resolve, monkeypatch):
+    monkeypatch.setattr("nsa_backend._patching.version", lambda _: "1.1.0")
+    assert resolve(backend="torch_native", **QWEN).page_size == 1
+    with pytest.raises(RuntimeError, match=r"SGLang 1\.1\.0.* NSA_ROCM_ALLOW_UNTESTED=1"):
+        resolve(**QWEN)
+    monkeypatch.setenv("NSA_ROCM_ALLOW_UNTESTED", "1")
+    assert resolve(**QWEN).page_size == 64
+
+
 def test_a_failure_to_register_stops_only_those_who_chose_the_backend(monkeypatch):
     """SGLang's loader catches `Exception`."""
     monkeypatch.delattr("sglang.srt.arg_groups.resolution_hooks.register_resolution_hook")
@@ -146,12 +155,6 @@ def test_a_failure_to_register_stops_only_those_who_chose_the_backend(monkeypatc
     monkeypatch.setattr(sys, "argv", ["sglang", "serve", "--attention-backend=nsa_rocm"])
     with pytest.raises(SystemExit, match=r"could not join.*register_resolution_hook"):
         load_plugins()
-
-
-def test_a_hook_that_finds_no_target_raises(monkeypatch):
-    monkeypatch.setattr("sglang.srt.plugins.hook_registry.HookRegistry._hooks", {"json.gone": []})
-    with pytest.raises(AttributeError, match="gone"):
-        _plugin.hook("json.gone", print, "after")
 
 
 @pytest.mark.engine

@@ -2,7 +2,6 @@
 
 import json
 import time
-from importlib.metadata import version
 
 import pytest
 from vllm.utils.network_utils import get_open_port
@@ -78,7 +77,6 @@ def test_nixl_in_the_lossless_mode(serve_with_nixl, tmp_path):
     assert decode.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
-@pytest.mark.skipif(version("vllm").startswith("0.34"), reason="it has no FSOffloadingSpec")
 def test_a_restart_finds_its_pages_on_disk_and_other_settings_miss(serve, tmp_path):
     model, folder, batch = checkpoint(tmp_path, "qwen3"), tmp_path / "pages", prompts(LENGTH)
     files = {"fs_backend": "HostFiles", "fs_backend_module_path": "support.host_files"}

@@ -89,18 +89,18 @@ def prompt_logprobs(server, tokens):
 
 
 def test_a_long_prompt_on_real_weights_and_tuned_configs(serve, tmp_path):
-    """`GRANITE` may name a folder that holds the model."""
-    name, table = os.environ.get("GRANITE", "ibm-granite/granite-4.0-350m"), tmp_path / "tuned.json"
+    """`SMOLLM3` may name a folder that holds the model."""
+    name, table = os.environ.get("SMOLLM3", "HuggingFaceTB/SmolLM3-3B"), tmp_path / "tuned.json"
     for variant in "prefill", "decode":
         assert main(["tune", name, "--only", variant, "--output", str(table)]) == 0
-    arguments = *ARGUMENTS, "--dtype=bfloat16", "--kv-cache-memory-bytes=2G"
+    arguments = *ARGUMENTS, "--dtype=bfloat16", "--kv-cache-memory-bytes=6G"
     servers = [
         serve(name, *arguments, backend=backend, env={"NSA_ROCM_TUNING": str(table)}, wait=False)
         for backend in ("nsa_rocm", PEER)
     ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    prompt = encode(tokenizer, "".join(paragraphs()))[:30000]
-    assert len(prompt) == 30000
+    prompt = encode(tokenizer, "".join(paragraphs()))[:60000]
+    assert len(prompt) == 60000
 
     (answer,) = complete(servers[0].__enter__(), [prompt], 64)
     print(repr(tokenizer.decode(prompt[-32:])), "->", repr(tokenizer.decode(answer.tokens)))

@@ -1,12 +1,16 @@
 """What the CPU platform offers beyond attention, and what it refuses."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from nsa_backend._tools.engines.server import ServerError
+from support import forked
 from support.models import assert_greedy, checkpoint, complete, prompts
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]
@@ -56,3 +60,22 @@ def test_layers_that_need_gpu_kernels_are_refused_by_name(serve, tmp_path, kind,
     checkpoint(tmp_path, kind, **config)
     with pytest.raises(ServerError, match=f"{message} layers .* need vLLM's GPU kernels"):
         serve(tmp_path, *ARGUMENTS)
+
+
+TRITON_FIRST = """
+import sys
+from transformers import LlamaForCausalLM
+from vllm import LLM
+
+sizes = dict(max_model_len=256, kv_cache_memory_bytes=16 << 20)
+llm = LLM(sys.argv[1], dtype="float32", skip_tokenizer_init=True, **sizes)
+print("started")
+"""
+
+
+def test_a_program_that_imported_triton_first_is_told_what_to_set(tmp_path):
+    checkpoint(tmp_path, "qwen3")
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = sys.executable, "-c", TRITON_FIRST, tmp_path
+    done = subprocess.run(command, env=env | forked.ENV, capture_output=True, text=True)
+    assert "set TRITON_INTERPRET=1" in done.stdout + done.stderr and "started" not in done.stdout

@@ -4,6 +4,9 @@ import json
 import re
 
 import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from in_vllm.test_serve_lossless import save_tokenizer
 from nsa_backend._tools.engines import ServerError
@@ -14,6 +17,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.host]
 
 ARGUMENTS = ["--dtype=float32", "--skip-tokenizer-init", "--kv-cache-memory-bytes=16M"]
 ARGUMENTS += ["--max-model-len=1024", "--max-num-batched-tokens=384"]
+WITH_TOKENIZER = [word for word in ARGUMENTS if word != "--skip-tokenizer-init"]
 AS_DEPLOYED = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_SERVER_DEV_MODE": "0"}
 
 
@@ -31,14 +35,62 @@ def test_an_exact_request_on_a_sparse_server(serve, tmp_path):
     exact_requests.assert_exact_requests_are_exact(server, model, "vllm_xargs")
     with pytest.raises(ServerError, match=r"must be true or false.*\[400\]"):
         complete(server, prompts(5), 1, stream=True, vllm_xargs={"nsa_rocm_exact": "yes"})
+    exact_requests.assert_scoring_is_exact(server, model)
+
+
+@pytest.fixture
+def chat_server(serve, tmp_path):
+    """A sparse server that has a tokenizer, with its model."""
+    model = checkpoint(tmp_path, "qwen3")
+    words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(512)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    template = "--chat-template={{ messages[-1].content }}", "--chat-template-content-format=string"
+    return serve(tmp_path, *WITH_TOKENIZER, *template, settings=exact_requests.SETTINGS), model
+
+
+def test_every_route_that_takes_the_option_honours_it(chat_server, tmp_path):
+    server, model = chat_server
+    exact_requests.assert_scoring_is_exact(server, model, echo=True, logprobs=0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    beams = {"use_beam_search": True, "n": 2, "max_tokens": 2}
+    routes = {
+        "/v1/completions": lambda text: {"prompt": text, **beams},
+        "/v1/chat/completions": lambda text: {"messages": said(text), **beams},
+        "/v1/responses": lambda text: {"input": text, "max_output_tokens": 2},
+        "/v1/messages": lambda text: {"messages": said(text), "max_tokens": 2},
+    }
+    for seed, (route, body_for) in enumerate(routes.items(), 2):
+        body = body_for(tokenizer.decode(prompts(720, seed=seed)[0])) | {"model": str(tmp_path)}
+        for is_exact in True, False:
+            before = server.sparse_queries()
+            server.post(route, body | {"vllm_xargs": {"nsa_rocm_exact": is_exact}})
+            assert (server.sparse_queries() == before) == is_exact, route
+        with pytest.raises(ServerError, match=r"must be true or false.*\[400\]"):
+            server.post(route, body | {"vllm_xargs": {"nsa_rocm_exact": "yes"}})
+
+
+def said(text):
+    return [{"role": "user", "content": text}]
+
+
+def test_pooling_is_exact(serve, tmp_path):
+    model = checkpoint(tmp_path, "qwen3")
+    pooling = "--runner=pooling", "--convert=embed", '--pooler-config={"pooling_type": "LAST"}'
+    save_tokenizer(tmp_path)
+    server = serve(tmp_path, *WITH_TOKENIZER, *pooling, settings=exact_requests.SETTINGS)
+    assert "pooling is always exact" in server.log.read_text()
+    (prompt,) = prompts(720)
+    (reply,) = server.post("/v1/embeddings", {"input": prompt})["data"]
+    last = model.model(torch.tensor([prompt])).last_hidden_state[0, -1].detach()
+    torch.testing.assert_close(torch.tensor(reply["embedding"]), last / last.norm())
 
 
 def test_the_rust_frontend_spares_a_request_and_survives_a_bad_one(serve, tmp_path):
     """It runs none of our code, so the engine must salt and check for itself."""
     checkpoint(tmp_path, "qwen3")
     save_tokenizer(tmp_path)
-    arguments = [word for word in ARGUMENTS if word != "--skip-tokenizer-init"]
-    arguments.append("--enable-prompt-tokens-details")
+    arguments = *WITH_TOKENIZER, "--enable-prompt-tokens-details"
     env, settings = AS_DEPLOYED | {"VLLM_USE_RUST_FRONTEND": "1"}, exact_requests.SETTINGS
     server = serve(tmp_path, *arguments, settings=settings, env=env)
     assert "metrics need the Python frontend" in server.log.read_text()

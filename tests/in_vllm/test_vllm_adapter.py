@@ -182,6 +182,7 @@ def model_config(checkpoint, is_mm_prefix_lm=False, is_diffusion=False):
         hf_text_config=checkpoint,
         model_arch_config=shape,
         is_mm_prefix_lm=is_mm_prefix_lm,
+        runner_type="generate",
         is_diffusion=is_diffusion,
         max_model_len=getattr(checkpoint, "max_position_embeddings", 1 << 24),
         get_total_num_kv_heads=lambda: getattr(checkpoint, "num_key_value_heads", 8),
@@ -239,8 +240,6 @@ def test_pages_are_those_of_the_target_checkpoint(build, checkpoint, draft, grow
 
 def bytes_per_token(windowed, whole, dtype):
     """What a token takes in each of two layers of (KV heads, head size), in vLLM's one pool."""
-    if not hasattr(SlidingWindowManager, "layer_config"):
-        pytest.skip("vLLM 0.34 describes its layers to the planner in another way")
     first, second = (
         NSARocmBackend.customize_spec(
             AttentionSpec(block_size=64, num_kv_heads=heads, head_size=size, dtype=dtype)

@@ -33,6 +33,14 @@ NEEDS_NOTHING = {
     "_kv_view_cache",
     # On a connector's own metadata.
     "extra_async_saves",
+    "pending_async_loads",
+    "need_flush_before_forward",
+    "delay_free_req_ids",
+    "preempted_req_ids",
+    # With fast prefill, Gemma 4 runs one layer through the `impl` of a layer that shares its cache.
+    "forward",
+    # For the layers that Nemotron's decision models give to a backend of their own.
+    "packed",
 }
 
 
@@ -47,6 +55,6 @@ def uses():
 
 def test_every_attribute_that_vllm_sets_or_probes_is_accounted_for():
     found = dict(uses())
-    assert "mm_prefix_query_range_tensor" in found
+    assert "do_kv_cache_update" in found
     known = {field.name for field in fields(NSARocmMetadata)} | HONOURED_BY_THE_IMPL | NEEDS_NOTHING
     assert {name: file for name, file in found.items() if name not in known} == {}

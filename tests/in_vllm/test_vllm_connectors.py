@@ -1,6 +1,5 @@
 """Which KV connectors go with summaries, and how their peers are told apart, with no server."""
 
-import inspect
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +14,7 @@ from vllm.v1.kv_offload.file_mapper import FileMapper
 from in_vllm.test_vllm_adapter import DENSE, MINICPM, vllm_config
 from nsa_backend._serving import ServerConfig, describe_pages
 from nsa_vllm import _connectors
+from nsa_vllm._patches import Process, require
 from nsa_vllm._support import check_server
 
 ALLOWED = {"NixlConnector", "NixlPullConnector", "NixlPushConnector", "MoRIIOConnector"}
@@ -78,8 +78,7 @@ def test_the_labels_that_stored_pages_are_named_by():
 
 
 def test_the_tiers_name_their_files_by_the_label(monkeypatch):
-    monkeypatch.setattr(FileMapper, "__init__", inspect.unwrap(FileMapper.__init__))
-    _connectors._label_files.__wrapped__()
+    require(Process.WORKER, {"offload"})
     config = mock.MagicMock(groups=[], canonical_layout=False)
     config.model.name = "model"
     spec, folders = SimpleNamespace(config=config), []
@@ -94,12 +93,14 @@ def test_the_tiers_name_their_files_by_the_label(monkeypatch):
 
 def mori_worker(monkeypatch, label):
     """Sets this process up as a server with that label, and gives what it would advertise."""
-    monkeypatch.setattr(moriio_connector, "MoRIIOAgentMetadata", moriio_common.MoRIIOAgentMetadata)
-    monkeypatch.setattr(moriio_connector.MoRIIOConnectorWorker, "register_kv_caches", mock.Mock())
+    monkeypatch.setattr(_connectors, "_label", label)
+    metadata = moriio_common.MoRIIOAgentMetadata
     worker = mock.MagicMock(backend_name="NSA_ROCM", dcp_size=1, cp_kv_cache_interleave_size=1)
+    worker.vllm_config.parallel_config.tensor_parallel_size = 1
     if label:
-        _connectors._label_mori(label)
-    moriio_connector.MoRIIOConnectorWorker.register_kv_caches(worker, {})
+        metadata = _connectors.checking_mori_label(metadata)
+        _connectors.label_mori_worker(mock.Mock(), worker, {})
+    monkeypatch.setattr(moriio_connector, "MoRIIOAgentMetadata", metadata)
     return worker, moriio_connector.MoRIIOAgentMetadata(
         "engine", b"", [0], num_blocks=1, block_len=1, attn_backend_name=worker.backend_name
     )
@@ -112,7 +113,7 @@ def mori_worker(monkeypatch, label):
         (
             "budget 256",
             "budget 320",
-            "pages are .'budget 320'., and this server's are .'budget 256",
+            "pages are .'budget 320; tensor parallel 1'., and this server's are .'budget 256",
         ),
         ("budget 256", None, "pages are NSA_ROCM, and"),
         (None, "budget 256", "Expected `str`, got `array` - at `..attn_backend_name`"),

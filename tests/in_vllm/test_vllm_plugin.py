@@ -50,7 +50,7 @@ def test_a_vllm_that_the_plugin_cannot_register_with_still_loads_its_plugins(mon
     with mock.patch.object(logging.getLogger("vllm.nsa_rocm"), "warning") as warn:
         plugins.load_general_plugins()
     text, *values = warn.call_args.args
-    assert re.search(r"could not register .*register_backend.* install vLLM", text % tuple(values))
+    assert re.search(r"could not register .*register_backend.* Install vLLM", text % tuple(values))
 
 
 @pytest.mark.parametrize(
@@ -68,15 +68,5 @@ def test_another_plugins_nsa_model_is_left_alone(monkeypatch, configs, models):
 def test_a_missing_api_is_named(monkeypatch):
     _compat.check_vllm()
     monkeypatch.delattr("vllm.v1.attention.backend.AttentionBackend.customize_spec")
-    with pytest.raises(RuntimeError, match=r"AttentionBackend\.customize_spec.*Install vLLM 0\.34"):
+    with pytest.raises(RuntimeError, match=r"AttentionBackend\.customize_spec.*Install vLLM 0\.35"):
         _compat.check_vllm()
-
-
-@pytest.mark.parametrize(
-    ("release", "warnings"), [("0.33.0", 1), ("0.34.0", 0), ("0.35.1+rocm7", 0), ("0.36.0rc1", 1)]
-)
-def test_an_untested_release_is_warned_of(monkeypatch, release, warnings):
-    monkeypatch.setattr(_compat, "version", lambda _: release)
-    with mock.patch.object(logging.getLogger("vllm.nsa_rocm"), "warning") as warn:
-        _compat.check_vllm()
-    assert warn.call_count == warnings

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
@@ -18,10 +18,10 @@ SPEC = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.fl
 @contextmanager
 def current_config(monkeypatch, settings, **checkpoint):
     """vLLM's current config, with our `settings`, for a model whose config has these fields."""
-    _plugin.register()
+    attention_config = AttentionConfig(backend=_plugin.register())
     monkeypatch.setattr(_settings, "_latest", None)
     monkeypatch.setattr(_settings, "_head_sizes", frozenset())
-    config = VllmConfig(additional_config={"nsa_rocm": settings})
+    config = VllmConfig(attention_config=attention_config, additional_config={"nsa_rocm": settings})
     config.scheduler_config.max_num_batched_tokens = 8
     with set_current_vllm_config(config):
         config.model_config = SimpleNamespace(
@@ -33,6 +33,7 @@ def current_config(monkeypatch, settings, **checkpoint):
             max_model_len=4096,
             is_mm_prefix_lm=False,
             is_diffusion=False,
+            runner_type="generate",
         )
         yield config
 

@@ -7,23 +7,21 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from vllm.v1.sample.ops import topk_topp_sampler
-from vllm.v1.worker.gpu.sample import gumbel, logprob
-from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
 
-class _OneTile:
+class OneTile:
     """Launches a kernel with the whole vocabulary as one tile."""
 
-    def __init__(self, kernel: Any, vocabulary: int, prepare: Callable[..., None] | None = None):
+    def __init__(self, kernel: Any, prepare: Callable[..., None] | None = None):
         self._kernel, self._prepare = kernel, prepare
-        self._tile = triton.next_power_of_2(vocabulary)
+        self._vocabulary_at = kernel.arg_names.index("vocab_size")
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         def launch(*args: Any, **options: Any) -> None:
             if self._prepare is not None:
                 self._prepare(*args)
-            self._kernel[grid[:1]](*args, **options | {"BLOCK_SIZE": self._tile})
+            tile = triton.next_power_of_2(args[self._vocabulary_at])
+            self._kernel[grid[:1]](*args, **options | {"BLOCK_SIZE": tile})
 
         return launch
 
@@ -34,10 +32,13 @@ def _rule_out_other_tiles(winners: torch.Tensor, _: int, scores: torch.Tensor, *
     scores.fill_(-torch.inf)
 
 
-def adapt_to_interpreter(vocabulary: int) -> None:
-    topk_topp_sampler.HAS_TRITON = False  # its kernel does not run there
-    rejection_sampler_utils.tldevice = SimpleNamespace(log1p=lambda x: tl.log(x + 1))  # nor this
-    gumbel._gumbel_sample_kernel = _OneTile(
-        gumbel._gumbel_sample_kernel, vocabulary, _rule_out_other_tiles
-    )
-    logprob._topk_log_softmax_kernel = _OneTile(logprob._topk_log_softmax_kernel, vocabulary)
+def sample_in_one_tile(kernel: Any) -> OneTile:
+    return OneTile(kernel, _rule_out_other_tiles)
+
+
+def turned_off(_: bool) -> bool:
+    return False
+
+
+def interpretable_math(_: object) -> SimpleNamespace:
+    return SimpleNamespace(log1p=lambda x: tl.log(x + 1))

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 import torch
+import triton
 from torch.nn.modules.module import register_module_module_registration_hook
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.mamba.abstract import MambaBase
@@ -14,7 +15,8 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from . import sampling
+from nsa_vllm._names import VLLM
+from nsa_vllm._patches import FOR_THE_CPU
 
 _CACHE_BYTES = 2 << 30
 _GPU_ONLY = {RoutedExperts: "mixture-of-experts", MambaBase: "state-space"}
@@ -29,14 +31,25 @@ def _refuse_gpu_only(parent: torch.nn.Module, name: str, module: torch.nn.Module
             )
 
 
+def _require_interpreter() -> None:
+    """Triton decides whether to interpret its own library once, as it is imported."""
+    if isinstance(triton.language.sum, triton.JITFunction):
+        raise RuntimeError(
+            "with no GPU, vLLM's kernels need Triton's interpreter, and this program imported "
+            "Triton before vLLM could turn that on, as importing a model from transformers does: "
+            "set TRITON_INTERPRET=1 in the program's environment"
+        )
+
+
 class HostWorker(Worker):
     def init_device(self) -> None:
+        _require_interpreter()
+        VLLM.require_patches(FOR_THE_CPU)
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
-        sampling.adapt_to_interpreter(self.model_config.get_vocab_size())
         self._init_workspace_and_model_runner()
 
     def load_model(self, **options: Any) -> None:

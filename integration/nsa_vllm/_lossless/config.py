@@ -1,10 +1,12 @@
 """The speculative config that the lossless mode stands for, and what it refuses."""
 
+from collections.abc import Callable
 from typing import Any
 
 from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
+from nsa_vllm._arguments import choose_backend
 from nsa_vllm._names import SPECULATIVE_METHOD
 from nsa_vllm._settings import settings_for
 
@@ -25,7 +27,20 @@ def refuse(what: str, instead: str = 'set "sparse": "decode" or "off"') -> Value
     return ValueError(f'"sparse": "lossless" does not work with {what}: {instead}')
 
 
-def set_up(arguments: Any, given: Any, model: Any, parallel: Any) -> Any:
+def create_speculative_config(
+    create: Callable[..., Any],
+    arguments: Any,
+    target_model_config: Any,
+    target_parallel_config: Any,
+) -> Any:
+    """vLLM has no plugin point before its config is final, so this wraps one of its steps."""
+    given = create(arguments, target_model_config, target_parallel_config)
+    if not choose_backend(arguments):
+        return given
+    return _set_up(arguments, given, target_model_config, target_parallel_config)
+
+
+def _set_up(arguments: Any, given: Any, model: Any, parallel: Any) -> Any:
     """The speculative config for vLLM's `EngineArgs`, whose scheduler this also chooses."""
     settings = settings_for(model, arguments.additional_config)
     if not settings.drafts:

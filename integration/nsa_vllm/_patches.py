@@ -1,0 +1,188 @@
+"""All that nsa_rocm patches in vLLM, and why. Every process imports this, so it is light.
+
+`ENTRIES` are in every server, and only ask whether this backend was chosen. If it was, each
+process puts in place the rows of `PATCHES` that its settings need, or stops.
+"""
+
+from collections.abc import Collection
+from enum import Flag, auto
+
+from nsa_backend._patching import Patch
+
+from ._names import VLLM
+
+
+class Process(Flag):
+    FRONTEND = auto()  # the API server, or the program that made an `LLM`
+    CORE = auto()  # the scheduler's
+    WORKER = auto()
+
+
+ENTRIES = {
+    Process.FRONTEND: Patch(
+        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+        "nsa_vllm._entries:enter_frontend",
+        "check its settings, and patch the frontend",
+    ),
+    Process.CORE: Patch(
+        "vllm.v1.engine.core:EngineCore._initialize_kv_caches",
+        "nsa_vllm._entries:enter_core",
+        "patch the engine's core",
+    ),
+    Process.WORKER: Patch(
+        "vllm.v1.worker.worker_base:WorkerBase.__init__",
+        "nsa_vllm._entries:enter_worker",
+        "patch each worker, even one that has no layer of this backend",
+    ),
+}
+
+_ROUTES = (
+    "openai.completion.protocol:CompletionRequest",
+    "openai.chat_completion.protocol:ChatCompletionRequest",
+    "speech_to_text.transcription.protocol:TranscriptionRequest",
+    "speech_to_text.translation.protocol:TranslationRequest",
+)
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
+
+# By the feature that needs them, as `_entries.features_of` names it, and the processes that do.
+PATCHES: dict[tuple[str, Process], list[Patch]] = {
+    ("always", Process.FRONTEND): [
+        Patch(
+            "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
+            "nsa_vllm._lossless.config:create_speculative_config",
+            'set up speculation for "lossless", and for nothing else',
+        ),
+        Patch(
+            "vllm.sampling_params:SamplingParams._verify_args",
+            "nsa_vllm._exact_requests:verify_option",
+            "refuse a bad nsa_rocm_exact before a stream begins",
+        ),
+        Patch(
+            "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
+            "nsa_vllm._exact_requests:check_request",
+            "give a 400 to a request for exact attention that the checkpoint cannot serve",
+        ),
+        *(
+            Patch(
+                f"vllm.entrypoints.{route}.to_beam_search_params",
+                "nsa_vllm._exact_requests:keep_option_in_beam_search",
+                "keep nsa_rocm_exact in a beam search",
+            )
+            for route in _ROUTES
+        ),
+        Patch(
+            "vllm.sampling_params:BeamSearchParams.configure_logprobs",
+            "nsa_vllm._exact_requests:give_option_to_beams",
+            "pass nsa_rocm_exact to each step of a beam search",
+        ),
+    ],
+    ("always", Process.CORE): [
+        Patch(
+            "vllm.v1.engine.core:EngineCore.preprocess_add_request",
+            "nsa_vllm._exact_requests:salt",
+            "keep exact requests from the prefixes that sparse attention computed",
+        ),
+    ],
+    ("approximation", Process.WORKER): [
+        Patch(
+            "vllm.v1.worker.gpu.model_runner:GPUModelRunner.add_requests",
+            "nsa_vllm._exact_requests:EXACT_ROWS.add_requests",
+            "learn which requests must be exact",
+        ),
+        Patch(
+            "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_attn",
+            "nsa_vllm._exact_requests:EXACT_ROWS.prepare_attn",
+            "find the exact requests in each batch",
+        ),
+    ],
+    ("selection", Process.FRONTEND): [
+        Patch(
+            "vllm.v1.engine.async_llm:AsyncLLM.__init__",
+            "nsa_vllm._metrics:start_engine",
+            "add its series to /metrics",
+        ),
+        Patch(
+            "vllm.v1.engine.async_llm:AsyncLLM._add_request",
+            "nsa_vllm._metrics:add_request",
+            "read the workers' counters while requests run",
+        ),
+    ],
+    ("lossless", Process.FRONTEND | Process.CORE | Process.WORKER): [
+        Patch(
+            "vllm.config:VllmConfig.get_decode_cudagraph_query_lens",
+            "nsa_vllm._lossless.graphs:query_lens",
+            "give CUDA graphs to the steps that have no drafts",
+        ),
+    ],
+    ("connector", Process.CORE | Process.WORKER): [
+        Patch(
+            f"{_CONNECTORS}.factory:KVConnectorFactory.create_connector",
+            "nsa_vllm._connectors:note_label",
+            "label the pages that leave the server, once their size is final",
+        ),
+    ],
+    ("nixl", Process.CORE | Process.WORKER): [
+        Patch(
+            f"{_CONNECTORS}.v1.nixl.base_worker:compute_nixl_compatibility_hash",
+            "nsa_vllm._connectors:label_nixl_hash",
+            "fail the handshake with a server whose pages differ",
+        ),
+    ],
+    ("offload", Process.CORE | Process.WORKER): [
+        Patch(
+            "vllm.v1.kv_offload.file_mapper:FileMapper.__init__",
+            "nsa_vllm._connectors:label_files",
+            "keep offloaded pages from a server of other settings",
+        ),
+    ],
+    ("mori", Process.CORE | Process.WORKER): [
+        Patch(
+            f"{_CONNECTORS}.v1.moriio.moriio_connector:MoRIIOConnectorWorker.register_kv_caches",
+            "nsa_vllm._connectors:label_mori_worker",
+            "tell a peer what this server's pages hold",
+        ),
+        Patch(
+            f"{_CONNECTORS}.v1.moriio.moriio_connector:MoRIIOAgentMetadata",
+            "nsa_vllm._connectors:checking_mori_label",
+            "fail the handshake with a server whose pages differ",
+            replaces=True,
+        ),
+    ],
+}
+
+# The CPU platform's, whichever backend it serves.
+FOR_THE_CPU = [
+    Patch(
+        "vllm.v1.sample.ops.topk_topp_sampler:HAS_TRITON",
+        "nsa_vllm._host.sampling:turned_off",
+        "avoid a kernel that Triton's interpreter cannot run",
+        replaces=True,
+    ),
+    Patch(
+        "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils:tldevice",
+        "nsa_vllm._host.sampling:interpretable_math",
+        "avoid a function that Triton's interpreter lacks",
+        replaces=True,
+    ),
+    Patch(
+        "vllm.v1.worker.gpu.sample.gumbel:_gumbel_sample_kernel",
+        "nsa_vllm._host.sampling:sample_in_one_tile",
+        "sample quickly in Triton's interpreter",
+        replaces=True,
+    ),
+    Patch(
+        "vllm.v1.worker.gpu.sample.logprob:_topk_log_softmax_kernel",
+        "nsa_vllm._host.sampling:OneTile",
+        "compute logprobs quickly in Triton's interpreter",
+        replaces=True,
+    ),
+]
+
+
+def require(process: Process, features: Collection[str]) -> None:
+    """Stop unless this process has every patch that a server with these features needs."""
+    VLLM.require_tested_release()
+    VLLM.require_patches(ENTRIES.values())
+    for (feature, processes), patches in PATCHES.items():
+        if feature in features and process in processes:
+            VLLM.require_patches(patches)
