@@ -18,12 +18,13 @@ import triton
 from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.sketch import SparseConfig
+from nsa_backend._triton.tuning import table_path
 
 from .harness import measure, oracle, roofline
 from .harness.baselines import Baseline, find_baselines, reason_of
 from .harness.cases import Case, K, Problem, decodes
 from .harness.ours import Ours
-from .output import format_table, write_json
+from .output import check_outputs, format_table, show, write_json
 
 FORMAT_VERSION = 1
 OURS = "nsa_rocm"
@@ -216,6 +217,7 @@ def _checked_cases(options: argparse.Namespace) -> list[Case]:
             summary.check_shape(options.page_size, (case.head_dim, case.head_dim))
     if options.json.is_dir() or not os.access(options.json.resolve().parent, os.W_OK):
         raise ValueError(f"cannot write {options.json}")
+    check_outputs([options.json], [table_path()])
     if not torch.cuda.is_available():
         raise ValueError("the benchmark needs a GPU, and PyTorch finds none")
     return cases
@@ -261,5 +263,5 @@ def run(options: argparse.Namespace) -> int:
         torch.cuda.empty_cache()
         print(format_row(rows[-1], list(baselines)), flush=True)
         write_json(options.json, report)
-    print(f"Wrote {options.json}")
+    show(f"Wrote {options.json}")
     return int(any(len(row["microseconds"]) < len(row["relative_error"]) for row in rows))

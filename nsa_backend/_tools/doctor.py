@@ -23,7 +23,7 @@ from .harness import offline, oracle
 from .harness.cases import Case, Problem
 from .harness.config_keys import case_for, config_keys_of, shipped_config_keys
 from .harness.ours import Ours
-from .output import print_table, progress
+from .output import print_table, progress, show
 
 _SAMPLES = 40  # of each request's queries
 _HELPERS = [name for name, row in VARIANTS.items() if not row.reads and row.methods != ("given",)]
@@ -139,7 +139,7 @@ def run(options: argparse.Namespace) -> int:
     results = [(case, key, *verdicts[_work(case)]) for case, key in checks]
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU"
-    print(f"{name}: {gpu.arch}, {gpu.units} units\n{_versions()}\nWith {tuning.describe(gpu)}:")
+    show(f"{name}: {gpu.arch}, {gpu.units} units\n{_versions()}\nWith {tuning.describe(gpu)}:")
     for case, key, _, text in results:
         origin = " (tuned)" if key in tuning.tuned_configs(gpu) else ""
         _print_row(case.name, text, f"{tuning.config_for(gpu, key)}{origin}")

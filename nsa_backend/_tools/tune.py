@@ -26,7 +26,7 @@ from .harness import candidates, measure, offline, oracle
 from .harness.cases import Case, K, Problem, decodes
 from .harness.model import add_serving_arguments, attention_cases
 from .harness.ours import Ours
-from .output import progress, write_json
+from .output import progress, show, write_json
 
 _LEAST_GAIN = 1.02  # below this, noise could be the cause
 _FINALISTS = 2
@@ -196,5 +196,5 @@ def run(options: argparse.Namespace) -> int:
     if not chosen:
         raise ValueError(f"{options.model} makes no {options.only} launch")
     store(path, gpu, chosen)
-    print(f"Wrote {path}")
+    show(f"Wrote {path}")
     return 0

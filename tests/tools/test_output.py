@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from nsa_backend._cli import main
 from nsa_backend._tools.output import format_table, progress, write_json
 
 
@@ -56,3 +57,11 @@ def test_links_and_special_files_are_not_replaced(tmp_path):
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
         write_json(pipe, [2])
         assert json.load(reader) == [2] and stat.S_ISFIFO(pipe.stat().st_mode)
+
+
+def test_bench_does_not_write_over_the_tuning_table(tmp_path, monkeypatch, capsys):
+    write_json(table := tmp_path / "table.json", {"format_version": 1, "entries": []})
+    monkeypatch.setenv("NSA_ROCM_TUNING", str(table))
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--json", str(table)])
+    assert "would overwrite the input" in capsys.readouterr().err
