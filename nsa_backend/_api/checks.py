@@ -5,7 +5,13 @@ from functools import lru_cache
 
 import torch
 
-from nsa_backend._core.arguments import as_positive, can_read, require_tensor
+from nsa_backend._core.arguments import (
+    as_positive,
+    can_read,
+    require_count,
+    require_flag,
+    require_tensor,
+)
 from nsa_backend._core.batch import MAX_CONTEXT, BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.dtypes import FLOAT_DTYPES, FP8_DTYPES
@@ -42,10 +48,36 @@ def check_tensor(
         raise ValueError(f"the last axis of {name} must be contiguous")
 
 
-def check_cache(name: str, cache: PagedKVCache) -> None:
-    """Check a cache argument. On the CPU that covers scales that have changed in place."""
+def _require_cache(name: str, cache: object) -> None:
     if not isinstance(cache, PagedKVCache):
         raise TypeError(f"{name} must be a PagedKVCache, not {type(cache).__name__}")
+
+
+def check_kinds(
+    cache: object, tensors: Mapping[str, object], optional: Mapping[str, object]
+) -> None:
+    """Check, while a call is traced, what a custom op would convert or refuse in its own words."""
+    _require_cache("cache", cache)
+    for name, tensor in {**tensors, **optional}.items():
+        if name in tensors or tensor is not None:
+            require_tensor(name, tensor)
+
+
+def check_plain_options(
+    max_query_len: int | None, window: int | None, causal: bool, return_lse: bool
+) -> None:
+    """A custom op takes None for False and True for 1, so a traced call checks these first."""
+    if max_query_len is not None:
+        require_count("max_query_len", max_query_len, 0)
+    if window is not None:
+        require_count("window", window, 1)
+    require_flag("causal", causal)
+    require_flag("return_lse", return_lse)
+
+
+def check_cache(name: str, cache: PagedKVCache) -> None:
+    """Check a cache argument. On the CPU that covers scales that have changed in place."""
+    _require_cache(name, cache)
     for which, scale in cache._scales.items():
         if scale.is_cpu:
             as_positive(which, scale)

@@ -10,7 +10,7 @@ from nsa_backend._core.overlap import overlap
 from nsa_backend._methods.paths import check_runnable, compiles_kernels
 
 from .checks import check_cache, check_writable
-from .paged import refresh_summaries
+from .paged import refresh_summaries, writing
 
 # One tensor for all layers. The letters are its axes: layer, page (block), head, token, K then V.
 _POOLS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
@@ -144,7 +144,8 @@ def convert_cache(source: PagedKVCache, target: PagedKVCache | str) -> PagedKVCa
     for old, new in (source._keys, target._keys), (source._values, target._values):
         step = max(1, _ELEMENTS_PER_COPY // old[0].numel())
         for pages, into in zip(old.view(bits).split(step), new.view(bits).split(step), strict=True):
-            into.copy_(pages.reshape(into.shape))
+            with writing(target):
+                into.copy_(pages.reshape(into.shape))
     if to_summarise:
         slots, block = target.pages * target.page_size, target._summary.block
         refresh_summaries(target, torch.arange(block - 1, slots, block, device=target.device))

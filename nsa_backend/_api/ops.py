@@ -3,7 +3,7 @@
 When the graph runs, each op calls its public function, with all of its checks.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -40,8 +40,10 @@ def _paged_attention(
     seq_lens: Tensor,
     max_query_len: int | None,
     scale: float | None,
-    window: int | None,
+    scale_tensor: Tensor | None,
     softcap: float | None,
+    softcap_tensor: Tensor | None,
+    window: int | None,
     sinks: Tensor | None,
     alibi_slopes: Tensor | None,
     sparse: list[float],
@@ -60,9 +62,9 @@ def _paged_attention(
         query_start,
         seq_lens,
         max_query_len,
-        scale,
+        scale if scale_tensor is None else cast(float, scale_tensor),
         window,
-        softcap,
+        softcap if softcap_tensor is None else cast(float, softcap_tensor),
         sinks,
         alibi_slopes,
         unpack_config(sparse),
@@ -79,3 +81,12 @@ def _paged_attention(
 @_paged_attention.register_fake
 def _empty_lse(q: Tensor, return_lse: bool, *rest: Any) -> Tensor:
     return q.new_empty(q.shape[:2] if return_lse else 0, dtype=torch.float32)
+
+
+@torch.library.custom_op("nsa_rocm::refuse", mutates_args=["output"])
+def _refuse(output: Tensor, is_type_error: bool, message: str) -> None:
+    """Raise, when the graph runs, an error that was found while it was traced.
+
+    Raised then, it would come out as PyTorch's own, or end the tracing of later calls.
+    """
+    raise (TypeError if is_type_error else ValueError)(message)

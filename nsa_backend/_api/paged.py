@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nsa_backend._core.arguments import as_positive, require_count, require_flag, require_tensor
+from nsa_backend._core.arguments import as_positive, require_tensor
 from nsa_backend._core.batch import GENERATING_LEN, BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.dtypes import FLOAT_DTYPES
@@ -22,7 +22,7 @@ from nsa_kernels.common.score_mod import ScoreMod
 
 from . import checks
 from .checks import check_tensor
-from .op_arguments import pack_cache, pack_config
+from .op_arguments import pack_cache, pack_config, pack_number
 
 _OPS = torch.ops.nsa_rocm  # `ops.py` defines them
 _calls = Replays()
@@ -40,6 +40,11 @@ def on_device(device: torch.device) -> AbstractContextManager:
     return torch.autocast("cpu", enabled=False)
 
 
+def writing(cache: PagedKVCache) -> AbstractContextManager:
+    """PyTorch changes a tensor that was made in inference mode only in that mode."""
+    return torch.inference_mode() if cache.k.is_inference() else nullcontext()
+
+
 def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     """Store new keys and values, and summarise each block whose last slot is among them.
 
@@ -52,6 +57,7 @@ def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch
         slots: [tokens] int32 or int64: page * page_size + offset. Slot -1 is skipped.
     """
     if torch.compiler.is_dynamo_compiling():
+        checks.check_kinds(cache, dict(k=k, v=v, slots=slots), {})
         _OPS.write_kv(*pack_cache(cache), k, v, slots)
         return
     checks.check_cache("cache", cache)
@@ -63,7 +69,7 @@ def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch
     if cache._aliasing:
         checks.check_writable("cache", cache, ("k", "v", "summaries"), tied=overlap(k, v))
     if len(slots):
-        with on_device(cache.device):
+        with on_device(cache.device), writing(cache):
             store(cache, _outside(cache, k), _outside(cache, v), slots)
 
 
@@ -81,7 +87,7 @@ def refresh_summaries(cache: PagedKVCache, slots: torch.Tensor) -> None:
     check_runnable(cache.dtype, cache.dtype, cache.device)
     checks.check_writable("cache", cache, ("summaries",), tied=False)
     if len(slots):
-        with on_device(cache.device):
+        with on_device(cache.device), writing(cache):
             cache._method.summarise(cache, slots)
 
 
@@ -138,10 +144,22 @@ def paged_attention(
         It counts the sinks, and the tail of sparse decode. With no key and no sink, it is -inf.
     """
     if torch.compiler.is_dynamo_compiling():
+        checks.check_kinds(cache, {"q": q}, {"out": out})
         out = q.new_empty(*q.shape[:2], cache.v_head_dim) if out is None else out
+        try:
+            required = dict(block_table=block_table, query_start=query_start, seq_lens=seq_lens)
+            optional = dict(sinks=sinks, alibi_slopes=alibi_slopes, gates=gates)
+            optional |= dict(generating=generating, sparse_count=sparse_count)
+            checks.check_kinds(cache, required, optional)
+            checks.check_plain_options(max_query_len, window, causal, return_lse)
+            numbers = *pack_number("scale", scale), *pack_number("softcap", softcap)
+            selection = pack_config(sparse)
+        except (TypeError, ValueError) as error:
+            _OPS.refuse(out, isinstance(error, TypeError), error.args[0])
+            return (out, out[..., 0].float()) if return_lse else out
         lse = _OPS.paged_attention(
             *(q, return_lse, *pack_cache(cache), block_table, query_start, seq_lens, max_query_len),
-            *(scale, window, softcap, sinks, alibi_slopes, pack_config(sparse), gates),
+            *(*numbers, window, sinks, alibi_slopes, selection, gates),
             *(generating, sparse_count, out, causal),
         )
         return (out, lse) if return_lse else out
@@ -157,6 +175,7 @@ def paged_attention(
     score_mod = checked_score_mod(q, scale, softcap, alibi_slopes, sinks)
 
     method = method_of(sparse)
+    checks.check_plain_options(max_query_len, window, causal, return_lse)
     _check_flags(causal, return_lse, method, score_mod)
     batch = BatchMetadata(
         block_table, query_start, seq_lens, 0, generating, causal=causal, with_lse=return_lse
@@ -168,7 +187,6 @@ def paged_attention(
     if max_query_len is None:
         max_query_len = checks.check_batch_values(batch, cache, tokens, window)
     else:
-        require_count("max_query_len", max_query_len, 0)
         on_cpu = device.type == "cpu"
         if on_cpu and checks.check_batch_values(batch, cache, tokens, window) > max_query_len:
             raise ValueError(f"a request has more queries than max_query_len={max_query_len}")
@@ -219,8 +237,6 @@ def checked_score_mod(
 
 
 def _check_flags(causal: bool, return_lse: bool, method: Method, score_mod: ScoreMod) -> None:
-    require_flag("causal", causal)
-    require_flag("return_lse", return_lse)
     if not causal and method.selects:
         raise ValueError("selection is causal: pass causal=False or sparse, not both")
     if not causal and score_mod.alibi_slopes is not None:
@@ -236,8 +252,6 @@ def _check_options(
     score_mod: ScoreMod,
     sparse_count: torch.Tensor | None,
 ) -> None:
-    if window is not None:
-        require_count("window", window, 1)
     if sparse_count is not None:
         require_tensor("sparse_count", sparse_count)
         check_tensor("sparse_count", sparse_count.flatten(), [1], [torch.int64], cache.device)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .batch import MAX_CONTEXT
+
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -63,6 +65,13 @@ def can_read(tensor: torch.Tensor) -> bool:
 def require_count(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
         raise ValueError(f"{name} must be an integer from {least} to 2**31 - 1, not {value!r}")
+
+
+def require_tokens(name: str, value: Any, least: int) -> None:
+    """Check a size in tokens that positions are added to. None can pass the longest context."""
+    require_count(name, value, least)
+    if value > MAX_CONTEXT:
+        raise ValueError(f"{name} must be at most {MAX_CONTEXT}, the longest context, not {value}")
 
 
 def require_flag(name: str, value: object) -> None:

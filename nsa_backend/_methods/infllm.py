@@ -8,7 +8,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self
 
-from nsa_backend._core.arguments import require_count, require_keys
+from nsa_backend._core.arguments import require_count, require_keys, require_tokens
+from nsa_backend._core.batch import MAX_CONTEXT
 from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.common.block_indices import TopK
 
@@ -41,8 +42,10 @@ class InfLLMConfig:
     def __post_init__(self) -> None:
         require_count("init_blocks", self.init_blocks, 0)
         require_count("topk", self.topk, self.init_blocks + 1)
-        require_count("window_size", self.window_size, BLOCK_SIZE)
+        require_tokens("window_size", self.window_size, BLOCK_SIZE)
         require_count("dense_len", self.dense_len, -1)
+        if self.topk > (most := MAX_CONTEXT // BLOCK_SIZE):
+            raise ValueError(f"topk must be at most {most}, the longest context, not {self.topk}")
         if self.window_size % BLOCK_SIZE:
             raise ValueError(f"window_size must be a multiple of 64, not {self.window_size}")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from nsa_backend._core.arguments import require_block_size, require_count
+from nsa_backend._core.arguments import require_block_size, require_tokens
 from nsa_kernels.common.block_indices import TopK
 
 from .trained import Trained
@@ -62,7 +62,7 @@ class NSAConfig:
         require_block_size(self.block_size)
         if type(self.block_count) is not int or not 4 <= self.block_count <= 128:
             raise ValueError(f"block_count must be from 4 to 128, not {self.block_count!r}")
-        require_count("window", self.window, 0)
+        require_tokens("window", self.window, 0)
         if not isinstance(self.force_current_only, bool):
             raise ValueError(f"force_current_only must be a bool, not {self.force_current_only!r}")
 

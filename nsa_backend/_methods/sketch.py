@@ -5,14 +5,14 @@ attends to the top k, and estimates the rest from samples. Prompt tokens choose 
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import torch
 
-from nsa_backend._core.arguments import require_count
+from nsa_backend._core.arguments import require_count, require_tokens
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.layer_spec import LayerSpec, Limits
@@ -30,10 +30,7 @@ from .paths import path_for
 
 DEFAULT_SHARE = 1 / 16
 _MOST_TAIL_SAMPLES = 256
-
-
-class _Floor(int):
-    """A budget that was left unset. It is the least of one that follows the context."""
+_LEAST_UNSET = {"budget": 2048, "prefill_budget": 8192}
 
 
 @dataclass(frozen=True)
@@ -41,72 +38,67 @@ class SparseConfig:
     """Selection for a checkpoint that was trained with dense attention. Sizes are in tokens.
 
     Attributes:
-        budget: The most keys that a query reads, `sink` and `local` included. Left unset, it is
+        budget: The most keys that a query reads, `sink` and `local` included. If None, it is
             `budget_share` of the query's context, and at least 2048.
         sink: The blocks that hold this many first tokens are always kept.
         local: The blocks that hold this many last tokens up to the query are always kept.
         exact_below: A query with a shorter context than this attends to all of it.
         prefill: Whether prompt tokens select too. Each 128 of them share their choice.
-        prefill_budget: Takes the place of `budget` for those. Left unset, it is twice
+        prefill_budget: Takes the place of `budget` for those. If None, it is twice
             `budget_share` of the context, and at least 8192.
         budget_share: From 1/4096 to 1/2, and by default 1/16. Give this or `budget`, not both.
     """
 
-    budget: int = _Floor(2048)
+    budget: int | None = None
     sink: int = 64
     local: int = 256
     exact_below: int = 8192
     prefill: bool = False
-    prefill_budget: int = _Floor(8192)
+    prefill_budget: int | None = None
     budget_share: float | None = None
 
     def __post_init__(self) -> None:
-        for name, least in ("sink", 0), ("local", 1), ("exact_below", 0):
-            require_count(name, getattr(self, name), least)
+        require_tokens("sink", self.sink, 0)
+        require_tokens("local", self.local, 1)
+        require_count("exact_below", self.exact_below, 0)
         for name, least in ("budget", 1), ("prefill_budget", ANCHORS.value):
-            require_count(name, budget := getattr(self, name), least * BLOCK_SIZE)
-            if budget % BLOCK_SIZE:
-                raise ValueError(f"{name} must be a multiple of {BLOCK_SIZE}, not {budget}")
-        self._make_room("budget", queries=1)
+            if (budget := getattr(self, name)) is not None:
+                require_tokens(name, budget, least * BLOCK_SIZE)
+                if budget % BLOCK_SIZE:
+                    raise ValueError(f"{name} must be a multiple of {BLOCK_SIZE}, not {budget}")
+        self._least_budget("budget")
         if self.prefill is True:
-            self._make_room("prefill_budget", PREFILL_QUERY_BLOCK.value)
+            self._least_budget("prefill_budget")
         elif not (isinstance(self.prefill, Hashable) and self.prefill in {False, None}):
             raise ValueError(f"prefill must be a bool, not {self.prefill!r}")
         if (share := self.budget_share) is None:
             return
         if not (isinstance(share, Real) and 1 / SHARE_UNIT.value <= share <= 0.5):
             raise ValueError(f"budget_share must be a number from 1/4096 to 0.5, not {share!r}")
-        if not isinstance(self.budget, _Floor):
+        if self.budget is not None:
             raise ValueError("budget is a fixed size, so give it or budget_share, not both")
-
-    def __eq__(self, other: object) -> bool:
-        """Compare the fields. A budget that is unset differs from a fixed one of its size."""
-        if not isinstance(other, SparseConfig):
-            return NotImplemented
-        return self._identity == other._identity
-
-    @property
-    def _identity(self) -> list[tuple[object, bool]]:
-        values = (getattr(self, field.name) for field in fields(self))
-        return [(value, isinstance(value, _Floor)) for value in values]
+        object.__setattr__(self, "budget_share", float(share))  # JSON and ops take no other Real
 
     @property
     def _sink_blocks(self) -> int:
         return -(-self.sink // BLOCK_SIZE)
 
-    def _make_room(self, name: str, queries: int) -> None:
-        """Refuse a budget that cannot hold the forced blocks. An unset one grows to hold twice."""
+    def _least_budget(self, name: str) -> int:
+        """A fixed budget must hold the forced blocks. An unset one holds at least twice those."""
+        queries = 1 if name == "budget" else PREFILL_QUERY_BLOCK.value
         local_blocks = -(-(self.local + queries - 2) // BLOCK_SIZE) + 1
-        forced, budget = (self._sink_blocks + local_blocks) * BLOCK_SIZE, getattr(self, name)
-        if isinstance(budget, _Floor):
-            object.__setattr__(self, name, _Floor(max(budget, 2 * forced)))
-        elif budget < forced:
+        forced = (self._sink_blocks + local_blocks) * BLOCK_SIZE
+        if (budget := getattr(self, name)) is None:
+            return max(_LEAST_UNSET[name], 2 * forced)
+        if budget < forced:
             raise ValueError(
                 f"{name} {budget} cannot hold sink {self.sink} and local {self.local}, whose "
                 f"blocks take up to {forced} tokens: raise the budget, or lower them"
             )
+        return budget
 
-    def _rule_for(self, budget: int, share: float) -> TopK:
+    def _rule_for(self, name: str, share: float) -> TopK:
+        budget = self._least_budget(name)
         parts = min(round(share * SHARE_UNIT.value), SHARE_UNIT.value - 1)  # some block is dropped
         return TopK(
             block=BLOCK_SIZE,
@@ -114,20 +106,20 @@ class SparseConfig:
             sink_blocks=self._sink_blocks,
             local=self.local,
             selects_from=max(self.exact_below, budget + 1),
-            share=parts if isinstance(budget, _Floor) else 0,
+            share=parts if getattr(self, name) is None else 0,
         )
 
     @cached_property
     def _rule(self) -> TopK:
-        free = self.budget - (self._sink_blocks + 1) * BLOCK_SIZE - self.local + 1
-        samples = min(_MOST_TAIL_SAMPLES, self.budget // 8, free // 2)
-        rule = self._rule_for(self.budget, self.budget_share or DEFAULT_SHARE)
-        return rule._replace(tail_samples=samples)
+        rule = self._rule_for("budget", self.budget_share or DEFAULT_SHARE)
+        budget = rule.topk * BLOCK_SIZE
+        free = budget - (self._sink_blocks + 1) * BLOCK_SIZE - self.local + 1
+        return rule._replace(tail_samples=min(_MOST_TAIL_SAMPLES, budget // 8, free // 2))
 
     @cached_property
     def _prefill_rule(self) -> TopK | None:
         share = 2 * (self.budget_share or DEFAULT_SHARE)
-        return self._rule_for(self.prefill_budget, share) if self.prefill else None
+        return self._rule_for("prefill_budget", share) if self.prefill else None
 
 
 def _describe_budget(rule: TopK) -> str:

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.library import opcheck
@@ -125,6 +126,49 @@ def test_a_compiled_call_keeps_its_checks_and_follows_its_config():
     batch.table[0, 0] = 99
     with pytest.raises(ValueError, match="block_table names page 99"):
         compiled(*arguments)
+
+
+def attend_with(batch, options):
+    arguments = batch.q, batch.cache, batch.table, batch.starts, batch.seq_lens
+    return paged_attention(*arguments, **{"max_query_len": 3} | options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": None},
+        {"causal": 0},
+        {"return_lse": 1},
+        {"window": True},
+        {"window": 8.0},
+        {"window": 2**63},
+        {"max_query_len": True},
+        {"scale": True},
+        {"scale": "0.1"},
+        {"softcap": 0.0},
+        {"sinks": 0.5},
+        {"sparse": "decode"},
+    ],
+    ids=str,
+)
+def test_a_compiled_call_refuses_what_an_eager_one_does(options):
+    batch = Batch(TORCH, [(3, 90)])
+    with pytest.raises((TypeError, ValueError)) as eager:
+        attend_with(batch, options)
+    compiled = torch.compile(attend_with, backend="aot_eager", fullgraph=True)
+    with pytest.raises(eager.type) as raised:
+        compiled(batch, options)
+    assert str(raised.value) == str(eager.value)
+    oracle.assert_close(compiled(batch, {}), batch.expected())
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32, np.int64, torch.tensor, int, float])
+def test_a_compiled_call_takes_the_numbers_that_an_eager_one_does(kind):
+    batch = Batch(TORCH, [(3, 90)])
+    compiled = torch.compile(attend_with, backend="aot_eager", fullgraph=True)
+    for scale, softcap in (1, 3), (2, 5):
+        found = compiled(batch, {"scale": kind(scale), "softcap": kind(softcap)})
+        oracle.assert_close(found, batch.expected(scale=scale, softcap=softcap))
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,18 @@ def test_plain_tensors(path, unusual):
     torch.testing.assert_close(log_sum[0], expected[1].float(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("later", [torch.no_grad, torch.enable_grad])
+def test_a_cache_that_was_made_in_inference_mode_is_written_outside_it(path, later):
+    batch = Batch(path, [(1, 850)], heads=(2, 1), layout="NHD", sparse=SMALL)
+    with torch.inference_mode():
+        target = convert_cache(batch.cache, "HND")
+        target.k.zero_()
+    with later():
+        batch.cache = convert_cache(batch.cache, target)
+        write_kv(target, batch.k[0][:64], batch.v[0][:64], batch.slots(0)[:64])
+        check_sparse(batch)
+
+
 def test_allocate_follows_the_defaults_only_where_it_is_told_nothing():
     with defaults("meta"):
         assert PagedKVCache.allocate(1, 64, 1, 32).device.type == "meta"

@@ -3,7 +3,8 @@
 import copy
 import json
 import pickle
-from dataclasses import replace
+from dataclasses import asdict, replace
+from fractions import Fraction
 
 import pytest
 
@@ -91,13 +92,37 @@ def test_a_share_and_a_fixed_budget_exclude_each_other():
 
 
 @pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, replace, lambda config: pickle.loads(pickle.dumps(config))]
+    "duplicate",
+    [
+        copy.deepcopy,
+        replace,
+        lambda config: pickle.loads(pickle.dumps(config)),
+        lambda config: SparseConfig(**json.loads(json.dumps(asdict(config)))),
+        lambda config: eval(repr(config)),
+    ],
+    ids=["deepcopy", "replace", "pickle", "json", "repr"],
 )
 def test_an_unset_budget_stays_unset_in_a_copy(duplicate):
     """Engines pickle configs for their workers, and plans are shared by equal configs."""
     unset, fixed = SparseConfig(), SparseConfig(budget=2048)
     assert duplicate(unset) == unset != fixed == duplicate(fixed)
     assert len({unset, duplicate(unset), fixed, SparseConfig(prefill_budget=8192)}) == 3
+    share = SparseConfig(local=4000, prefill=True, budget_share=Fraction(1, 8))
+    assert duplicate(share) == share
+
+
+def test_the_floor_of_an_unset_budget_follows_a_change_of_local():
+    assert replace(SparseConfig(local=4000), local=256) == SparseConfig()
+
+
+def test_the_words_that_name_stored_pages():
+    """Pages that a server of the last release stored are found by them."""
+    config = ServerConfig.load({"sparse": "all", "local": 5000, "sink": 1}, None)
+    assert config.method.describe() == (
+        "sparse decode (approximate) at contexts of 10369 tokens or more: budget 6.25% of the "
+        "context and at least 10368, sink 1, local 5000; sparse prefill from 10625 tokens, budget "
+        "12.50% of the context and at least 10624"
+    )
 
 
 @pytest.mark.parametrize(

@@ -58,9 +58,10 @@ def describe_api():
     return found
 
 
-# The one change on purpose: a budget that is left unset follows the context, from this floor.
+# The one change on purpose: a budget that is left unset follows the context, and is None.
 NEW_DEFAULTS = {
-    ("SparseConfig", "budget POSITIONAL_OR_KEYWORD 4096"): "budget POSITIONAL_OR_KEYWORD 2048"
+    ("SparseConfig", f"{name} POSITIONAL_OR_KEYWORD {size}"): f"{name} POSITIONAL_OR_KEYWORD None"
+    for name, size in [("budget", 4096), ("prefill_budget", 8192)]
 }
 
 
@@ -83,17 +84,15 @@ def test_public_names_and_arguments(name, before):
     [(), (4096, 64, 256, 8192, True, 8192), (4096, 1024, 2048), (384, 64, 256, 0, True, 512)],
 )
 def test_a_released_program_can_still_make_and_use_its_config(arguments):
-    """Its fields are plain numbers, which survive a copy and a trip through JSON."""
+    """Its fields are plain values, which survive a copy and a trip through JSON."""
     config = nsa_backend.SparseConfig(*arguments)
     assert astuple(config)[: len(arguments)] == arguments
-    assert replace(config, exact_below=0).budget // 64 * 64 == config.budget
-    assert asdict(nsa_backend.SparseConfig(**json.loads(json.dumps(asdict(config))))) == asdict(
-        config
-    )
+    assert replace(config, exact_below=0).budget == config.budget
+    assert nsa_backend.SparseConfig(**json.loads(json.dumps(asdict(config)))) == config
 
 
 def test_sizes_that_fitted_the_released_default_budget_still_fit():
-    assert nsa_backend.SparseConfig(sink=1024, local=3000).budget >= 4096
+    assert nsa_backend.SparseConfig(sink=1024, local=3000).local == 3000
 
 
 def test_worker_stats_keep_their_keys():

@@ -12,17 +12,26 @@ BLOCK, QUERY_BLOCK, EXACT_END = 64, 128, 128
 EDGES = [n / 2 for n in range(-46, 0)] + [2.0 * n for n in range(17)]
 
 
+def least_budget(config, name="budget"):
+    """A fixed budget, or else the floor: twice the most blocks that are forced, if that is more."""
+    if getattr(config, name) is not None:
+        return getattr(config, name)
+    floor, queries = (2048, 1) if name == "budget" else (8192, QUERY_BLOCK)
+    local_blocks = 1 + math.ceil((config.local + queries - 2) / BLOCK)
+    return max(floor, 2 * BLOCK * (math.ceil(config.sink / BLOCK) + local_blocks))
+
+
 def budget_at(config, context, name="budget"):
     """The tokens that a query may read. An unset budget follows the context, in whole blocks."""
-    least = int(getattr(config, name))
-    if type(getattr(config, name)) is int:  # an unset one is of a subclass
+    least = least_budget(config, name)
+    if getattr(config, name) is not None:
         return least
     share = (config.budget_share or 1 / 16) * (2 if name == "prefill_budget" else 1)
     return max(least, context // BLOCK * min(round(share * 4096), 4095) // 4096 * BLOCK)
 
 
 def selects(config, context, name="budget"):
-    return context >= config.exact_below and context > getattr(config, name)
+    return context >= config.exact_below and context > least_budget(config, name)
 
 
 def candidates(config, context):
@@ -32,7 +41,8 @@ def candidates(config, context):
 
 def sample_count(config):
     most_forced = math.ceil(config.sink / BLOCK) * BLOCK + config.local + BLOCK - 1
-    return min(256, config.budget // 8, (config.budget - most_forced) // 2)
+    budget = least_budget(config)
+    return min(256, budget // 8, (budget - most_forced) // 2)
 
 
 def sample_places(config, context):

@@ -115,7 +115,7 @@ def _sizes(options: argparse.Namespace) -> tuple[list[int], list[float]]:
 def _check_lengths(settings: list[Setting], shortest: int) -> None:
     for setting in settings:
         floor = setting.budgets_at(0)[0] or 0
-        if (budget := max(floor, setting.others.get("prefill_budget", 0))) >= shortest:
+        if (budget := max(floor, setting.others.get("prefill_budget") or 0)) >= shortest:
             least = " (the least that a share gives)" if setting.share and budget == floor else ""
             raise ValueError(
                 f"a budget of {budget}{least} covers a context of {shortest}, so nothing would be "
