@@ -36,7 +36,7 @@ def test_a_loop_is_all_its_blocks_wherever_they_lie():
 def test_addresses_that_only_bf16_computes_anew_are_a_fault():
     def code(text):
         loops = [assembly.read_loop(lines) for lines in assembly.matrix_loops(text)]
-        return assembly.Code(100, 0, 0, 4, loops, [], 0, None, [])
+        return assembly.Code(100, 0, 0, 4, loops, [], 0, None, [], False)
 
     launch = (
         KNOWN_GPUS["gfx942"],

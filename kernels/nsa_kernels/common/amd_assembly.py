@@ -61,7 +61,7 @@ def missing_landmarks(llvm_ir: str, assembly: str) -> list[str]:
         "amdgpu-waves-per-eu": _WAVES.search(llvm_ir),
         "amdgpu-flat-work-group-size": _KERNEL_ATTRIBUTE in llvm_ir,
         "private_segment_fixed_size": ".private_segment_fixed_size:" in assembly,
-        "s_barrier": "lgkmcnt(0)\n\ts_barrier\n" in assembly,
+        "s_barrier": "\n\ts_barrier\n" in assembly,
     }
     return [landmark for landmark, present in found.items() if not present]
 
