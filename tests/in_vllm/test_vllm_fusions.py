@@ -19,7 +19,7 @@ BESIDE = "SplitCoalescingPass", "ScatterSplitReplacementPass", "MLAAttnQuantFusi
 
 @pytest.mark.parametrize("flag", PASSES)
 def test_no_fusion_reaches_a_model_that_has_one_of_our_layers(monkeypatch, flag):
-    """The passes themselves need vLLM's compiled ops, so these stand-ins note that they are made."""
+    """The passes need vLLM's compiled ops, so stand-ins note that they are made."""
     for name in *PASSES.values(), *BESIDE:
         monkeypatch.setattr(pass_manager, name, mock.Mock(), raising=False)
     fusion = getattr(pass_manager, PASSES[flag])

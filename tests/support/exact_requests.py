@@ -64,7 +64,7 @@ def prompt_scores(server, prompt, **options):
 
 @torch.no_grad()
 def assert_scoring_is_exact(server, model, **options):
-    """The server has `SETTINGS`, and its prefix cache holds what sparse prefill made of a prompt."""
+    """The server has `SETTINGS`. Its prefix cache first gets what sparse prefill computes."""
     (prompt,) = prompts(720, seed=1)
     (sparse,) = complete(server, [prompt], 1)
     assert abs(sparse.logprobs[0] - reference_logprobs(model, sparse)[0, sparse.tokens[0]]) > 1e-3
