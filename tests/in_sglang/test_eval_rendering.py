@@ -23,7 +23,7 @@ def test_requests_are_rendered_with_the_servers_template(tmp_path):
     wanted = Wanted(requests=9, new_tokens=4, shortest=6)
     with forked.SglangServer.for_rendering(str(model), arguments, tmp_path / "log") as server:
         found = render_requests(server, "file", read(tmp_path, lines), wanted)
-        with pytest.raises(ValueError, match=r"line 1: the server refuses it: .*role"):
+        with pytest.raises(ValueError, match=r"(?s)line 1: the server refuses it: .*role"):
             render_requests(server, "file", read(tmp_path, [[{"role": "robot"}]]), wanted)
     texts = [tokenizer.decode(each.tokens) for each in found.usable]
     assert (texts, found.too_long) == ([ASKED, ASKED, f"<s>{ONCE}", ONCE], [5])

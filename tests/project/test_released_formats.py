@@ -97,12 +97,13 @@ def types_by_path(document):
 
     def visit(value, path):
         found[path].add(type(value).__name__)
-        counts = path.endswith((".loads", ".matrix_opcodes"))  # whose keys the compiler decides
-        if isinstance(value, dict) and not counts:
+        # The keys of these are data: what the compiler made, or the baselines that there are.
+        by_name = path.endswith((".loads", ".matrix_opcodes", ".missing_peers"))
+        if isinstance(value, dict) and not by_name:
             for key, item in value.items():
                 visit(item, f"{path}.{key}")
         elif isinstance(value, dict | list):
-            for item in value.values() if counts else value:
+            for item in value.values() if by_name else value:
                 visit(item, f"{path}[]")
 
     visit(document, "")

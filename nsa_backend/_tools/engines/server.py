@@ -42,7 +42,7 @@ class RefusedError(ServerError):
     def __init__(self, message: str, response: requests.Response) -> None:
         super().__init__(message)
         self.reason, self.parameter = response.text, None  # the server's own words, and their key
-        with suppress(ValueError, LookupError, AttributeError):
+        with suppress(ValueError, LookupError, AttributeError, TypeError):
             facts = response.json().get("error") or response.json()
             self.reason, self.parameter = facts["message"], facts.get("param")
 

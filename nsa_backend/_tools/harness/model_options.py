@@ -39,7 +39,8 @@ def attention_layers(config: Any) -> Iterator[tuple[int, Any, dict[str, Any]]]:
 def traits_of(config: Any, language_model_only: bool) -> ModelTraits:
     text, layers = config.get_text_config(), [fields for *_, fields in attention_layers(config)]
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
-    pools = any(name.endswith(_POOLING_ENDS) for name in getattr(config, "architectures", 0) or ())
+    architectures = getattr(config, "architectures", None) or ()
+    pools = any(name.endswith(_POOLING_ENDS) for name in architectures)
     pools |= not any(fields.get("cached", True) for fields in layers)
     media = any(getattr(config, f"{kind}_config", None) for kind in ("vision", "audio"))
     return ModelTraits(
