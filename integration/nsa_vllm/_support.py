@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from nsa_backend._serving import NO_MLA, USE_ANOTHER, ServerConfig, check_max_length, trained_with
+from nsa_backend._serving import (
+    NO_MLA,
+    USE_ANOTHER,
+    ServerConfig,
+    check_max_length,
+    check_model_can_select,
+    trained_with,
+)
 
 from ._compat import check_for_lossless
 from ._connectors import refusal
@@ -47,16 +54,7 @@ def check_server(vllm_config: Any, config: ServerConfig) -> None:
     if config.trained:
         ranks = vllm_config.parallel_config.tensor_parallel_size
         config.method.check_model(model.get_total_num_kv_heads(), ranks, model.get_sliding_window())
-    if config.mode == "all" and model.is_mm_prefix_lm:
-        raise ValueError(
-            "this model's image tokens also attend to later ones, which sparse prefill cannot "
-            'do: set "sparse": "decode"'
-        )
-    if config.method.selects and model.is_diffusion:
-        raise ValueError(
-            "a diffusion model denoises with non-causal attention, which cannot select blocks: "
-            'set "sparse": "off"'
-        )
+    check_model_can_select(config, model)
     if config.method.summary is not None and (reason := refusal(vllm_config.kv_transfer_config)):
         raise ValueError(
             f"selection keeps summaries inside each page, and {reason}. Use NixlConnector, "

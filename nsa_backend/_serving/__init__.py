@@ -13,6 +13,7 @@ from nsa_kernels.common.gpus import gpu_of
 from .exact_request import EXACT_OPTION, asks_for_exact, is_spared
 from .layer import Layer, PlanCache, make_score_mod, selection_stats
 from .metrics import PERIOD, Meter, Metrics
+from .model_refusals import check_can_draft, check_model_can_select, lossless_refusal
 from .provenance import describe_pages, describe_summaries, idle_keys, repeated_keys, start_up_lines
 from .refusals import NO_MLA, USE_ANOTHER, check_max_length, refuse_options
 from .settings import KEYS, SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig

@@ -11,6 +11,7 @@ class ModelTraits(NamedTuple):
     is_mm_prefix_lm: bool  # whether an image's tokens see each other
     is_diffusion: bool
     is_hybrid: bool  # whether it has state-space layers
+    is_attention_free: bool
     is_encoder_decoder: bool
     uses_mrope: bool
     attention_chunk_size: int | None
@@ -25,7 +26,8 @@ def lossless_refusal(what: str, instead: str = 'set "sparse": "decode" or "off"'
 def check_can_draft(model: ModelTraits) -> None:
     """Refuse a model that cannot be its own draft, as the lossless mode needs."""
     refused = {
-        "state-space layers": model.is_hybrid,  # a rejected draft could not be taken out of them
+        # A rejected draft could not be taken out of their state.
+        "state-space layers": model.is_hybrid or model.is_attention_free,
         "a model that generates no text": model.runner_type != "generate",
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,

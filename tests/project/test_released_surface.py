@@ -159,7 +159,7 @@ def test_commands_and_flags(name):
         ("sglang.srt.plugins", "nsa_rocm"),
         ("nsa_rocm.peers", "FLASH_ATTN_3"),
         ("nsa_rocm.peers", "TRITON_ATTN"),
-        ("nsa_rocm.peers", "AITER"),
+        ("nsa_rocm.peers", "ROCM_AITER_UNIFIED_ATTN"),
         ("nsa_rocm.peers", "FLASH_LINEAR_ATTENTION"),
     ],
 )

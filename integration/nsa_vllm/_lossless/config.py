@@ -6,6 +6,7 @@ from typing import Any
 from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
+from nsa_backend._serving import check_can_draft, lossless_refusal
 from nsa_vllm._arguments import choose_backend
 from nsa_vllm._names import SPECULATIVE_METHOD
 from nsa_vllm._settings import settings_for
@@ -21,10 +22,6 @@ class SelfDraftConfig(SpeculatorConfig):
     def num_lookahead_tokens(self) -> int:
         """Drafts write their keys past the step's last token, so those pages must be theirs."""
         return self.num_speculative_tokens
-
-
-def refuse(what: str, instead: str = 'set "sparse": "decode" or "off"') -> ValueError:
-    return ValueError(f'"sparse": "lossless" does not work with {what}: {instead}')
 
 
 def create_speculative_config(
@@ -48,12 +45,12 @@ def _set_up(arguments: Any, given: Any, model: Any, parallel: Any) -> Any:
             raise ValueError('set "sparse": "lossless" in the place of --speculative-config')
         return given
     if given is not None:
-        raise refuse(
+        raise lossless_refusal(
             f"another speculative method ({given.custom_method or given.method})",
             'leave out --speculative-config. The setting "drafts" gives the number of drafts',
         )
     _check_arguments(arguments, model, parallel)
-    _check_model(model)
+    check_can_draft(model)
     arguments.scheduler_cls = _SCHEDULER
     return SpeculativeConfig(
         method=SPECULATIVE_METHOD,
@@ -77,22 +74,4 @@ def _check_arguments(arguments: Any, model: Any, parallel: Any) -> None:
         "--scheduler-cls": arguments.scheduler_cls not in (None, _SCHEDULER),
     }
     if what := next((what for what, used in refused.items() if used), None):
-        raise refuse(what)
-
-
-def _check_model(model: Any) -> None:
-    refused = {
-        # A rejected draft could not be taken out of their state.
-        "state-space layers": model.is_hybrid or model.is_attention_free,
-        "a model that generates no text": model.runner_type != "generate",
-        "an encoder-decoder model": model.is_encoder_decoder,
-        "a diffusion model": model.is_diffusion,
-        "M-RoPE": model.uses_mrope,
-        "chunked local attention": model.attention_chunk_size,
-    }
-    if what := next((what for what, used in refused.items() if used), None):
-        raise refuse(what)
-    if model.supports_multimodal_inputs:
-        raise refuse(
-            "image, audio or video inputs", 'give --language-model-only, or set "sparse": "off"'
-        )
+        raise lossless_refusal(what)

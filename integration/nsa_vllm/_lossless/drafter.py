@@ -16,9 +16,9 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGra
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from nsa_backend._serving import lossless_refusal
 from nsa_vllm._metadata import NSARocmMetadataBuilder
 
-from .config import refuse
 from .shaping import Shaper
 from .warm_up import verify_with_temperature_alone
 
@@ -48,7 +48,7 @@ class SelfDrafter(DraftModelSpeculator):
         self.draft_attn_layer_names = own
         for group in (group for groups in self.attn_groups for group in groups):
             if type(builder := group.get_metadata_builder(0)) is not NSARocmMetadataBuilder:
-                raise refuse(f"layers that run on {group.backend.__name__}")
+                raise lossless_refusal(f"layers that run on {group.backend.__name__}")
             builder.is_for_drafts = True
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:

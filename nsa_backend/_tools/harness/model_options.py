@@ -47,6 +47,7 @@ def traits_of(config: Any, language_model_only: bool) -> ModelTraits:
         is_mm_prefix_lm=not language_model_only and any(fields["spans"] for fields in layers),
         is_diffusion=getattr(config, "canvas_length", None) is not None,
         is_hybrid=any(part in kind for kind in kinds for part in _STATE_TYPES),
+        is_attention_free=not layers,
         is_encoder_decoder=getattr(config, "is_encoder_decoder", False),
         uses_mrope="mrope_section" in _rope(text),
         attention_chunk_size=getattr(text, "attention_chunk_size", None),
