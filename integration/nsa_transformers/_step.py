@@ -6,8 +6,17 @@ from typing import Any
 import torch
 from transformers.masking_utils import bidirectional_mask_function, prepare_padding_mask
 
+from ._refusals import StandIn
 
-class Step:
+
+class OtherMask(StandIn):
+    """A mask that we do not implement. Some models make masks that no layer uses."""
+
+    def __init__(self, architecture: str, cause: str) -> None:
+        self.architecture, self.cause = architecture, cause
+
+
+class Step(StandIn):
     """The real tokens of a padded batch. Every layer of one kind shares it.
 
     Args:
@@ -20,7 +29,12 @@ class Step:
         real_queries: Their indices among all the batch's queries, or None if none is padding.
     """
 
-    def __init__(self, real: torch.Tensor, queries: int, causal: bool, window: int | None) -> None:
+    cause = "it computes with its attention mask, outside transformers' attention interface"
+
+    def __init__(
+        self, architecture: str, real: torch.Tensor, queries: int, causal: bool, window: int | None
+    ) -> None:
+        self.architecture = architecture
         self.real, self.queries, self.causal, self.window = real, queries, causal, window
         counted = real.cumsum(1, dtype=torch.int32)
         self.position, self.seq_lens = counted.mul(real).sub(1), counted[:, -1].contiguous()
@@ -31,10 +45,18 @@ class Step:
 
     def __getitem__(self, index: Any) -> "Step":
         """Keep the last queries. Gemma 4 slices its masks so, for the layers that share a cache."""
-        every, last = slice(None), index[2].start
-        if index != (every, every, slice(last, None), every) or last >= 0:
-            raise ValueError(f"this model takes {index} of its mask, which nsa_rocm cannot follow")
-        return Step(self.real, min(-last, self.queries), self.causal, self.window)
+        match index:
+            case (_, _, slice(start=int(start)), _) if start < 0:
+                if index == (slice(None), slice(None), slice(start, None), slice(None)):
+                    return self.part(max(self.queries + start, 0), self.queries)
+        self._refuse()
+
+    def part(self, start: int, stop: int) -> "Step":
+        """The step of only those queries."""
+        if (start, stop) == (0, self.queries):
+            return self
+        real = self.real[:, : self.real.shape[1] - (self.queries - stop) * self.causal]
+        return Step(self.architecture, real, stop - start, self.causal, self.window)
 
     def check_continues(self, past: torch.Tensor) -> None:
         """Refuse a mask that disagrees with `past`, by which the cached keys were placed."""
@@ -46,6 +68,7 @@ class Step:
         self._continues = past
 
 
+@torch.compiler.disable
 def step_of(
     batch_size: int,
     q_length: int,
@@ -55,41 +78,38 @@ def step_of(
     mask_function: Callable[..., torch.Tensor],
     attention_mask: torch.Tensor | None,
     device: torch.device,
+    config: Any,
     local_size: int | None = None,
     use_vmap: bool = False,
     **_: Any,
-) -> Step | ValueError:
-    """transformers' mask interface, for causal, sliding-window and bidirectional masks.
-
-    Some models make masks that no layer uses. So for any other mask this returns an error, which
-    the layer that gets it raises.
-    """
-    end = kv_offset + kv_length
+) -> Step | OtherMask:
+    """transformers' mask interface, for causal, sliding-window and bidirectional masks."""
+    name, end = config.model_type or type(config).__name__, kv_offset + kv_length
     if attention_mask is None:
         real = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device)
     else:
         real = prepare_padding_mask(attention_mask, kv_length, kv_offset)[:, kv_offset:end]
     if mask_function is bidirectional_mask_function:
-        return Step(real, q_length, causal=False, window=None)
+        return Step(name, real, q_length, causal=False, window=None)
     if q_offset + q_length != end:
-        return ValueError(
-            "nsa_rocm needs the queries to end the cache, so it takes no static cache"
-        )
+        return OtherMask(name, "its queries do not end the cache, as with a static cache")
     query = torch.arange(q_offset, end, device=device)[None]
     row = torch.arange(batch_size, device=device)[:, None]
     if use_vmap or not _is_a_sliding_window(mask_function, row, query, kv_offset, local_size, real):
-        return ValueError(
-            "nsa_rocm implements causal, sliding-window and bidirectional masks, and this is "
-            "another, as for image tokens, chunked attention or packed sequences"
+        return OtherMask(
+            name,
+            "its mask is not causal, sliding-window or fully bidirectional, as with image tokens, "
+            "chunked attention or packed sequences",
         )
     if local_size is not None and end > local_size:
         runs = real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1)
         if (runs > 1).any():
-            return ValueError(
-                "a sliding window would count the padding that lies between these tokens, and "
-                "nsa_rocm drops padding: pad on the left"
+            return OtherMask(
+                name,
+                "its sliding window would count the padding that lies between these tokens, and "
+                "nsa_rocm drops padding, so pad on the left",
             )
-    return Step(real, q_length, causal=True, window=local_size)
+    return Step(name, real, q_length, causal=True, window=local_size)
 
 
 def _is_a_sliding_window(

@@ -1,6 +1,9 @@
 """`attn_implementation="nsa_rocm"`, against transformers' eager attention."""
 
 import copy
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -25,14 +28,6 @@ from support.models import (
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SPARSE = SparseConfig(**SELECTION)
-
-
-@pytest.fixture(autouse=True)
-def exact_and_without_gradients(monkeypatch):
-    monkeypatch.setenv("NSA_ROCM_INTERPRET", "0")
-    nsa_transformers.register()
-    with torch.no_grad():
-        yield
 
 
 def pair(folder, kind, **config):
@@ -94,6 +89,50 @@ def test_sparse_decode_in_a_padded_batch_is_the_oracles(tmp_path, kind):
             assert_alike([completion], completions([prompt], generate(ours, padded([prompt]), 7)))
 
 
+def assert_only_generated_tokens_select(theirs, ours, prompt, **options):
+    nsa_transformers.register(SPARSE, exact_layers=0)
+    found = completions([prompt], generate(ours, padded([prompt]), 14, **options))
+    if DEVICE == "cpu":
+        make_sparse(theirs, SPARSE, len(prompt))
+        assert_greedy(theirs, found)
+    else:
+        assert_alike(found, completions([prompt], generate(ours, padded([prompt]), 14)))
+
+
+@pytest.mark.parametrize("options", [{"prefill_chunk_size": 448}, {"use_cache": False}], ids=str)
+def test_a_prompt_is_exact_however_it_is_split(tmp_path, options):
+    """The last chunk has 4 tokens. With no cache, each step has the prompt and what followed."""
+    assert_only_generated_tokens_select(*pair(tmp_path, "llama"), *prompts(900), **options)
+
+
+def test_drafts_select_however_many_there_are(tmp_path):
+    """The assistant is the same model, so its 12 drafts stand. They share the prompt's step."""
+    theirs, ours = pair(tmp_path, "llama")
+    assistant = copy.deepcopy(ours)
+    assistant.generation_config.update(
+        num_assistant_tokens=12,
+        num_assistant_tokens_schedule="constant",
+        assistant_confidence_threshold=0.0,
+    )
+    steps = []
+    ours.lm_head.register_forward_hook(lambda _, given, logits: steps.append(logits.shape[1]))
+    assert_only_generated_tokens_select(theirs, ours, *prompts(900), assistant_model=assistant)
+    assert steps[0] == 13
+
+
+@pytest.mark.parametrize("prefill", [False, True])
+def test_a_short_second_turn_is_a_prompt_too(tmp_path, prefill):
+    """One row's turn has 4 tokens. Chunks as short as these are exact in sparse prefill too."""
+    theirs, ours = pair(tmp_path, "llama")
+    nsa_transformers.register(replace(SPARSE, prefill=prefill), exact_layers=0)
+    old, new = padded(prompts(700, 700)), padded(prompts(30, 4, seed=1))
+    both, results = {name: torch.cat([old[name], new[name]], 1) for name in old}, []
+    for model in ours, theirs:
+        name, cache = cache_of(generate(model, old, 1))
+        results.append(generate(model, both | {name: cache}, 1))
+    assert_same(*results)
+
+
 def test_a_step_writes_its_own_tokens_and_the_pages_seldom_move(tmp_path):
     _, ours = pair(tmp_path, "llama", num_hidden_layers=1)
     with (
@@ -147,12 +186,58 @@ def test_a_cache_of_the_users_is_right_and_warns_that_it_is_copied(tmp_path):
     assert_same(found, expected)
 
 
+def two_turns(model, first_mode, second_mode):
+    """The logits of a second turn, which is given the same tokens whatever the first one drew."""
+    (ids,) = prompts(90)
+    with first_mode():
+        name, cache = cache_of(generate(model, padded([ids[:70]]), 1))
+    with second_mode():
+        return generate(model, padded([ids]) | {name: cache}, 1).logits[0]
+
+
+def test_a_cache_that_was_made_in_inference_mode(tmp_path):
+    models = pair(tmp_path, "llama")
+    expected, found = (two_turns(model, torch.inference_mode, torch.no_grad) for model in models)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("turns", [(True, True), (True, False), (False, True)], ids=str)
+def test_a_float32_model_under_autocast(tmp_path, turns):
+    """It is as near to the float32 result as sdpa is, which rounds at other places."""
+    theirs, ours = pair(tmp_path, "llama")
+    exact = two_turns(theirs, nullcontext, nullcontext)
+    theirs.set_attn_implementation("sdpa")
+    modes = [partial(torch.autocast, DEVICE, torch.bfloat16, enabled=on) for on in turns]
+    our_error, their_error = ((two_turns(model, *modes) - exact).norm() for model in (ours, theirs))
+    assert our_error < 1.5 * their_error
+
+
+@pytest.mark.compiles
+def test_a_model_that_is_compiled_with_dynamic_shapes(tmp_path):
+    theirs, ours = pair(tmp_path, "llama", num_hidden_layers=1)
+    torch.compiler.reset()
+    compiled = torch.compile(ours, dynamic=True, backend="aot_eager")
+    for inputs in padded(prompts(30, 30)), padded(prompts(50, 21)):
+        real = inputs["attention_mask"].bool()
+        found, expected = (model(**inputs).logits[real] for model in (compiled, theirs))
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    ours.compile(dynamic=True, backend="aot_eager")  # in place, so that `generate` runs it
+    assert_same(generate(ours, inputs, 3), generate(theirs, inputs, 3))
+
+
 def test_a_forward_pass_with_padding_on_the_right(tmp_path):
     theirs, ours = pair(tmp_path, "gemma2", **FAMILIES["gemma2"])
     inputs = padded(prompts(90, 50), "right")
     real = inputs["attention_mask"].bool()
     found, expected = (model(**inputs).logits[real] for model in (ours, theirs))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"num_beams": 2}], ids=str)
+def test_generate_refuses_to_continue_from_padding(tmp_path, options):
+    _, ours = pair(tmp_path, "llama")
+    with pytest.raises(ValueError, match=r"ends in padding.*pad on the left"):
+        generate(ours, padded(prompts(40, 33), "right"), **options)
 
 
 def test_a_window_in_every_layer(tmp_path):
@@ -173,10 +258,11 @@ def test_an_encoder(tmp_path):
 
 def test_what_would_be_wrong_is_refused(tmp_path):
     _, ours = pair(tmp_path, "mistral", sliding_window=40)
-    inputs, ids = padded(prompts(60, 30), "right"), padded(prompts(8))["input_ids"]
+    inputs, ids = padded(prompts(60, 30)), padded(prompts(8))["input_ids"]
+    gap = inputs["attention_mask"].index_fill(1, torch.tensor(50, device=DEVICE), 0)
     packed = torch.arange(8, device=DEVICE)[None] % 4
     for message, call in {
-        "pad on the left": lambda: generate(ours, inputs),
+        "window would count the padding": lambda: generate(ours, inputs | {"attention_mask": gap}),
         "static cache": lambda: generate(ours, inputs, cache_implementation="static"),
         "packed sequences": lambda: ours(ids, position_ids=packed, use_cache=False),
         "and no other mask": lambda: ours(ids, attention_mask=ids.new_ones(1, 1, 8, 8)),
@@ -191,7 +277,7 @@ def test_what_would_be_wrong_is_refused(tmp_path):
 def test_another_attention_cannot_read_our_cache(tmp_path):
     theirs, ours = pair(tmp_path, "llama")
     first = generate(ours, padded(prompts(20)))
-    with pytest.raises(RuntimeError):
+    with pytest.raises(ValueError, match="outside nsa_rocm's attention"):
         generate(theirs, dict([("input_ids", first.sequences), cache_of(first)]))
 
 
