@@ -115,9 +115,9 @@ def _attend_in_pages(
 
 def _update_of(key: Any, value: Any) -> Update:
     """What to store, and where. Keys and values that are not our cache's get pages for one call."""
-    update = getattr(key, "nsa_rocm_update", None)
-    if isinstance(update, Update) and update is getattr(value, "nsa_rocm_update", None):
-        return update
+    of_key, of_value = (getattr(each, "nsa_rocm_update", None) for each in (key, value))
+    if of_key is not None and of_key is of_value:
+        return key.nsa_rocm_update
     for each in key, value:
         if isinstance(each, Cached):
             refuse(each.architecture, each.cause)
