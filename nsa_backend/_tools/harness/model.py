@@ -182,7 +182,10 @@ def _settings_for(config: Any, max_len: int, options: argparse.Namespace) -> Ser
     """The settings in the environment, as a server applies them to this model or refuses them."""
     text_config, traits = config.get_text_config(), traits_of(config, options.language_model_only)
     window = max((fields["window"] or 0 for *_, fields in attention_layers(config)), default=0)
-    settings = ServerConfig.from_environment().for_model(text_config, max_len, window or None)
+    pools = traits.runner_type == "pooling"
+    settings = ServerConfig.from_environment().for_model(
+        text_config, max_len, window or None, pools
+    )
     if settings.drafts:
         if options.speculative_tokens:
             raise lossless_refusal(
