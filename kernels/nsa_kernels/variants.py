@@ -68,7 +68,7 @@ class Variant(NamedTuple):
     @property
     def by_width(self) -> bool:
         """Whether each head size has an AMD config of its own, as all that read keys do."""
-        return self.reads is not None or self.kernel in ("summarise", "pool", "anchor", "compact")
+        return self.reads is not None or self.kernel in ("summarise", "pool", "total")
 
     @property
     def prefill_only(self) -> bool:
@@ -96,20 +96,17 @@ VARIANTS = {variant.name: variant for variant in [
     Variant("invariant", "Batch-invariant attention, which has one loop and no split-KV.",
             kernel="attend", methods=("exact",), reads="kv", options=_EXACT_OPTIONS),
     Variant("decode", "Exact attention for short runs of queries.",
-            kernel="attend", methods=("exact",), reads="kv", rows="decode",
+            kernel="attend", methods=_DENSE, reads="kv", rows="decode",
             steps=(_DECODE, *_SEVERAL), options=_EXACT_OPTIONS, tuned=True),
     Variant("shared", "Exact attention to a prefix, for all the short runs that share it.",
-            kernel="attend", methods=("exact",), reads="kv", steps=_SEVERAL, options=SCORE_OPTIONS,
+            kernel="attend", methods=_DENSE, reads="kv", steps=_SEVERAL, options=SCORE_OPTIONS,
             borrows="prefill", tuned=True),
-    Variant("selection", "Sparse decode: attention over each query's top-k tokens.",
-            kernel="attend", methods=("sketch",), reads="kv", rows="decode",
-            options=_SPARSE_OPTIONS, tuned=True),
+    Variant("draw", "Sparse decode: scans the sketches, draws tokens, and attends to them.",
+            kernel="draw", methods=("sketch",), reads="sketches", rows="group",
+            options=(*SCORE_OPTIONS, "sinks"), tuned=True),
     Variant("prompt", "Sparse prefill: attention over each query block's top-k blocks.",
             kernel="attend", methods=("sketch",), reads="kv", steps=(_PROMPT, _MIXED),
             options=_SPARSE_OPTIONS, borrows="prefill", tuned=True),
-    Variant("scan", "Scores the tokens from their sketches, for sparse decode.",
-            kernel="scan", methods=("sketch",), reads="sketches", rows="group",
-            options=SCORE_OPTIONS, tuned=True),
     Variant("prompt_scan", "Scores the blocks from their sketches, for sparse prefill.",
             kernel="prompt_scan", methods=("sketch",), reads="sketches", steps=(_PROMPT, _MIXED),
             options=SCORE_OPTIONS, tuned=True),
@@ -132,10 +129,8 @@ VARIANTS = {variant.name: variant for variant in [
             borrows="score", tuned=True),
 
     # These have no long loop of matrix products.
-    Variant("anchor", "Weighs the forced tokens and checks the sketch's noise, for sparse decode.",
-            kernel="anchor", methods=("sketch",), options=(*SCORE_OPTIONS, "sinks")),
-    Variant("compact", "Lists each query's top-k tokens and samples its tail, for sparse decode.",
-            kernel="compact", methods=("sketch",), options=SCORE_OPTIONS),
+    Variant("total", "Estimates each head's softmax denominator, for sparse decode.",
+            kernel="total", methods=("sketch",), options=(*SCORE_OPTIONS, "sinks")),
     Variant("summarise", "Writes the sketch of each block that a step completes.",
             kernel="summarise", methods=("sketch",), steps=()),
     Variant("pool", "Writes the means of each block that a step completes.",
@@ -153,7 +148,7 @@ VARIANTS = {variant.name: variant for variant in [
     Variant("place", "Gives each of those contexts its pages in the copy.",
             kernel="place", methods=_DENSE, steps=(_PROMPT, _MIXED), borrows="plan", widens=True),
     Variant("prefix", "Finds the prefixes that a step's requests share, from the block table.",
-            kernel="prefix", methods=("exact",), steps=_SEVERAL, borrows="plan", typed=False),
+            kernel="prefix", methods=_DENSE, steps=_SEVERAL, borrows="plan", typed=False),
     Variant("plan", "Schedules a step on the GPU, as work lists with KV splits.",
             kernel="plan", methods=_ALL, typed=False),
     Variant("merge", "Merges the partial results of split-KV.",

@@ -1,7 +1,7 @@
 """Sparse decode and sparse prefill, for checkpoints that were trained with dense attention.
 
-Each block of keys has a 2-bit sketch. A generating query scores every token from the sketches,
-attends to the top k, and estimates the rest from samples. Prompt tokens choose whole blocks.
+Each block of keys has a 2-bit sketch. A generating query estimates every token's weight from the
+sketches, and draws the tokens that it reads by those weights. Prompt tokens choose whole blocks.
 """
 
 from collections.abc import Hashable
@@ -22,15 +22,16 @@ from nsa_backend._triton import dense
 from nsa_kernels.cache.sketch import Sketches, sketch_bytes, sketches
 from nsa_kernels.common.block_indices import TopK
 from nsa_kernels.common.counters import COUNTERS
+from nsa_kernels.common.draw_rule import DrawRule
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK, SHARE_UNIT
 from nsa_kernels.selection.prefill_scores import ANCHORS
 
 from .paths import path_for
 
-DEFAULT_SHARE = 1 / 16
-_MOST_TAIL_SAMPLES = 256
-_LEAST_UNSET = {"budget": 2048, "prefill_budget": 8192}
+DEFAULT_PREFILL_SHARE = 1 / 8
+DEFAULT_BUDGET = 1536
+_LEAST_UNSET = {"budget": DEFAULT_BUDGET, "prefill_budget": 8192}
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,16 @@ class SparseConfig:
     """Selection for a checkpoint that was trained with dense attention. Sizes are in tokens.
 
     Attributes:
-        budget: The most keys that a query reads, `sink` and `local` included. If None, it is
-            `budget_share` of the query's context, and at least 2048.
+        budget: A token is drawn with a chance of its estimated weight times this. It is no cap:
+            a query reads more where its heads differ, or the sketches are noisy. If None, it is 1536.
         sink: The blocks that hold this many first tokens are always kept.
         local: The blocks that hold this many last tokens up to the query are always kept.
         exact_below: A query with a shorter context than this attends to all of it.
         prefill: Whether prompt tokens select too. Each 128 of them share their choice.
-        prefill_budget: Takes the place of `budget` for those. If None, it is twice
-            `budget_share` of the context, and at least 8192.
-        budget_share: From 1/4096 to 1/2, and by default 1/16. Give this or `budget`, not both.
+        prefill_budget: The most keys that those read. If None, it is twice `budget_share` of the
+            context, or else 1/8 of it, and at least 8192.
+        budget_share: Makes the budget this share of a query's context, from 1/4096 to 1/2, where
+            that is over 1536. Give this or `budget`, not both.
     """
 
     budget: int | None = None
@@ -97,36 +99,39 @@ class SparseConfig:
             )
         return budget
 
-    def _rule_for(self, name: str, share: float) -> TopK:
-        budget = self._least_budget(name)
+    def _parts_of_context(self, name: str, share: float) -> int:
+        """The share in the kernels' units, or 0 if the budget is fixed."""
         parts = min(round(share * SHARE_UNIT.value), SHARE_UNIT.value - 1)  # some block is dropped
+        return parts if getattr(self, name) is None else 0
+
+    @cached_property
+    def _rule(self) -> DrawRule:
+        budget = self._least_budget("budget")
+        share = self._parts_of_context("budget", self.budget_share or 0)
+        return DrawRule(
+            budget, share, self._sink_blocks, self.local, max(self.exact_below, budget + 1)
+        )
+
+    @cached_property
+    def _prefill_rule(self) -> TopK | None:
+        if not self.prefill:
+            return None
+        budget = self._least_budget("prefill_budget")
+        share = 2 * self.budget_share if self.budget_share else DEFAULT_PREFILL_SHARE
         return TopK(
             block=BLOCK_SIZE,
             topk=budget // BLOCK_SIZE,
             sink_blocks=self._sink_blocks,
             local=self.local,
             selects_from=max(self.exact_below, budget + 1),
-            share=parts if getattr(self, name) is None else 0,
+            share=self._parts_of_context("prefill_budget", share),
         )
 
-    @cached_property
-    def _rule(self) -> TopK:
-        rule = self._rule_for("budget", self.budget_share or DEFAULT_SHARE)
-        budget = rule.topk * BLOCK_SIZE
-        free = budget - (self._sink_blocks + 1) * BLOCK_SIZE - self.local + 1
-        return rule._replace(tail_samples=min(_MOST_TAIL_SAMPLES, budget // 8, free // 2))
 
-    @cached_property
-    def _prefill_rule(self) -> TopK | None:
-        share = 2 * (self.budget_share or DEFAULT_SHARE)
-        return self._rule_for("prefill_budget", share) if self.prefill else None
-
-
-def _describe_budget(rule: TopK) -> str:
-    size = rule.topk * rule.block
-    if not rule.share:
+def _describe_budget(size: int, share: int) -> str:
+    if not share:
         return f"budget {size}"
-    return f"budget {rule.share / SHARE_UNIT.value:.2%} of the context and at least {size}"
+    return f"budget {share / SHARE_UNIT.value:.2%} of the context and at least {size}"
 
 
 class SketchFormat(SummaryFormat):
@@ -167,11 +172,12 @@ class Sketch(Method[SparseConfig], config=SparseConfig):
         return dense.workspace_bytes(gpu, layer, limits, config._rule, config._prefill_rule)
 
     def describe(self) -> str:
-        config = self.config
+        config, rule = self.config, self.config._rule
         text = (
-            f"sparse decode (approximate) at contexts of {config._rule.selects_from} tokens or "
-            f"more: {_describe_budget(config._rule)}, sink {config.sink}, local {config.local}"
+            f"sparse decode (approximate, drawn) at contexts of {rule.selects_from} tokens or more: "
+            f"{_describe_budget(rule.budget, rule.share)}, sink {config.sink}, local {config.local}"
         )
-        if (rule := config._prefill_rule) is None:
+        if (prefill := config._prefill_rule) is None:
             return text
-        return f"{text}; sparse prefill from {rule.selects_from} tokens, {_describe_budget(rule)}"
+        budget = _describe_budget(prefill.topk * prefill.block, prefill.share)
+        return f"{text}; sparse prefill from {prefill.selects_from} tokens, {budget}"

@@ -52,14 +52,6 @@ def read_blocks(
     return read(cache._keys, cache._k_scale), read(cache._values, cache._v_scale)
 
 
-def read_tokens(cache: PagedKVCache, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same for each head's own `slots` [kv_heads, n]."""
-    heads = torch.arange(cache.kv_heads, device=cache.device)[:, None]
-    k, v = (runs[*_index(runs, slots), heads].flatten(2) for runs in (cache._keys, cache._values))
-    return scaled(k, cache._k_scale), scaled(v, cache._v_scale)
-
-
-@torch.no_grad()  # as in the kernels, the cache takes the numbers and not their history
 def write(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     step = max(1, _ELEMENTS_AT_ONCE // (cache.kv_heads * cache.head_dim))
     for start in range(0, len(slots), step):

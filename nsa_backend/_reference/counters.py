@@ -6,6 +6,7 @@ import torch
 
 from nsa_kernels.common.block_indices import TopK
 from nsa_kernels.common.counters import MASS_BUCKETS, MASS_EDGES, MASS_UNIT
+from nsa_kernels.common.draw_rule import TEAM
 
 from .request import Request
 
@@ -22,24 +23,21 @@ def tally(request: Request, selecting: int) -> Counter[str]:
     return Counter({f"{reason}_queries": queries - selecting, f"{_phase(request)}_keys": keys})
 
 
-def selection(
-    request: Request, position: torch.Tensor, rule: TopK, blind: torch.Tensor
-) -> Counter[str]:
-    """The counts of the query block at those positions, whose `blind` KV heads are exact."""
+def query_block(position: torch.Tensor, rule: TopK, blind: torch.Tensor) -> Counter[str]:
+    """The counts of the prompt tokens at those positions, whose `blind` KV heads are exact."""
     queries, heads, end = len(position), int((~blind).sum()), int(position[-1]) + 1
-    if not request.generating:
-        end += -end % rule.block
-    skipped = end - rule.topk_at(int(position[0]) + 1) * rule.block
+    skipped = end + -end % rule.block - rule.topk_at(int(position[0]) + 1) * rule.block
     counts = Counter(sparse_heads=heads * queries, guarded_heads=(len(blind) - heads) * queries)
     counts["sparse_queries" if heads else "kept_exact_queries"] = queries
-    counts[f"{_phase(request)}_skipped_keys"] = heads * queries * skipped
+    counts["prefill_skipped_keys"] = heads * queries * skipped
     return counts
 
 
-def dropped_mass(shares: torch.Tensor) -> Counter[str]:
-    """The histogram of the shares of their softmax that some heads' tails took."""
-    shares = shares.flatten().nan_to_num(0)
+def draws(times: torch.Tensor, dropped: torch.Tensor) -> Counter[str]:
+    """The counts of one generating query, from the results of `attend_to_draws`."""
+    shares, of_teams = dropped.flatten().nan_to_num(0), times[:, :: TEAM.value]
     buckets = torch.bucketize(shares, shares.new_tensor(MASS_EDGES))
     counts = Counter(MASS_BUCKETS[bucket] for bucket in buckets.tolist())
     counts["dropped_mass"] = int((shares * MASS_UNIT.value).round().long().sum())
-    return counts
+    counts["decode_skipped_keys"] = int((of_teams == 0).sum()) // of_teams.shape[1]
+    return counts + Counter(sparse_queries=1, sparse_heads=len(times))

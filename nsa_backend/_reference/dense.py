@@ -1,4 +1,4 @@
-"""The plan for dense checkpoints in PyTorch: exact attention, or top-k selection by sketches."""
+"""The plan for dense checkpoints in PyTorch: exact attention, or selection by sketches."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,13 +11,14 @@ from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.common.block_indices import TopK
 from nsa_kernels.common.counters import COUNTERS
+from nsa_kernels.common.draw_rule import DrawRule
 from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.variants import PROMPT_END_LEN
 
 from . import counters
 from .request import Attended, Request, lse_of_no_keys, requests_of
-from .tokens import attend_with_tail, choose_tokens
+from .tokens import attend_to_draws
 from .topk import best_blocks, candidates, prefill_scores
 
 
@@ -26,7 +27,7 @@ class DensePlan:
     batch: BatchMetadata
     layer: LayerSpec
     tokens: int
-    rule: TopK | None = None
+    rule: DrawRule | None = None
     prefill_rule: TopK | None = None
 
     def run(
@@ -67,7 +68,8 @@ class DensePlan:
 
     def selecting(self, request: Request) -> list[range]:
         """The query blocks that select, as consecutive tokens of q."""
-        rule, size, tokens = self.rule, 1, request.tokens
+        rule: DrawRule | TopK | None = self.rule
+        size, tokens = 1, request.tokens
         if not request.generating:
             rule, size = self.prefill_rule, PREFILL_QUERY_BLOCK.value
             tokens = tokens[:-PROMPT_END_LEN]
@@ -80,26 +82,22 @@ class DensePlan:
         self, request: Request, q: torch.Tensor, tokens: torch.Tensor
     ) -> tuple[Attended, Counter[str]]:
         """Attention for one query block, and what it adds to the counters."""
-        rule = self.rule if request.generating else self.prefill_rule
-        assert rule is not None
         position = tokens + request.to_position
-        blind = request.is_blind(q[-1], candidates(first := int(position[0]), rule))
-        counts = counters.selection(request, position, rule, blind)
         if request.generating:
-            choice = choose_tokens(request, q, first, rule)
-            result, dropped = attend_with_tail(request, q, first, choice)
-            counts += counters.dropped_mass(dropped[~blind])
-        else:
-            result = request.attend_to_blocks(
-                q, position, choose_blocks(request, q, position, rule)
-            )
+            assert self.rule is not None
+            result, times, dropped = attend_to_draws(request, q, int(position), self.rule)
+            return result, counters.draws(times, dropped)
+        rule = self.prefill_rule
+        assert rule is not None
+        blind = request.is_blind(q[-1], candidates(int(position[0]), rule))
+        result = request.attend_to_blocks(q, position, choose_blocks(request, q, position, rule))
         if blind.any():
             exact_heads = blind.repeat_interleave(self.layer.group)
             exact = request.attend_exactly(q, tokens)
             result.out[:, exact_heads] = exact.out[:, exact_heads]
             if result.lse is not None and exact.lse is not None:
                 result.lse[:, exact_heads] = exact.lse[:, exact_heads]
-        return result, counts
+        return result, counters.query_block(position, rule, blind)
 
 
 def block_scores(

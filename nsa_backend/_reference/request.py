@@ -10,10 +10,11 @@ from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.summary import BLOCK_SIZE
+from nsa_kernels.common.draw_rule import GAIN
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.selection.guard import MAX_NOISE, STEP_SAMPLES
 
-from .cache import read_blocks, read_pages, read_tokens, scaled
+from .cache import read_blocks, read_pages, scaled
 from .sketch import noise, products
 
 _SCORES_AT_ONCE = 1 << 24
@@ -87,7 +88,7 @@ class Request:
         first, last = self._visible_keys(tokens)
         keys = torch.arange(int(first.min()), int(last.max()) + 1, device=q.device)
         seen = (keys >= first[:, None]) & (keys <= last[:, None])
-        k, v = self._read_run(int(keys[0]), int(keys[-1]) + 1)
+        k, v = self.read_run(int(keys[0]), int(keys[-1]) + 1)
         return self._attend(q, k, v, (tokens + self.to_position)[:, None] - keys, seen)
 
     def attend_within(
@@ -95,7 +96,7 @@ class Request:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Causal attention over the keys `kept` [kv_heads, n, keys], and its log-sum-exp."""
         keys = torch.arange(kept.shape[2], device=q.device)
-        k, v = self._read_run(0, len(keys))
+        k, v = self.read_run(0, len(keys))
         logits = self.logits(q, k, position[:, None] - keys)
         logits.masked_fill_(~(kept & (keys <= position[:, None]))[:, None], -torch.inf)
         weights, row_lse = softmax(logits)
@@ -122,24 +123,18 @@ class Request:
         sketches = self.cache._summary_rows[self.places(blocks)]
         return scaled(products(q, sketches), self.cache._k_scale)
 
+    def raised_products(self, q: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+        """`estimated_products` for q [1, heads, dim], with the draw's gain and its margin."""
+        sketches, scale = self.cache._summary_rows[self.places(blocks)], self.cache._k_scale
+        variance = scaled(noise(q[0], sketches), scale).square()[:, :, None, :, None]
+        return scaled(products(q, sketches, GAIN.value), scale) + variance * self._score_mod.scale
+
     def is_blind(self, q: torch.Tensor, candidates: range) -> torch.Tensor:
         """For each KV head, whether the sketches are too noisy for the query [heads, dim]."""
         odd = 2 * torch.arange(STEP_SAMPLES.value, device=q.device) + 1
         blocks = candidates.start + odd * len(candidates) // (2 * len(odd))
-        found = noise(q, self.cache._summary_rows[self.places(blocks)]) * self._score_mod.scale
-        return scaled(found, self.cache._k_scale) > MAX_NOISE.value
-
-    def slots(self, keys: torch.Tensor) -> torch.Tensor:
-        """Where the tokens at those positions are in the cache."""
-        size = self.cache.page_size
-        return self._pages[keys // size].long() * size + keys % size
-
-    def gather(
-        self, q: torch.Tensor, position: int, keys: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The logits of one query [1, heads, dim] for `keys` [kv_heads, n], and their values."""
-        k, v = read_tokens(self.cache, self.slots(keys))
-        return self.logits(q, k, position - keys[:, None, None]), v
+        found = noise(q, self.cache._summary_rows[self.places(blocks)]).mean(2).amax(1)
+        return scaled(found * self._score_mod.scale, self.cache._k_scale) > MAX_NOISE.value
 
     def with_sinks(self, logits: torch.Tensor) -> torch.Tensor:
         """Append each head's attention sink, if the layer has them."""
@@ -148,7 +143,7 @@ class Request:
         sinks = self._per_head(self._score_mod.sinks).expand(*logits.shape[:3], 1)
         return torch.cat([logits, sinks], dim=-1)
 
-    def _read_run(self, begin: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def read_run(self, begin: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The keys and the values [kv_heads, keys, dim] of those positions."""
         size = self.cache.page_size
         k, v = read_pages(self.cache, self._pages[begin // size : (end - 1) // size + 1])

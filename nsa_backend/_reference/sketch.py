@@ -3,7 +3,7 @@
 import torch
 
 from nsa_kernels.cache.sketch import CODE_ROWS, sketch_bytes
-from nsa_kernels.selection.guard import ROUNDING_ERROR
+from nsa_kernels.selection.sketch_scores import ROUNDING_ERROR
 
 _ROWS: int = CODE_ROWS.value
 _HALF_MAX = torch.finfo(torch.float16).max
@@ -47,11 +47,11 @@ def _parts(sketches: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
     return codes, mean.view(torch.float16).float(), step.view(torch.float32)
 
 
-def products(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
+def products(q: torch.Tensor, sketches: torch.Tensor, gain: float = 1.0) -> torch.Tensor:
     """Estimate q . k for every token of some blocks.
 
     Takes q [n, heads, dim] and sketches [blocks, kv_heads, bytes], and gives
-    [kv_heads, group, n, blocks, 64].
+    [kv_heads, group, n, blocks, 64]. `gain` scales the keys' deviations from their means.
     """
     queries, _, dim = q.shape
     q = q.float().transpose(0, 1).reshape(sketches.shape[1], -1, dim)
@@ -60,15 +60,15 @@ def products(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
     level = (codes >> _shifts(q.device).byte() & 3).flatten(2, 3).float() - 1.5
 
     rotated = _hadamard(q)
-    unit = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    unit = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / 127)
     spread = torch.einsum("hgd,bhtd->hgbt", (rotated / unit + 0.5).floor(), level)
     centre = torch.einsum("hgd,bhd->hgb", _to_half(q).float(), mean)
-    estimates = centre[..., None] + spread * (unit * step.permute(1, 2, 0))[..., None]
+    estimates = centre[..., None] + spread * (gain * unit * step.permute(1, 2, 0))[..., None]
     return estimates.unflatten(1, (-1, queries))
 
 
 def noise(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
-    """The error [kv_heads] to expect of `products`, in the worst head of q [heads, dim]."""
+    """The error [kv_heads, group, blocks] to expect of `products`, for q [heads, dim]."""
     dim = q.shape[1]
-    step = _parts(sketches, dim)[2].mean((0, 2)) * _run(dim) ** 0.5
-    return ROUNDING_ERROR.value * step * q.float().norm(dim=1).view(len(step), -1).amax(1)
+    step = _parts(sketches, dim)[2].permute(1, 2, 0) * _run(dim) ** 0.5
+    return ROUNDING_ERROR.value * step * q.float().norm(dim=1).view(len(step), -1, 1)

@@ -1,98 +1,66 @@
-"""Sparse decode in PyTorch. `nsa_kernels.selection.tokens` describes the rule."""
+"""Sparse decode in PyTorch. `nsa_kernels.common.draw_rule` describes the rule."""
 
-from typing import NamedTuple
+import math
 
 import torch
 from torch.nn.functional import pad
 
-from nsa_kernels.common.block_indices import TopK
-from nsa_kernels.common.score_mod import LOG2_E
-from nsa_kernels.selection.tail_samples import CAP, JITTER
-from nsa_kernels.selection.tokens import ANCHOR_BIN, BINS, BINS_PER_UNIT, BINS_PER_UNIT_ABOVE
+from nsa_backend._core.summary import BLOCK_SIZE
+from nsa_kernels.common import draw_rule
+from nsa_kernels.common.draw_rule import DrawRule
 
 from .request import Attended, Request, weighted
-from .topk import candidates
-
-_SLOPES: tuple[float, float] = BINS_PER_UNIT.value, BINS_PER_UNIT_ABOVE.value
 
 
-class Choice(NamedTuple):
-    """The positions that one query reads, in each KV head."""
-
-    kept: torch.Tensor  # [kv_heads, n]
-    samples: torch.Tensor  # [samples]
-    dropped: torch.Tensor  # [kv_heads, samples] bool: whether a sample stands for the tail
-    cap: torch.Tensor  # [kv_heads, group, 1, 1]: the most that a sample's logit counts for
+def candidate_tokens(position: int, rule: DrawRule) -> slice:
+    end = (position + 1 - rule.local) // BLOCK_SIZE
+    return slice(rule.sink_blocks * BLOCK_SIZE, end * BLOCK_SIZE)
 
 
-def token_scores(
-    request: Request, q: torch.Tensor, position: int, rule: TopK
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The base-2 scores [kv_heads, candidates] for q [1, heads, dim], and its natural anchors."""
-    key, competing = torch.arange(position + 1, device=q.device), candidate_tokens(position, rule)
-    forced = torch.cat([key[: competing.start], key[competing.stop :]])
-    logits, _ = request.gather(q, position, forced.expand(request.cache.kv_heads, -1))
-    anchor = request.with_sinks(logits).logsumexp(-1, keepdim=True)
-    products = request.estimated_products(q, key[competing][:: rule.block] // rule.block)
-    above = request.to_logits(products.flatten(-2), position - key[competing]) - anchor
-    return above.amax((1, 2)) * LOG2_E.value, anchor
+def _log_totals(request: Request, logits: torch.Tensor, candidates: slice) -> torch.Tensor:
+    """Each head's estimate of its log-sum-exp, from a few of its exact logits."""
+    count, half = candidates.stop - candidates.start, draw_rule.HALF_SAMPLES.value
+    nth = torch.arange(2 * half, device=logits.device)
+    places = (nth * 256 + nth * draw_rule.SAMPLE_JITTER.value % 256) * count // (256 * len(nth))
+    halves = logits[..., candidates.start + places].unflatten(-1, (half, 2)).logsumexp(-2)
+    sampled = halves.amin(-1, keepdim=True) + math.log(count / half)
+    terms = logits[..., : candidates.start], sampled, logits[..., candidates.stop :]
+    return request.with_sinks(torch.cat(terms, -1)).logsumexp(-1, keepdim=True)
 
 
-def candidate_tokens(position: int, rule: TopK) -> slice:
-    blocks = candidates(position, rule)
-    return slice(blocks.start * rule.block, blocks.stop * rule.block)
+def log_chances(
+    request: Request, q: torch.Tensor, position: int, logits: torch.Tensor, rule: DrawRule
+) -> torch.Tensor:
+    """For q [1, heads, dim], the base-2 log of each token's chance before it is rounded.
 
-
-def bin_of(score: torch.Tensor) -> torch.Tensor:
-    place = torch.minimum(score * _SLOPES[0], score * _SLOPES[1]) + ANCHOR_BIN.value
-    return place.nan_to_num(1).clamp(1, BINS.value - 1).long()
-
-
-def least_score_in(bin: torch.Tensor) -> torch.Tensor:
-    above = (bin - ANCHOR_BIN.value).float()
-    return torch.maximum(above / _SLOPES[0], above / _SLOPES[1])
-
-
-def choose_tokens(request: Request, q: torch.Tensor, position: int, rule: TopK) -> Choice:
-    scores, anchor = token_scores(request, q, position, rule)
-    return choose_by_bins(bin_of(scores), anchor, position, rule)
-
-
-def choose_by_bins(bins: torch.Tensor, anchor: torch.Tensor, position: int, rule: TopK) -> Choice:
-    """Choose from the bins [kv_heads, candidates]. Within a bin, the later token wins."""
-    key, competing = (
-        torch.arange(position + 1, device=bins.device),
-        candidate_tokens(position, rule),
-    )
-    ranks = pad(bins.long(), (competing.start, len(key) - competing.stop), value=BINS.value)
-    count = rule.topk_at(position + 1) * rule.block - rule.tail_samples
-    kept = (ranks * len(key) + key).topk(count).indices
-    cut_off = ranks.gather(1, kept[:, -1:]).clamp(max=BINS.value - 1)
-    cap = anchor + (least_score_in(cut_off)[:, :, None, None] + CAP.value) / LOG2_E.value
-
-    nth = torch.arange(rule.tail_samples, device=bins.device)
-    place = (nth * 256 + nth * JITTER.value % 256) * bins.shape[1]
-    samples = competing.start + place // (256 * max(len(nth), 1))
-    return Choice(kept, samples, ranks[:, samples] <= cut_off, cap)
-
-
-def attend_with_tail(
-    request: Request, q: torch.Tensor, position: int, choice: Choice
-) -> tuple[Attended, torch.Tensor]:
-    """Attention [1, heads, dim] over the kept tokens, and over one term for all the others.
-
-    The second result is that term's share [kv_heads, group] of the softmax.
+    It is shaped like the exact `logits`, and is 0 for a forced token.
     """
-    logits, v = request.gather(q, position, choice.kept)
-    sample_logits, sample_v = request.gather(q, position, choice.samples.expand(len(v), -1))
-    dropped, tiny = choice.dropped[:, None, None], torch.finfo(torch.float32).tiny
-    roots = torch.where(dropped, ((sample_logits - choice.cap).clamp(max=0) / 2).exp(), 0)
-    samples = dropped.sum(-1, keepdim=True, dtype=torch.float32).clamp(min=1)
-    stands_for = (position + 1 - choice.kept.shape[1]) / samples
-    tail = choice.cap + (roots.square().sum(-1, keepdim=True) * stands_for).log()
+    candidates = candidate_tokens(position, rule)
+    key = torch.arange(candidates.start, candidates.stop, device=q.device)
+    raised = request.raised_products(q, key[::BLOCK_SIZE] // BLOCK_SIZE).flatten(-2)
+    weights = request.to_logits(raised, position - key) - _log_totals(request, logits, candidates)
+    teams = weights.split(draw_rule.TEAM.value, dim=1)
+    largest = torch.cat([team.amax(1, keepdim=True).expand_as(team) for team in teams], dim=1)
+    chances = (largest + math.log(rule.budget_at(position + 1))) / math.log(2)
+    return pad(chances, (candidates.start, position + 1 - candidates.stop))
 
-    logits = request.with_sinks(torch.cat([tail, logits], -1))
-    weights = logits.softmax(-1)
-    sample_weights = weights[..., :1] * roots / roots.sum(-1, keepdim=True).clamp(min=tiny)
-    result = weighted(weights[..., 1 : 1 + v.shape[1]], v) + weighted(sample_weights, sample_v)
-    return Attended(result, request.lse(logits)), weights[:, :, 0, 0]
+
+def times_counted(chances: torch.Tensor, position: int) -> torch.Tensor:
+    """From `log_chances`, how many times each token counts: 0 unless it is drawn."""
+    rarity = (-chances).nan_to_num(0).clamp(0, draw_rule.MOST_RARITY.value).long()
+    epoch = position // draw_rule.EPOCH.value * draw_rule.EPOCH_STEP.value
+    coins = torch.arange(position + 1, device=chances.device) * draw_rule.COIN_STEP.value + epoch
+    return torch.where(coins % 2**32 >> 32 - rarity == 0, 1 << rarity, 0)
+
+
+def attend_to_draws(
+    request: Request, q: torch.Tensor, position: int, rule: DrawRule
+) -> tuple[Attended, torch.Tensor, torch.Tensor]:
+    """Attention for q [1, heads, dim], with `times_counted` and each head's dropped mass."""
+    k, v = request.read_run(0, position + 1)
+    logits = request.logits(q, k, torch.arange(position, -1, -1, device=q.device))
+    times = times_counted(log_chances(request, q, position, logits, rule), position)
+    logits = request.with_sinks(torch.where(times > 0, logits + times.float().log(), -torch.inf))
+    weights = logits.softmax(-1)[..., : position + 1]
+    dropped = (weights - weights / times.clamp(min=1)).sum(-1)
+    return Attended(weighted(weights, v), request.lse(logits)), times, dropped

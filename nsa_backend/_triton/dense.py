@@ -1,12 +1,12 @@
-"""The plan for dense checkpoints: exact attention, or top-k selection by sketches.
+"""The plan for dense checkpoints: exact attention, or selection by sketches.
 
-    decode   [anchor -> scan -> compact ->] decode or selection -> merge
+    decode   [total -> draw -> merge]  decode -> merge
     prefill  [prompt_scan -> topk ->] prefill or prompt -> merge  [prefill -> merge]
 
 Those are the names of kernel variants. The steps in brackets run only where queries select. The
-last of them is for the end of each chunk, which is exact. Exact decode of several requests also
-looks for the prefixes that they share, in `prefixes.py`. Exact prefill from an fp8 cache may run on
-a 16-bit copy, in `widening.py`.
+last of them is for the end of each chunk, which is exact. Sparse decode is in `draws.py`. A step
+of several requests also looks for the prefixes that they share, in `prefixes.py`. Exact prefill
+from an fp8 cache may run on a 16-bit copy, in `widening.py`.
 """
 
 from collections.abc import Iterator
@@ -23,17 +23,18 @@ from nsa_kernels.cache.sketch import BLOCK
 from nsa_kernels.common import schedule, shipped
 from nsa_kernels.common.addressing import Context, rows
 from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices, TopK
+from nsa_kernels.common.draw_rule import DrawRule
 from nsa_kernels.common.gpus import Gpu, gpu_of
-from nsa_kernels.common.kernel_config import KernelConfig, Shape
+from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.prefixes import NO_PREFIXES
 from nsa_kernels.common.schedule import (
     DECODE,
+    DRAW,
     PREFILL,
     PREFILL_QUERY_BLOCK,
     PREFILL_SCORE,
     PROMPT_END,
-    SCORE,
     SHARED,
     WIDENED,
     Batch,
@@ -43,20 +44,21 @@ from nsa_kernels.common.schedule import (
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.work_list import UNBOUNDED
 from nsa_kernels.selection.prefill_scores import parts_of
-from nsa_kernels.selection.token_scores import queries_per_job
 from nsa_kernels.variants import PROMPT_END_LEN
 
+from .draws import Drawing
 from .launcher import (
     Launch,
     Launcher,
     decode_work_items,
+    fork,
     mask_of,
     natural_lse,
     packed_jobs,
     target_work_items,
 )
 from .prefixes import Sharing, can_share, sharing_workspace
-from .sketch import BlockSelector, Inputs, Round, TokenSelector
+from .sketch import BlockSelector, Inputs
 from .widening import Widening, can_widen, copy_bytes
 
 
@@ -65,63 +67,40 @@ def _most_query_blocks(tokens: int) -> int:
     return tokens // min(PREFILL_QUERY_BLOCK.value, PROMPT_END_LEN) + 1
 
 
-def _decode_variant(rule: TopK | None) -> str:
-    return "decode" if rule is None else "selection"
-
-
-def _counting_dropped_mass(out: Output, q: torch.Tensor, counters: torch.Tensor | None) -> Output:
-    if counters is None or counters.numel() == 1:
-        return out
-    return out._replace(counters=counters, tail_lse=q.new_empty(q.shape[:2], dtype=torch.float32))
-
-
-def scan_rows(gpu: Gpu, shape: Shape, group: int, generating_len: int) -> int:
-    """The `ConfigKey.rows` of the scan, for requests of up to that many generating queries."""
-    wanted = triton.next_power_of_2(group) * generating_len
-    return shipped.rows_holding(gpu, "scan", shape, wanted)
-
-
 def workspace_bytes(
     gpu: Gpu,
     layer: LayerSpec,
     limits: Limits,
-    rule: TopK | None = None,
+    rule: DrawRule | None = None,
     prefill_rule: TopK | None = None,
 ) -> int:
     """A bound on the temporary memory of a `DensePlan`, work lists aside."""
     launcher, max_len = Launcher(gpu, layer), limits.max_len
     configs = list(map(launcher.config, ("prefill", "widened", "invariant", "prompt")))
     heights = shipped.row_choices(gpu, "decode", launcher.shape)
-    configs += [launcher.config(_decode_variant(rule), rows) for rows in heights]
 
-    selection = [0]
-    for height in shipped.row_choices(gpu, "scan", launcher.shape) if rule else ():
+    partials = max(map(launcher.partials_size, configs))
+    shared = sharing_workspace(launcher) if layer.window is None else 0
+    for height in heights:
+        decode = launcher.config("decode", height)
+        items = decode_work_items(gpu, decode, layer.kv_heads, jobs=UNBOUNDED)
+        partials = max(partials, launcher.partials_size(decode, items) + shared)
+    row_lse = limits.tokens * layer.heads  # of a request's own keys
+
+    others = [copy_bytes(layer, limits.tokens, max_len) if prefill_rule is None else 0]
+    for longest in (1, 2, 4, 8, 16, 32) if rule else ():  # each gives a job other sizes
         assert rule is not None
-        scan, lists = launcher.config("scan", height), limits.generating
-        queries = queries_per_job(layer.group, lists, scan)
-        tokens = TokenSelector(launcher, layer, rule, max_len, lists, queries, scan)
-        selection.append(
-            tokens.workspace_bytes(lists + target_work_items(gpu, scan, layer.kv_heads))
-        )
+        drawing = Drawing(launcher, layer, rule, limits.generating, limits.generating, longest)
+        others.append(drawing.workspace_bytes())
     if prefill_rule is not None:
         lists = _most_query_blocks(limits.tokens)
-        selection.append(
-            BlockSelector(launcher, layer, prefill_rule, max_len, lists).workspace_bytes()
-        )
-    partials = max(map(launcher.partials_size, configs))
-    if rule is None:
-        shared = sharing_workspace(launcher) if layer.window is None else 0
-        for height in heights:
-            decode = launcher.config("decode", height)
-            items = decode_work_items(gpu, decode, layer.kv_heads, jobs=UNBOUNDED)
-            partials = max(partials, launcher.partials_size(decode, items) + shared)
-    row_lse = limits.tokens * layer.heads  # of a tail, or of a request's own keys
-    copy = copy_bytes(layer, limits.tokens, max_len) if prefill_rule is None else 0
-    return 4 * (partials + row_lse) + max(copy, *selection)
+        selector = BlockSelector(launcher, layer, prefill_rule, max_len, lists)
+        others.append(selector.workspace_bytes())
+    return 4 * (partials + row_lse) + max(others)
 
 
 class DensePlan:
-    """One step of exact attention, or of top-k selection by sketches.
+    """One step of exact attention, or of selection by sketches.
 
     Args:
         rule: How generating queries select, or None if they are exact.
@@ -133,7 +112,7 @@ class DensePlan:
         batch: BatchMetadata,
         layer: LayerSpec,
         tokens: int,
-        rule: TopK | None = None,
+        rule: DrawRule | None = None,
         prefill_rule: TopK | None = None,
     ) -> None:
         requests, paged = len(batch.seq_lens), batch.block_table is not None
@@ -141,7 +120,10 @@ class DensePlan:
         self._prefill_rule = prefill_rule if batch.max_query_len > PROMPT_END_LEN else None
         self._launcher = Launcher(gpu_of(batch.seq_lens.device), layer, paged)
         self._mask = mask_of(batch, layer.window, layer.spans_in_window)
-        self._selecting = min(tokens, requests * batch.generating_len) if rule else 0
+        self.drawing = None
+        if rule is not None:
+            longest = batch.generating_len
+            self.drawing = Drawing(self._launcher, layer, rule, requests, tokens, longest)
         self._query_blocks = _most_query_blocks(tokens)
 
         # Runs of queries that fit one decode tile are short. A stage that would surely be empty
@@ -153,13 +135,13 @@ class DensePlan:
             short_len = 0
         elif batch.max_query_len <= short_len and self._prefill_rule is None:
             short_len = UNBOUNDED
-        elif requests == 1 and rule is None:
+        elif requests == 1:
             short_len = 0
 
         self._sharing = None
-        if short_len and rule is None and can_share(batch, layer):
+        if short_len and can_share(batch, layer):
             decode = self._launcher.config("decode", short_rows)
-            self._sharing = Sharing(self._launcher, batch, layer, short_len, decode)
+            self._sharing = Sharing(self._launcher, batch, layer, short_len, decode, rule)
         self._widening = None
         if self._prefill_rule is None and can_widen(batch, layer):
             self._widening = Widening(self._launcher, batch, layer, tokens)
@@ -177,25 +159,18 @@ class DensePlan:
             config=self._launcher.config("plan"),
             prefixes=self._sharing.prefixes if self._sharing else NO_PREFIXES,
         )
-        self._launches = {
+        self.launches = {
             stage: Launch(config, work, request.target)
             for (stage, config, _), work, request in zip(
                 stages, work_lists, schedule_requests, strict=True
             )
         }
-        max_len = 0 if batch.block_table is None else batch.block_table.shape[1] * layer.page_size
-        if rule is not None:
-            scan = self._launches[SCORE].config
-            self._token_selector = TokenSelector(
-                self._launcher, layer, rule, max_len, self._selecting, self._per_job(scan), scan
-            )
         if self._prefill_rule is not None:
+            assert batch.block_table is not None
+            max_len = batch.block_table.shape[1] * layer.page_size
             self._block_selector = BlockSelector(
                 self._launcher, layer, self._prefill_rule, max_len, self._query_blocks
             )
-
-    def _per_job(self, scan: KernelConfig) -> int:
-        return queries_per_job(self._layer.group, self._batch.generating_len, scan)
 
     def _stages(
         self, short_rows: int, short_len: int, tokens: int
@@ -227,16 +202,11 @@ class DensePlan:
                 if short_len < UNBOUNDED
                 else packed_jobs(tokens, requests, group, short_rows)
             )
-            jobs = min(exact + self._selecting * per_query, tokens * per_query)
-            yield DECODE, config_of(_decode_variant(self._rule), short_rows), jobs
+            yield DECODE, config_of("decode", short_rows), min(exact, tokens * per_query)
         if self._sharing is not None:
             yield SHARED, self._sharing.config, self._sharing.max_jobs
-        if self._rule is not None:
-            longest = self._batch.generating_len
-            height = scan_rows(self._launcher.gpu, self._launcher.shape, group, longest)
-            config = config_of("scan", height)
-            jobs = requests * triton.cdiv(longest, self._per_job(config))
-            yield SCORE, config, min(jobs, self._selecting)
+        if self.drawing is not None:
+            yield DRAW, self.drawing.config, self.drawing.max_jobs
 
     def _schedule_request(
         self, stage: tl.constexpr, config: KernelConfig, jobs: int
@@ -244,9 +214,10 @@ class DensePlan:
         group, rule, rows, programs = self._layer.group, self._rule, config.rows, 1
         if stage == PREFILL_SCORE:  # a job is a query block, with several programs per KV head
             rows, programs = PREFILL_QUERY_BLOCK.value * group, parts_of(group, config)
-        elif stage == SCORE:
-            rows = self._per_job(config) * group
-        own_rule = self._prefill_rule if stage == PREFILL else rule
+        elif stage == DRAW:
+            assert self.drawing is not None
+            rows = self.drawing.job_rows
+        own_rule = self._prefill_rule if stage == PREFILL else None
         params = SplitParams(
             stage=stage.value,
             group=group,
@@ -259,7 +230,9 @@ class DensePlan:
             prompts_from=self._prefill_rule.selects_from if self._prefill_rule else 0,
         )
         gpu, kv_heads = self._launcher.gpu, self._layer.kv_heads
-        if stage == DECODE and rule is None:
+        if self.drawing is not None and stage == DRAW:
+            return ScheduleRequest(params, jobs, self.drawing.target)
+        if stage == DECODE:
             return ScheduleRequest(params, jobs, decode_work_items(gpu, config, kv_heads, jobs))
         return ScheduleRequest(params, jobs, target_work_items(gpu, config, kv_heads * programs))
 
@@ -272,18 +245,18 @@ class DensePlan:
         sparse_count: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if self._batch.with_lse else None
-        launcher, launches, output = self._launcher, self._launches, Output(rows(out), lse)
+        launcher, launches, output = self._launcher, self.launches, Output(rows(out), lse)
         context, mask = self._context(cache), self._mask
-        if self._rule is not None:
-            rounds = (each[:2] for each in self.select(q, cache, score_mod, sparse_count))
-            decode, by_token = launches[DECODE], self._context(cache, constant(1))
-            counted = _counting_dropped_mass(output, q, sparse_count)
-            launcher.attend_in_rounds(decode, counted, q, by_token, mask, score_mod, rounds)
-        elif self._sharing is not None:
-            own, shared = launches[DECODE], launches[SHARED]
-            self._sharing.attend(own, shared, output, q, context, mask, score_mod)
-        elif DECODE in launches:
-            launcher.attend(launches[DECODE], output, q, context, mask, score_mod)
+        if self.drawing is None:
+            self._decode_exactly(output, q, context, score_mod)
+        else:
+            inputs = self.inputs(q, cache, score_mod, sparse_count)
+            draw = self.drawing.prepare(launches[DRAW], output, inputs)
+            with fork(q.device, nth=1) as second_stream:  # one of the two is mostly empty
+                with second_stream:
+                    draw()
+                self._decode_exactly(output, q, context, score_mod)
+            del draw  # and its workspace, which the stages below may need
         if PREFILL in launches:
             indices = self.select_for_prefill(q, cache, score_mod, sparse_count)
             launcher.attend(launches[PREFILL], output, q, context, mask, score_mod, indices)
@@ -294,16 +267,14 @@ class DensePlan:
             launcher.attend(launches[PROMPT_END], output, q, context, mask, score_mod)
         return None if lse is None else natural_lse(lse)
 
-    def select(
-        self,
-        q: torch.Tensor,
-        cache: PagedKVCache,
-        score_mod: ScoreMod,
-        sparse_count: torch.Tensor | None = None,
-    ) -> Iterator[Round]:
-        """Choose tokens for the generating queries that select, a round at a time, in order."""
-        inputs = Inputs(q, cache._summary_view, self._context(cache), score_mod, sparse_count)
-        return self._token_selector.rounds(self._launches[SCORE], inputs)
+    def _decode_exactly(
+        self, out: Output, q: torch.Tensor, context: Context, score_mod: ScoreMod
+    ) -> None:
+        launches, arguments = self.launches, (out, q, context, self._mask, score_mod)
+        if self._sharing is not None:
+            self._sharing.attend(launches[DECODE], launches[SHARED], *arguments)
+        elif DECODE in launches:
+            self._launcher.attend(launches[DECODE], *arguments)
 
     def select_for_prefill(
         self,
@@ -315,10 +286,19 @@ class DensePlan:
         """Choose the blocks of each query block of prompt tokens that selects."""
         if self._prefill_rule is None:
             return EVERY_BLOCK
-        inputs = Inputs(q, cache._summary_view, self._context(cache), score_mod, sparse_count)
-        return self._block_selector.select(self._launches[PREFILL_SCORE], inputs)
+        inputs = self.inputs(q, cache, score_mod, sparse_count)
+        return self._block_selector.select(self.launches[PREFILL_SCORE], inputs)
 
-    def _context(self, cache: PagedKVCache, block: tl.constexpr = BLOCK) -> Context:
+    def inputs(
+        self,
+        q: torch.Tensor,
+        cache: PagedKVCache,
+        score_mod: ScoreMod,
+        sparse_count: torch.Tensor | None = None,
+    ) -> Inputs:
+        return Inputs(q, cache._summary_view, self._context(cache), score_mod, sparse_count)
+
+    def _context(self, cache: PagedKVCache) -> Context:
         table = self._batch.block_table
         stride = 0 if table is None else table.stride(0)
-        return Context(*cache._paged, table, stride, constant(self._layer.group), block)
+        return Context(*cache._paged, table, stride, constant(self._layer.group), BLOCK)

@@ -1,7 +1,7 @@
 """What the Triton plans share: looking configs up, and launching attention with split-KV."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
@@ -75,22 +75,24 @@ def natural_lse(lse: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device, nth: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
 @contextmanager
-def fork(device: torch.device, wanted: bool = True) -> Iterator[AbstractContextManager]:
+def fork(
+    device: torch.device, wanted: bool = True, nth: int = 0
+) -> Iterator[AbstractContextManager]:
     """Yield a context whose kernels run on a second stream, if a CUDA graph is being captured.
 
     An eager step waits on Python and not on the GPU, so it keeps to one stream. So does an AMD GPU,
-    since HIP splits a graph at each fork.
+    since HIP splits a graph at each fork. A fork within another needs another `nth`.
     """
     in_graph = wanted and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if not in_graph or gpu_of(device).is_amd:
         yield nullcontext()
         return
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    main, side = torch.cuda.current_stream(device), _side_stream(device, nth)
     side.wait_stream(main)
     yield torch.cuda.stream(side)
     main.wait_stream(side)
@@ -106,7 +108,7 @@ class Launcher:
     def config(self, variant: str, rows: int = 0) -> KernelConfig:
         return config_for(self.gpu, ConfigKey(variant, self.shape, rows), self._paged)
 
-    def _partial_rows(self, config: KernelConfig, items: int = 0) -> int:
+    def partial_rows(self, config: KernelConfig, items: int = 0) -> int:
         items = items or target_work_items(self.gpu, config, self._kv_heads)
         return items * self._kv_heads * config.rows
 
@@ -114,13 +116,13 @@ class Launcher:
         self, config: KernelConfig, q: torch.Tensor, items: int = 0, results: bool = True
     ) -> Partials:
         """Room for that many items' results, or by default for those of the jobs that are split."""
-        rows = self._partial_rows(config, items)
+        rows = self.partial_rows(config, items)
         room = q.new_empty((rows, self.shape.value_dim), dtype=torch.float32) if results else None
         return Partials(room, q.new_empty(rows, dtype=torch.float32))
 
     def partials_size(self, config: KernelConfig, items: int = 0) -> int:
         """The float32 elements that `attend` takes for the results of KV splits."""
-        return self._partial_rows(config, items) * (self.shape.value_dim + 1)
+        return self.partial_rows(config, items) * (self.shape.value_dim + 1)
 
     def attend(
         self,
@@ -133,22 +135,8 @@ class Launcher:
         indices: BlockIndices = EVERY_BLOCK,
     ) -> None:
         """Run the attention kernel, and then merge the KV splits."""
-        self.attend_in_rounds(launch, out, q, context, mask, score_mod, [(None, indices)])
-
-    def attend_in_rounds(
-        self,
-        launch: Launch,
-        out: Output,
-        q: torch.Tensor,
-        context: Context,
-        mask: Mask,
-        score_mod: ScoreMod,
-        rounds: Iterable[tuple[range | None, BlockIndices]],
-    ) -> None:
-        """`attend`, with indices that hold some of the lists at a time."""
         config, work, target = launch
         partials = self.new_partials(config, q, target, results=out.rows is not None)
-        for lists, indices in rounds:
-            attend(out, q, context, mask, score_mod, indices, work, partials, config, lists)
+        attend(out, q, context, mask, score_mod, indices, work, partials, config)
         if len(work.merge_items):
             merge(out, partials, context, work, config.rows, self.config("merge"))

@@ -16,6 +16,7 @@ from nsa_kernels.attention.merge import SharedPartials, merge
 from nsa_kernels.attention.output import Output
 from nsa_kernels.common.addressing import Context
 from nsa_kernels.common.block_indices import EVERY_BLOCK
+from nsa_kernels.common.draw_rule import DrawRule
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.prefixes import LEVELS, SharingParams, find_prefixes
@@ -43,6 +44,8 @@ def sharing_workspace(launcher: Launcher) -> int:
 class Sharing:
     """The prefixes that a step's short runs share, and attention for those runs.
 
+    With a `rule`, requests share a prefix only where that beats drawing, and are then exact.
+
     Attributes:
         config: Of the attention to the prefixes.
         max_jobs: A bound on that attention's jobs.
@@ -55,6 +58,7 @@ class Sharing:
         layer: LayerSpec,
         short_len: int,
         decode: KernelConfig,
+        rule: DrawRule | None = None,
     ) -> None:
         assert batch.block_table is not None
         self._launcher, self.config = launcher, launcher.config("shared")
@@ -66,6 +70,8 @@ class Sharing:
             self.config.rows,
             keys=max(self.config.keys, decode.keys),
             min_spared=_SPARED_PER_UNIT * launcher.gpu.units // layer.kv_heads,
+            draws_from=rule.selects_from if rule else 0,
+            draws=rule.budget if rule else 0,
         )
         tensors = batch.block_table, batch.query_start, batch.seq_lens
         self.prefixes = find_prefixes(
@@ -96,7 +102,7 @@ class Sharing:
             attend(out, q, context, mask, score_mod, EVERY_BLOCK, own.work, partials, own.config)
             with second_stream:
                 options = _EVERY_KEY, score_mod._replace(sinks=None), EVERY_BLOCK  # a sink is own
-                attend(out, q, context, *options, shared.work, theirs, shared.config, None, sharers)
-        found = SharedPartials(*theirs, segments, constant(shared.config.rows))
+                attend(out, q, context, *options, shared.work, theirs, shared.config, sharers)
+        found = SharedPartials(theirs.results, theirs.lse, segments, constant(shared.config.rows))
         config = launcher.config("merge")
         merge(out, partials, context, own.work, own.config.rows, config, found, self._most_rows)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.target_info import is_cuda, is_hip
+from triton.language.target_info import is_hip
 
 from nsa_kernels.common.addressing import (
     Context,
@@ -24,7 +24,7 @@ from nsa_kernels.common.addressing import (
 from nsa_kernels.common.block_indices import BlockIndices, list_id_of
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
-from nsa_kernels.common.launch import constant, launch
+from nsa_kernels.common.launch import constant, goes_to_ptxas, launch
 from nsa_kernels.common.prefixes import load_sharer
 from nsa_kernels.common.score_mod import ScoreMod, alibi, per_head, soft_capped
 from nsa_kernels.common.softmax import (
@@ -38,12 +38,11 @@ from nsa_kernels.common.softmax import (
     softmax_update_unshifted,
     with_sink,
 )
-from nsa_kernels.common.tail import tail_softmax
 from nsa_kernels.common.work_list import Item, WorkList, item_rows, kv_split_range, load_item
 
 from .mask import Mask, visible_keys
 from .merge import Partials, store_partial
-from .output import Output, row_number, store_output
+from .output import Output, store_output
 
 # The kinds of K/V tile. The last two need no mask, and the last also skips the softmax's `row_max`.
 _MASKED, _UNMASKED, _UNSHIFTED = map(tl.constexpr, range(3))
@@ -218,17 +217,11 @@ def _loop_guard(begin: tl.tensor, end: tl.tensor, GUESSED: tl.constexpr) -> tl.t
     return is_hip() or not GUESSED or begin < end
 
 
-@triton.constexpr_function
-def _goes_to_ptxas() -> bool:
-    """On a machine with an NVIDIA GPU, `is_cuda` holds in Triton's interpreter too."""
-    return is_cuda() and not triton.knobs.runtime.interpret
-
-
 @triton.jit
 def _settled(state: Softmax, GUESSED: tl.constexpr) -> Softmax:
     """Wait for a tile's PV. Left in flight, it makes ptxas serialise the loop's matmuls."""
     acc = state.acc
-    if GUESSED and _goes_to_ptxas():
+    if GUESSED and goes_to_ptxas():
         acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
     return Softmax(state.row_max, state.row_sum, acc)
 
@@ -247,7 +240,7 @@ def _item_and_head(context: Context, indices: BlockIndices) -> tuple:
     return index, kv_head
 
 
-@triton.jit(do_not_specialize=["first_list", "end_list"])
+@triton.jit
 def attend_kernel(
     out: Output,
     partials: Partials,
@@ -258,8 +251,6 @@ def attend_kernel(
     indices: BlockIndices,
     work: WorkList,
     sharers: tl.tensor,
-    first_list: int | None,
-    end_list: int | None,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PEEL: tl.constexpr,
@@ -268,8 +259,6 @@ def attend_kernel(
     """One program runs one item for one KV head: softmax(q k) v over the item's KV split.
 
     It reads only keys that one of its rows sees, so the rest of the cache may hold anything.
-    If `indices` holds only the lists [first_list, end_list), the items of other lists wait for
-    another *round*. Exact items run in the first.
 
     With `Prefixes.sharers`, the items are those of shared prefixes. Their rows then come from
     several requests, and their results are always partial.
@@ -278,10 +267,6 @@ def attend_kernel(
     item = load_item(work.items, index)
     if index >= tl.load(work.counts):
         return
-    if first_list is not None:
-        list_index = tl.maximum(item.list_index, 0)
-        if (list_index < first_list) | (list_index >= end_list):
-            return
 
     row = tl.arange(0, ROWS)
     token, head, position = _rows_of(item, row, kv_head, context, sharers)
@@ -290,13 +275,10 @@ def attend_kernel(
     selected, blocks, members, bit = None, None, None, None
     if indices.cache_blocks is not None:
         selected, list_id = item.list_index >= 0, list_id_of(item, kv_head, context)
-        if first_list is not None:
-            list_id -= first_list * context.k.heads
         dropped = tl.load(indices.dropped + list_id, selected, other=0)
         if indices.members is None:
             selected = dropped > 0
-        if indices.blocks is not None:
-            blocks = indices.blocks + list_id * indices.capacity
+        blocks = indices.blocks + list_id * indices.capacity
         table = _where_pointer(selected, indices.cache_blocks + list_id * indices.capacity, table)
         last = tl.where(selected, position - dropped * context.block, last)
         if indices.members is not None:
@@ -310,12 +292,6 @@ def attend_kernel(
     queries = _Queries(q_tile, qk_scale, head, position, window_start, last, bit)
 
     state = softmax_init(ROWS, context.v.padded_dim)
-    if indices.tail is not None:
-        if selected & (item.kv_split == 0):
-            state = tail_softmax(indices.tail, context, list_id, head - kv_head * context.group)
-        if out.counters is not None:
-            tail_lse = tl.where(selected, state.row_max, -float("inf"))
-            tl.store(out.tail_lse + row_number(context, token, head), tail_lse, item.kv_split == 0)
 
     # Tiles [inner, outer) need no mask, and PEEL gives them a loop of their own.
     first_key = kv.begin
@@ -333,7 +309,7 @@ def attend_kernel(
         outer = tl.minimum(tl.maximum((tl.min(last) + 1) // KEYS, inner), end)
         if GUESS:
             pays = False
-            if not _goes_to_ptxas() or outer - inner >= _FEW_TILES:
+            if not goes_to_ptxas() or outer - inner >= _FEW_TILES:
                 logits = _sampled_logits(q, score_mod.scale, item, sharers, kv, context)
                 pays = looks_in_range(logits)
             outer = tl.where(pays, outer, inner)  # or else the masked loop runs them
@@ -380,7 +356,6 @@ def attend(
     work: WorkList,
     partials: Partials,
     config: KernelConfig,
-    lists: range | None = None,
     sharers: torch.Tensor | None = None,
 ) -> None:
     """Launch attention over a work list. Split jobs leave their results in `partials`."""
@@ -388,6 +363,5 @@ def attend(
         context = context._replace(widens_once=constant(True))
     grid = (work.items.shape[0] * context.k.heads.value,)
     arguments = out, partials, rows(q), context, mask, score_mod, indices, work, sharers
-    bounds = (None, None) if lists is None else (lists.start, lists.stop)
     constants = config.rows, config.keys, config.peel, config.lds
-    launch(attend_kernel, grid, config, *arguments, *bounds, *constants)
+    launch(attend_kernel, grid, config, *arguments, *constants)

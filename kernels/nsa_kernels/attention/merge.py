@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from nsa_kernels.common.addressing import Context, load_tile, row_pointers
+from nsa_kernels.common.counters import count_dropped_mass
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
 from nsa_kernels.common.prefixes import LEVELS, load_segment
@@ -15,6 +16,7 @@ from nsa_kernels.common.work_list import UNBOUNDED, WorkList, item_rows, load_it
 from .output import Output, row_number, store_output
 
 _ELEMENTS_PER_STEP = 8192
+_SPLITS_PER_STEP = tl.constexpr(64)
 
 
 class Partials(NamedTuple):
@@ -22,6 +24,7 @@ class Partials(NamedTuple):
 
     results: tl.tensor  # [partials * kv_heads, rows, padded_dim]; None if `Output.rows` is None
     lse: tl.tensor  # [partials * kv_heads, rows]
+    dropped: tl.tensor = None  # the same shape: the split's dropped mass, with `Output.counters`
 
 
 class SharedPartials(NamedTuple):
@@ -38,7 +41,12 @@ NOTHING_SHARED = SharedPartials()
 
 @triton.jit
 def store_partial(
-    partials: Partials, index: tl.tensor, result: tl.tensor, row_lse: tl.tensor, valid: tl.tensor
+    partials: Partials,
+    index: tl.tensor,
+    result: tl.tensor,
+    row_lse: tl.tensor,
+    valid: tl.tensor,
+    dropped: tl.tensor = None,
 ) -> None:
     ROWS: tl.constexpr = result.shape[0]
     DIM: tl.constexpr = result.shape[1]
@@ -46,6 +54,8 @@ def store_partial(
     if partials.results is not None:
         tl.store(partials.results + row[:, None] * DIM + tl.arange(0, DIM), result, valid[:, None])
     tl.store(partials.lse + row, row_lse, valid)
+    if partials.dropped is not None:
+        tl.store(partials.dropped + row, dropped, valid)
 
 
 @triton.jit
@@ -80,6 +90,25 @@ def _add_partials(
 
 
 @triton.jit
+def _dropped_mass(
+    partials: Partials,
+    first_row: tl.tensor,
+    stride: tl.constexpr,
+    kv_splits: tl.tensor,
+    merged_lse: tl.tensor,
+    valid: tl.tensor,
+) -> tl.tensor:
+    """The KV splits' dropped mass, each weighted by its share of the softmax."""
+    dropped = tl.zeros(merged_lse.shape, tl.float32)
+    for first in range(0, kv_splits, _SPLITS_PER_STEP):
+        kv_split = first + tl.arange(0, _SPLITS_PER_STEP)[:, None]
+        row, present = first_row + kv_split * stride, (kv_split < kv_splits) & valid
+        share = tl.exp2(tl.load(partials.lse + row, present, other=MIN_LOGIT) - merged_lse)
+        dropped += tl.sum(share * tl.load(partials.dropped + row, present, other=0.0), 0)
+    return dropped
+
+
+@triton.jit
 def _stored_result(out: Output, context: Context, token: tl.tensor, head: tl.tensor) -> Softmax:
     """Read back what a job with one KV split has stored, as a softmax to add to."""
     result = load_tile(row_pointers(out.rows, token, head, context.v.padded_dim), None, context.v)
@@ -108,16 +137,19 @@ def merge_kernel(
     item = load_item(work.merge_items, index)
     if (index >= tl.load(work.counts + 1)) | (first_row >= item.rows):
         return
+    if shared.segments is None:
+        if item.kv_splits == 1:  # sparse decode lists every job
+            return
 
     job_row = first_row + tl.arange(0, ROWS)
     valid = job_row < item.rows
     token, head, _ = item_rows(item, job_row, kv_head, context.group)
+    at = (item.partial * HEADS + kv_head) * JOB_ROWS + job_row
+    stride: tl.constexpr = HEADS * JOB_ROWS
     state = softmax_init(ROWS, context.v.padded_dim)
     if shared.segments is not None and item.kv_splits == 1:
         state = _stored_result(out, context, token, head)
     else:
-        at = (item.partial * HEADS + kv_head) * JOB_ROWS + job_row
-        stride: tl.constexpr = HEADS * JOB_ROWS
         state = _add_partials(state, partials, at, stride, item.kv_splits, valid, KV_SPLITS)
 
     if shared.segments is not None:
@@ -132,6 +164,9 @@ def merge_kernel(
 
     merged, merged_lse = state.acc / state.row_sum[:, None], state.row_max + tl.log2(state.row_sum)
     store_output(out, context, token, head, merged, merged_lse, valid)
+    if out.counters is not None:
+        dropped = _dropped_mass(partials, at, stride, item.kv_splits, merged_lse, valid)
+        count_dropped_mass(out.counters, dropped, valid)
 
 
 def merge(

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from nsa_kernels.common.addressing import Context, Rows, load_tile, row_pointers, store_tile
-from nsa_kernels.common.counters import count_dropped_mass
 from nsa_kernels.common.softmax import MIN_LOGIT
 
 
@@ -17,8 +16,7 @@ class Output(NamedTuple):
     lse: tl.tensor = None  # [tokens, heads] float32: the log-sum-exp, in base 2
     gates: Rows | None = None  # [tokens, heads, 1]: a factor on each row
     adds: tl.constexpr = tl.constexpr(False)  # whether to accumulate into `rows`
-    counters: tl.tensor = None  # a layer's `COUNTERS`, for the mass that sparse decode dropped
-    tail_lse: tl.tensor = None  # [tokens, heads] float32: the workspace that `counters` needs
+    counters: tl.tensor = None  # a layer's `COUNTERS`, for what sparse decode left unread
 
 
 @triton.jit
@@ -39,9 +37,6 @@ def store_output(
     """Store the `valid` rows. The gate of a row that saw no key is not read: it may be padding."""
     if out.lse is not None:
         tl.store(out.lse + row_number(context, token, head), row_lse, valid)
-    if out.counters is not None:
-        tail_lse = tl.load(out.tail_lse + row_number(context, token, head), valid, -float("inf"))
-        count_dropped_mass(out.counters, tail_lse, row_lse)
     if out.gates is not None:
         gates = row_pointers(out.gates, token, head, 1)
         result *= tl.load(gates, row_lse[:, None] > MIN_LOGIT, other=0.0).to(tl.float32)

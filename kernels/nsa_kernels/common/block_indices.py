@@ -3,9 +3,6 @@
 A *query block* is a run of neighbouring queries that share one ascending list for each KV head:
 one top-k for all of them, or the union of their own. A list ends with the blocks that hold those
 queries. So with the listed blocks laid end to end, a query moves back by the dropped blocks.
-
-In sparse decode a block of the list is a single token, as `Context.block` then says. Such a list
-serves one query, which sees all of it, so its order is free.
 """
 
 from typing import Any, NamedTuple
@@ -31,7 +28,6 @@ class TopK(NamedTuple):
     local: int  # and so are those that hold this many last tokens
     selects_from: int  # a query with a shorter context keeps every block
     share: int = 0  # if this many in `SHARE_UNIT` of its blocks are over `topk`, it keeps those
-    tail_samples: int = 0  # in sparse decode, the tokens of the budget that sample the tail
 
     def topk_at(self, context: int) -> int:
         """The blocks that a query keeps in a context of that many tokens."""
@@ -41,19 +37,18 @@ class TopK(NamedTuple):
 class BlockIndices(NamedTuple):
     """The selected blocks. The first three fields are int32 [query blocks, kv_heads, capacity]."""
 
-    blocks: tl.tensor  # by their number in the request; None for tokens, unless ALiBi needs it
+    blocks: tl.tensor  # by their number in the request
     cache_blocks: tl.tensor  # by their number in the cache: the first slot over the block size
     members: tl.tensor  # bit i is set if query i keeps the block; or None if all the queries do
     # [query blocks, kv_heads]: the blocks left out. Without `members`, 0 means that the KV head
     # is exact and has no list.
     dropped: tl.tensor
-    tail: tl.tensor  # what stands for the dropped tokens, as `tail.py` describes; or None
     capacity: tl.tensor
     rule: Any  # a `TopK` of constants
     query_block: tl.constexpr  # queries per list
 
 
-EVERY_BLOCK = BlockIndices(None, None, None, None, None, None, None, tl.constexpr(1))  # dense
+EVERY_BLOCK = BlockIndices(None, None, None, None, None, None, tl.constexpr(1))  # dense
 
 
 def indices_per_query_block(
@@ -65,7 +60,7 @@ def indices_per_query_block(
         return torch.empty(sizes, dtype=torch.int32, device=device)
 
     tensors = new(shape), new(shape), new(shape) if members else None, new(shape[:2])
-    return BlockIndices(*tensors, None, shape[2], TopK(*map(constant, rule)), constant(query_block))
+    return BlockIndices(*tensors, shape[2], TopK(*map(constant, rule)), constant(query_block))
 
 
 @triton.jit

@@ -13,7 +13,14 @@ MASS_EDGES = (0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7)
 MASS_UNIT = tl.constexpr(1 << 20)  # `dropped_mass` is a sum in parts of this
 MASS_BUCKETS = tuple(f"mass_up_to_{edge}" for edge in (*MASS_EDGES, 1))
 
-TALLY = ("prompt_queries", "short_queries", "spared_queries", "decode_keys", "prefill_keys")
+TALLY = (
+    "prompt_queries",
+    "short_queries",
+    "spared_queries",
+    "sharing_queries",
+    "decode_keys",
+    "prefill_keys",
+)
 """What follows from a step's lengths: the queries that cannot select, and the keys that all see."""
 
 COUNTERS = (
@@ -27,6 +34,7 @@ COUNTERS = (
 DECODE_SKIPPED = tl.constexpr(COUNTERS.index("decode_skipped_keys"))
 PREFILL_SKIPPED = tl.constexpr(COUNTERS.index("prefill_skipped_keys"))
 _TALLY_AT, _TALLY_SIZE = tl.constexpr(COUNTERS.index(TALLY[0])), tl.constexpr(len(TALLY))
+_HEADS_AT = tl.constexpr(COUNTERS.index("sparse_heads"))
 _MASS_AT = tl.constexpr(COUNTERS.index("dropped_mass"))
 _EDGES, _EDGE_COUNT = tl.constexpr(MASS_EDGES), tl.constexpr(len(MASS_EDGES))
 
@@ -39,9 +47,18 @@ def add_tally(counters: tl.tensor, tally: tl.tensor) -> None:
 
 
 @triton.jit
-def count_dropped_mass(counters: tl.tensor, tail_lse: tl.tensor, row_lse: tl.tensor) -> None:
-    """Add each row's share of its softmax that the tail took. An exact row's `tail_lse` is -inf."""
-    selected, share = tail_lse > -float("inf"), tl.exp2(tail_lse - row_lse)
+def count_drawing_query(
+    counters: tl.tensor, KV_HEADS: tl.constexpr, EVERY_COUNTER: tl.constexpr
+) -> None:
+    """Count one query of sparse decode. `counters` holds `COUNTERS`, or only the first of them."""
+    tl.atomic_add(counters, 1, sem="relaxed")
+    if EVERY_COUNTER:
+        tl.atomic_add(counters + _HEADS_AT, KV_HEADS, sem="relaxed")
+
+
+@triton.jit
+def count_dropped_mass(counters: tl.tensor, share: tl.tensor, selected: tl.tensor) -> None:
+    """Add the share of its softmax that each `selected` row gave to tokens that it did not read."""
     share = tl.where(selected & (share > 0), tl.minimum(share, 1.0), 0.0)
     bucket = tl.zeros(share.shape, tl.int32)
     for nth in tl.static_range(_EDGE_COUNT):

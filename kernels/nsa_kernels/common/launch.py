@@ -7,6 +7,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from . import gpus, switches
 from .kernel_config import KernelConfig
@@ -22,6 +23,12 @@ def constant(value: int) -> tl.constexpr:
     Triton compares such fields in Python at each launch, unless it has seen the very same objects.
     """
     return tl.constexpr(value)
+
+
+@triton.constexpr_function
+def goes_to_ptxas() -> bool:
+    """On a machine with an NVIDIA GPU, `is_cuda` holds in Triton's interpreter too."""
+    return is_cuda() and not triton.knobs.runtime.interpret
 
 
 @cache

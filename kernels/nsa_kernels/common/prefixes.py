@@ -31,6 +31,7 @@ from .work_list import (
 LEVELS = tl.constexpr(4)  # the most segments of one request
 PEERS = tl.constexpr(128)  # requests are compared in runs of this many
 _PAGES_PER_STEP = tl.constexpr(64)
+_SEGMENT_JOB_COST = tl.constexpr(2.0)  # its time for a key, over exact decode's
 _NO_BRANCH = tl.constexpr(UNBOUNDED)
 
 
@@ -70,6 +71,8 @@ class SharingParams(NamedTuple):
     rows: int  # of a job that attends to a segment
     keys: int  # a segment starts and ends at multiples of this, so that no tile straddles it
     min_spared: int  # the fewest reads of a key that a segment must spare
+    draws_from: int = 0  # the context from which a request that shares nothing would draw; or 0
+    draws: int = 0  # about how many tokens it would then draw
 
 
 @triton.jit
@@ -118,6 +121,17 @@ def _next_branch(common: tl.tensor, after: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(common > after, common, _NO_BRANCH))
 
 
+@triton.jit
+def _cost_alone(cached: tl.tensor, query_len: tl.tensor, PARAMS: tl.constexpr) -> tl.tensor:
+    """The time of a request that shares nothing, in keys that exact decode would read in it.
+
+    The draw scans a key in a tenth of that time, gathers one in over twice that time, and takes a
+    quarter more for each further query.
+    """
+    drawing = (cached * 0.1 + PARAMS.draws * 2.5) * (0.75 + 0.25 * query_len)
+    return tl.where(cached + query_len >= PARAMS.draws_from, drawing, cached)
+
+
 @triton.jit(do_not_specialize=["requests", "short_len", "max_jobs"])
 def prefix_kernel(
     prefixes: Prefixes,
@@ -155,7 +169,11 @@ def prefix_kernel(
         queries = tl.sum(tl.where(below, query_len, 0))
         jobs = tl.cdiv(queries * PARAMS.group, PARAMS.rows)
         spared = (end - begin).to(tl.float32) * (tl.sum(below.to(tl.int32)) - jobs)
-        if (spared >= PARAMS.min_spared) & (spared * max_jobs >= all_keys * jobs):
+        pays = (spared >= PARAMS.min_spared) & (spared * max_jobs >= all_keys * jobs)
+        if PARAMS.draws_from > 0:  # with its first segment, a request stops drawing
+            gained = tl.where(below, _cost_alone(cached, query_len, PARAMS) - (cached - end), 0.0)
+            pays &= (level > 0) | (tl.sum(gained) >= jobs * _SEGMENT_JOB_COST * end)
+        if pays:
             leader = tl.min(tl.where(below, peer, request))
             first_query = tl.sum(tl.where(below & (peer < request), query_len, 0))
             led = tl.where(leader == request, queries, 0)

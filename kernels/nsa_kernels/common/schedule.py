@@ -30,12 +30,12 @@ from .work_list import (
 
 _UNBOUNDED = tl.constexpr(UNBOUNDED)
 
-# The *stages* of a step, each with a work list. A query *selects* if it attends to its top-k only.
+# The *stages* of a step, each with a work list. A query *selects* if it reads only some keys.
 PREFILL = tl.constexpr(0)  # attention for long runs of queries
 WIDENED = tl.constexpr(1)  # the same, for those whose fp8 context has a 16-bit copy
-DECODE = tl.constexpr(2)  # attention for short runs, and for every query that selects
+DECODE = tl.constexpr(2)  # exact attention for short runs
 PROMPT_END = tl.constexpr(3)  # exact attention for the last queries of a chunk that selects
-SCORE = tl.constexpr(4)  # token scoring, for generating queries that select
+DRAW = tl.constexpr(4)  # sparse decode, for generating queries that select
 PREFILL_SCORE = tl.constexpr(5)  # block scoring, for query blocks of prompt tokens that select
 SHARED = tl.constexpr(6)  # attention to the prefixes that requests of `DECODE` share
 
@@ -61,7 +61,7 @@ class SplitParams(NamedTuple):
     rows: int  # of a job
     keys: int  # of a tile
     reach: int  # the most keys that one exact job can see
-    budget: int = 0  # the keys that a query of this stage attends to, if it selects
+    budget: int = 0  # the keys that a query block of prompt tokens attends to, if it selects
     share: int = 0  # or this many in `SHARE_UNIT` of its context, if those are more
     selects_from: int = 0  # the shortest context at which a generating query selects, or 0
     prompts_from: int = 0  # the same for the first query of a query block of prompt tokens
@@ -84,6 +84,7 @@ class _Request(NamedTuple):
     seq_len: tl.tensor
     generating: tl.tensor
     spared: tl.tensor
+    sharing: tl.tensor  # how many of its queries would select, but for a prefix that it shares
     selecting: tl.tensor  # how many of its last queries select, if it is generating
     query_blocks: tl.tensor  # or else how many of its last query blocks do
 
@@ -110,7 +111,7 @@ def _request(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.const
     query_len = tl.load(batch.query_start + request + 1, real, other=tokens) - start
     seq_len = tl.load(batch.seq_lens + request, real, other=0)
 
-    selecting, query_blocks = query_len * 0, query_len * 0
+    sharing, selecting, query_blocks = query_len * 0, query_len * 0, query_len * 0
     generating, spared = query_len <= generating_len, query_len < 0
     if PARAMS.selects_from > 0:
         if batch.generating is not None:
@@ -127,35 +128,37 @@ def _request(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.const
             spared = tl.load(batch.spared + request, real, other=0) != 0
             selecting = tl.where(spared, 0, selecting)
             query_blocks = tl.where(spared, 0, query_blocks)
-    return _Request(start, query_len, seq_len, generating, spared, selecting, query_blocks)
+        if batch.own_from is not None:
+            sharing = tl.where(tl.load(batch.own_from + request, real, other=0) > 0, selecting, 0)
+            selecting -= sharing
+    return _Request(start, query_len, seq_len, generating, spared, sharing, selecting, query_blocks)
 
 
 @triton.jit
 def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.constexpr) -> _Workload:
     """Size a request's work."""
-    start, query_len, seq_len, _, _, selecting, query_blocks = _request(
+    start, query_len, seq_len, _, _, _, selecting, query_blocks = _request(
         batch, request, sizes, PARAMS
     )
-    real, short_len, selects = request < sizes[0], sizes[2], selecting > 0
-    short = selects | ((tl.where(real, query_len, _UNBOUNDED) <= short_len) & (query_blocks == 0))
-
     # A stage that takes only some of a request's queries sees them as the whole request.
-    if PARAMS.stage == SCORE or PARAMS.stage == PROMPT_END:
-        last = selecting if PARAMS.stage == SCORE else END_QUERIES
+    if PARAMS.stage == DRAW or PARAMS.stage == PROMPT_END:
+        last = selecting if PARAMS.stage == DRAW else END_QUERIES
         start, query_len = start + query_len - last, query_len * 0 + last
-    elif PARAMS.prompts_from > 0:
-        end_queries = tl.where(query_blocks > 0, END_QUERIES, 0)
-        query_len, seq_len = query_len - end_queries, seq_len - end_queries
+    elif PARAMS.selects_from > 0:
+        last = tl.where(query_blocks > 0, END_QUERIES, selecting)
+        query_len, seq_len = query_len - last, seq_len - last
 
+    real, short_len = request < sizes[0], sizes[2]
     if PARAMS.stage >= PROMPT_END:
-        in_stage, keys = selects if PARAMS.stage == SCORE else query_blocks > 0, seq_len
+        in_stage, keys = (selecting if PARAMS.stage == DRAW else query_blocks) > 0, seq_len
     else:
+        short = (tl.where(real, query_len, _UNBOUNDED) <= short_len) & (query_blocks == 0)
         in_stage = short if PARAMS.stage == DECODE else ~short
         if batch.first_pages is not None and PARAMS.stage != DECODE:
             copied = tl.load(batch.first_pages + request, real, other=-1) >= 0
             in_stage &= copied if PARAMS.stage == WIDENED else ~copied
         budget = tl.maximum(seq_len // SHARE_UNIT * PARAMS.share, PARAMS.budget)
-        keys = tl.where(selects | (query_blocks > 0), budget, tl.minimum(seq_len, PARAMS.reach))
+        keys = tl.where(query_blocks > 0, budget, tl.minimum(seq_len, PARAMS.reach))
 
     if PARAMS.query_block > 0:
         query_block = PARAMS.query_block
@@ -163,11 +166,10 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
     elif PARAMS.stage == PREFILL or PARAMS.stage == PREFILL_SCORE:
         query_block = tl.where(query_blocks > 0, PREFILL_QUERY_BLOCK, tl.maximum(query_len, 1))
         lists = query_blocks
-    elif PARAMS.stage == DECODE:
-        query_block, lists = tl.where(selects, 1, tl.maximum(query_len, 1)), selecting
-    else:  # a job of `SCORE` takes several queries, though each has a list of its own
-        query_block = tl.maximum(query_len, 1)
-        lists = selecting if PARAMS.stage == SCORE else selecting * 0
+    elif PARAMS.stage == DRAW:  # a job has whole queries, or a part of one
+        query_block, lists = query_len * 0 + max(PARAMS.rows // PARAMS.group, 1), query_len * 0
+    else:
+        query_block, lists = tl.maximum(query_len, 1), query_len * 0
     jobs = query_len // query_block * tl.cdiv(query_block * PARAMS.group, PARAMS.rows)
     tail_jobs = tl.cdiv(query_len % query_block * PARAMS.group, PARAMS.rows)
     jobs = tl.where(in_stage, jobs + tail_jobs, 0)
@@ -180,7 +182,7 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
 
 @triton.jit
 def tally_of(work: WorkList) -> tl.tensor:
-    """Point to the whole step's `TALLY`, which only the work list of `SCORE` has."""
+    """Point to the whole step's `TALLY`, which only the work list of `DRAW` has."""
     return (work.counts + 2).to(tl.pointer_type(tl.int64))
 
 
@@ -188,22 +190,33 @@ def tally_of(work: WorkList) -> tl.tensor:
 def _write_tally(tally: tl.tensor, batch: Batch, sizes: tl.tuple, PARAMS: tl.constexpr) -> None:
     """Sum `TALLY` over the batch. Engines pad with contexts of one token, so those are left out."""
     zero = tl.zeros([WIDTH], tl.int64)
-    prompt, short, spared, decode_keys, prefill_keys = zero, zero, zero, zero, zero
+    prompt, short, spared, sharing, decode_keys, prefill_keys = zero, zero, zero, zero, zero, zero
     for first in range(0, sizes[0], WIDTH):
         each = _request(batch, first + tl.arange(0, WIDTH), sizes, PARAMS)
         queries = tl.where(each.seq_len > 1, each.query_len, 0)
         unfilled = (-queries + END_QUERIES) & (PREFILL_QUERY_BLOCK - 1)  # of the last query block
         in_blocks = tl.maximum(each.query_blocks * PREFILL_QUERY_BLOCK - unfilled, 0)
-        exact = tl.where(each.spared, 0, queries - each.selecting - in_blocks)
+        exact = tl.where(each.spared, 0, queries - each.sharing - each.selecting - in_blocks)
         keys = queries.to(tl.int64) * (2 * each.seq_len - queries + 1) >> 1
         prompt += tl.where(each.generating, 0, exact)
         short += tl.where(each.generating, exact, 0)
         spared += tl.where(each.spared, queries, 0)
+        sharing += each.sharing
         decode_keys += tl.where(each.generating, keys, 0)
         prefill_keys += tl.where(each.generating, 0, keys)
-    sums = prompt, short, spared, decode_keys, prefill_keys
+    sums = prompt, short, spared, sharing, decode_keys, prefill_keys
     for nth in tl.static_range(len(sums)):
         tl.store(tally + nth, tl.sum(sums[nth]))
+
+
+@triton.jit
+def _splits(tiles: tl.tensor, rate: tl.tensor, PARAMS: tl.constexpr) -> tl.tensor:
+    """A job's KV splits. The draw's tiles are long, so it takes the fewest that are as short."""
+    kv_splits = kv_splits_of(tiles, rate)
+    if PARAMS.stage == DRAW:
+        tiles = tl.maximum(tiles, 1)
+        kv_splits = tl.cdiv(tiles, tl.cdiv(tiles, kv_splits))
+    return kv_splits
 
 
 @triton.jit
@@ -217,28 +230,31 @@ def _write_items(
     """
     request, requests = tl.program_id(0), sizes[0]
     offsets = tl.arange(0, WIDTH)
-    MERGED_FROM: tl.constexpr = 1 if PARAMS.stage == SCORE else 2  # KV splits of a job
+    LISTED_FROM: tl.constexpr = 1 if PARAMS.stage == DRAW else 2  # KV splits, for `merge_items`
 
     load = tl.zeros([WIDTH], tl.float32)
     for first in range(0, requests, WIDTH):
         other = _workload(batch, first + offsets, sizes, PARAMS)
         load += other.jobs.to(tl.float32) * other.tiles
-    rate = split_rate(target, load)
+    rate = split_rate(target, load, 1) if PARAMS.stage == DRAW else split_rate(target, load)
 
     # Prefix sums over the earlier requests give this one's place in each table.
     first_item, first_partial, first_merge, first_list = 0, 0, 0, 0
     for first in range(0, request, WIDTH):
         other = _workload(batch, first + offsets, sizes, PARAMS)
         before = first + offsets < request
-        other_jobs, other_splits = tl.where(before, other.jobs, 0), kv_splits_of(other.tiles, rate)
-        is_split = other_splits >= MERGED_FROM
+        other_jobs, other_splits = (
+            tl.where(before, other.jobs, 0),
+            _splits(other.tiles, rate, PARAMS),
+        )
+        is_split, is_listed = other_splits > 1, other_splits >= LISTED_FROM
         first_item += tl.sum(other_jobs * other_splits)
         first_partial += tl.sum(tl.where(is_split, other_jobs * other_splits, 0))
-        first_merge += tl.sum(tl.where(is_split | (other.first_key > 0), other_jobs, 0))
+        first_merge += tl.sum(tl.where(is_listed | (other.first_key > 0), other_jobs, 0))
         first_list += tl.sum(tl.where(before, other.lists, 0))
 
     own = _workload(batch, request, sizes, PARAMS)
-    kv_splits = kv_splits_of(own.tiles, rate)
+    kv_splits = _splits(own.tiles, rate, PARAMS)
     rows, jobs_per_list = own.query_len * PARAMS.group, tl.cdiv(own.list_rows, PARAMS.rows)
     for first in range(0, own.jobs * kv_splits, WIDTH):
         index = first + offsets
@@ -247,8 +263,8 @@ def _write_items(
         query_block, offset = job // jobs_per_list, job % jobs_per_list * PARAMS.rows
         nth = query_block - (tl.cdiv(rows, own.list_rows) - own.lists)
         list_index = tl.where(nth >= 0, first_list + nth, -1)
-        if PARAMS.stage == SCORE:
-            list_index = first_list + offset // PARAMS.group
+        if PARAMS.stage == DRAW:
+            list_index = first_merge + job
         in_query_block = tl.minimum(rows - query_block * own.list_rows, own.list_rows)
         item = Item(
             request,
@@ -268,13 +284,13 @@ def _write_items(
         if PARAMS.stage == PREFILL_SCORE:
             store_items(work.merge_items, list_index, item, valid & (offset == 0) & (nth >= 0))
         else:
-            valid &= (kv_splits >= MERGED_FROM) | (own.first_key > 0)
+            valid &= (kv_splits >= LISTED_FROM) | (own.first_key > 0)
             store_items(work.merge_items, first_merge + job, item, valid)
 
     if request == requests:
         tl.store(work.counts, first_item + own.jobs)
         tl.store(work.counts + 1, first_list if PARAMS.stage == PREFILL_SCORE else first_merge)
-        if PARAMS.stage == SCORE:
+        if PARAMS.stage == DRAW:
             _write_tally(tally_of(work), batch, sizes, PARAMS)
 
 
@@ -324,9 +340,9 @@ def plan_kernel(
 
 def _allocate(schedule_request: ScheduleRequest, shares: bool, device: torch.device) -> WorkList:
     params, max_jobs, target = schedule_request
-    follows_every_job = params.stage >= SCORE.value or (shares and params.stage == DECODE.value)
+    follows_every_job = params.stage >= DRAW.value or (shares and params.stage == DECODE.value)
     merge_items = max_jobs if follows_every_job else min(max_jobs, target // 2)
-    counts = 2 + 2 * len(TALLY) if params.stage == SCORE.value else 2
+    counts = 2 + 2 * len(TALLY) if params.stage == DRAW.value else 2
     shapes = (max_jobs + target, ITEM_FIELDS.value), (merge_items, ITEM_FIELDS.value), (counts,)
     return WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
 

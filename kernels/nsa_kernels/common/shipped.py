@@ -49,7 +49,7 @@ def row_choices(gpu: Gpu, variant: str, shape: Shape) -> tuple[int, ...]:
     if (rows := VARIANTS[variant].rows) == "decode":
         return tuple(height for height in (16, 32, 64) if height * shape.width <= 8192) or (16,)
     if rows == "group":
-        return (*((16,) if gpu.is_amd else (8, 16)), *((32,) if shape.key_dim <= 256 else ()))
+        return (16, 32) if shape.width <= 256 else (16,)
     return (0,) if rows == "free" else (SHORT_ROWS, trained_rows(variant, short=False))
 
 
@@ -146,11 +146,12 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
     if variant.kernel == "prompt_scan":
         rows, keys = (64, 256) if shape.key_dim <= 128 else (32, 256 * 128 // shape.key_dim)
         return KernelConfig(rows, keys, warps=4, stages=5, per_unit=4)
-    if variant.kernel == "scan":
-        keys = 256 if shape.key_dim <= 256 else 128
-        return KernelConfig(rows, keys, warps=2, stages=5, per_unit=6)
-    if variant.kernel == "compact":
-        return KernelConfig(warps=2)
+    if variant.kernel == "draw":  # with two warps, Hopper's products take far fewer registers
+        if shape.width > 256:
+            return KernelConfig(rows, 2048, warps=4, stages=2, per_unit=2)
+        if rows * shape.width > 4096:
+            return KernelConfig(rows, 4096, warps=4, stages=3, per_unit=2)
+        return KernelConfig(rows, 2048, warps=2, stages=4, per_unit=4)
     warps = {"summarise": 8, "choose": 8, "prefix": 8, "merge": 2}.get(variant.kernel, 4)
     return KernelConfig(warps=warps, stages=3)
 
@@ -162,8 +163,6 @@ def _short_run_config(key: ConfigKey) -> KernelConfig:
         # Widening fp8 takes so many instructions that barriers between warps would dominate.
         return KernelConfig(rows, 32, warps=1, stages=5, per_unit=8, peel=True)
     config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=3)
-    if key.variant == "selection":
-        return config._replace(per_unit=4) if rows == 16 else config
     if rows == 16 and width <= 128:  # without the cap, some layers fit only three programs a unit
         return config._replace(stages=3 if width == 128 else 5, per_unit=4, max_registers=128)
     return config._replace(stages=5) if rows == 32 and width <= 128 and not is_fp8 else config

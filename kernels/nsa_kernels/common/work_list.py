@@ -29,7 +29,7 @@ class Item(NamedTuple):
     kv_split: tl.tensor  # which of the job's `kv_splits` this is
     kv_splits: tl.tensor
     partial: tl.tensor  # the workspace slot for its result, if that is to be merged
-    list_index: tl.tensor  # its first query's list in `BlockIndices`, or -1 if it attends densely
+    list_index: tl.tensor  # its list in `BlockIndices`, or -1 for none; if it draws, its job
     first_key: tl.tensor  # the keys before this are a prefix that other items read; whole tiles
 
 
@@ -39,7 +39,7 @@ ITEM_FIELDS = tl.constexpr(len(Item._fields))
 class WorkList(NamedTuple):
     items: tl.tensor  # [capacity, fields] int32
     # The follow-up kernel's work: the first item of each job that has KV splits to merge or, in a
-    # scoring stage, of every job.
+    # stage that scores or draws, of every job.
     merge_items: tl.tensor
     counts: tl.tensor  # int32: how many items and merge items are in use, and then `tally_of`
 
@@ -86,12 +86,12 @@ def kv_split_range(item: Item, begin: tl.tensor, end: tl.tensor) -> tuple:
 
 
 @triton.jit
-def split_rate(target: float, load: tl.tensor) -> tl.tensor:
+def split_rate(target: float, load: tl.tensor, LEAST: tl.constexpr = _MIN_SPLIT_TILES) -> tl.tensor:
     """The KV splits per tile of keys, for jobs whose tiles add up to the sum of `load`.
 
-    With the half, rounding can neither lose a split nor add one.
+    With the half, rounding can neither lose a split nor add one. A split has `LEAST` tiles or more.
     """
-    return tl.minimum((target + 0.5) / tl.maximum(tl.sum(load), 1.0), 1 / _MIN_SPLIT_TILES)
+    return tl.minimum((target + 0.5) / tl.maximum(tl.sum(load), 1.0), 1 / LEAST)
 
 
 @triton.jit

@@ -1,8 +1,7 @@
-"""The guard against a blind sketch, and the count of what selected and what it kept exact.
+"""Sparse prefill's guard against a blind sketch, and the count of what it kept exact.
 
-Rounding a key to 2 bits errs by about a third of the sketch's step in each channel. So the *noise*
-in an estimated logit is about 0.35 * |q| * step * scale. Outlying channels raise it to where a key
-that matters can no longer be told from the rest.
+Outlying channels raise a sketch's noise to where a key that matters can no longer be told from the
+rest, so that a top-k would be a guess.
 """
 
 import triton
@@ -11,12 +10,12 @@ import triton.language as tl
 from nsa_kernels.cache.sketch import Sketches
 from nsa_kernels.common.addressing import Context, Rows, load_tile, pages_of, row_pointers, scaled
 from nsa_kernels.common.block_indices import BlockIndices
+from nsa_kernels.common.counters import PREFILL_SKIPPED
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.work_list import Item
 
-from .sketch_scores import load_steps
+from .sketch_scores import ROUNDING_ERROR, load_steps
 
-ROUNDING_ERROR = tl.constexpr(0.35)  # its root mean square, over the step
 MAX_NOISE = tl.constexpr(3.0)  # in natural logits
 STEP_SAMPLES = tl.constexpr(64)  # the evenly spaced candidate blocks whose steps are averaged
 
@@ -53,7 +52,6 @@ def count_queries(
     context: Context,
     first_list_id: tl.tensor,
     counts: tl.tuple,
-    SKIPPED_AT: tl.constexpr,
     EVERY_COUNTER: tl.constexpr,
 ) -> None:
     """Count the queries that share a list, once the guard has judged all of its KV heads.
@@ -71,4 +69,4 @@ def count_queries(
         tl.atomic_add(counters + 1, queries - sparse + also_exact, sem="relaxed")
         tl.atomic_add(counters + 2, heads * queries, sem="relaxed")
         tl.atomic_add(counters + 3, (-heads + context.k.heads) * queries, sem="relaxed")
-        tl.atomic_add(counters + SKIPPED_AT, heads * queries * skipped, sem="relaxed")
+        tl.atomic_add(counters + PREFILL_SKIPPED, heads * queries * skipped, sem="relaxed")

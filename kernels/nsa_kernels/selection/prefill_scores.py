@@ -28,6 +28,7 @@ from .sketch_scores import (
     load_sampled_queries,
     load_sketches,
     load_steps,
+    planes_of,
 )
 
 SAMPLED_QUERIES = tl.constexpr(16)
@@ -52,10 +53,10 @@ def _max_products(codes: tl.tensor, q: tl.tensor, q_sum: tl.tensor) -> tl.tensor
 
     Each 2-bit level is masked in place and never unpacked. The product is shifted instead.
     """
-    best = tl.dot(codes & 0x03, q) << 6
-    best = tl.maximum(best, tl.dot(codes & 0x0C, q) << 4)
-    best = tl.maximum(best, tl.dot(codes & 0x30, q) << 2)
-    return tl.maximum(best, tl.dot(codes & -0x40, q) + 128 * q_sum[None, :])
+    best = tl.dot(planes_of(codes, 0), q) << 6
+    best = tl.maximum(best, tl.dot(planes_of(codes, 1), q) << 4)
+    best = tl.maximum(best, tl.dot(planes_of(codes, 2), q) << 2)
+    return tl.maximum(best, tl.dot(planes_of(codes, 3), q) + 128 * q_sum[None, :])
 
 
 @triton.jit

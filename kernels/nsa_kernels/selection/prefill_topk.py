@@ -6,7 +6,6 @@ import triton.language as tl
 
 from nsa_kernels.common.addressing import Context
 from nsa_kernels.common.block_indices import BlockIndices, candidates_end, list_id_of, topk_at
-from nsa_kernels.common.counters import PREFILL_SKIPPED
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
 from nsa_kernels.common.schedule import END_QUERIES
@@ -59,9 +58,7 @@ def topk_kernel(
             queries, end_queries = item.rows // context.group, tl.where(is_last, END_QUERIES, 0)
             blocks = tl.cdiv(position + queries, context.block) - topk_at(position, indices.rule)
             counts = queries, end_queries, blocks * context.block
-            count_queries(
-                counters, indices, context, list_id, counts, PREFILL_SKIPPED, EVERY_COUNTER
-            )
+            count_queries(counters, indices, context, list_id, counts, EVERY_COUNTER)
     if tl.load(indices.dropped + list_id) == 0:
         return
     end = candidates_end(position, indices.rule)

@@ -7,8 +7,15 @@ import triton.language as tl
 
 from nsa_kernels.cache.sketch import BLOCK, CODE_ROWS, HALF_MAX, Sketches, hadamard, sketch_pointers
 from nsa_kernels.common.addressing import Context, Paged, Rows, load_tile, row_pointers, scaled
+from nsa_kernels.common.launch import goes_to_ptxas
 from nsa_kernels.common.score_mod import LOG2_E, ScoreMod
 from nsa_kernels.common.work_list import Item, item_rows
+
+ROUNDING_ERROR = tl.constexpr(0.35)
+"""Rounding a key to 2 bits errs by this much of the step in each channel, as a root mean square.
+
+So the *noise* in an estimated logit is this times |q| * step * scale.
+"""
 
 
 class SampledQueries(NamedTuple):
@@ -23,12 +30,31 @@ class SampledQueries(NamedTuple):
     qk_scale: tl.tensor  # from q . k to a base-2 logit
 
 
+@triton.constexpr_function
+def _and_on_four_bytes(mask: int) -> str:
+    return f"and.b32 $0, $1, {mask * 0x01010101:#x};"
+
+
 @triton.jit
-def _quantise(q: tl.tensor, keys: Paged) -> tuple:
+def planes_of(codes: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr = 1) -> tl.tensor:
+    """Keep those planes of each byte, in place. For NVIDIA, Triton would take each word apart."""
+    MASK: tl.constexpr = (4**COUNT - 1) * 4**FIRST
+    if MASK == 0xFF:
+        return codes
+    elif goes_to_ptxas():
+        return tl.inline_asm_elementwise(
+            _and_on_four_bytes(MASK), "=r,r", [codes], tl.int8, True, 4
+        )
+    else:
+        return codes & (MASK + 128) % 256 - 128
+
+
+@triton.jit
+def quantise(q: tl.tensor, keys: Paged) -> tuple:
     """Rotate the queries [rows, dim] and quantise them to int8. Also return each row's scale."""
     rotated = hadamard(q, keys.dim)
-    scale = tl.maximum(tl.max(tl.abs(rotated), 1), 1e-30) / 127
-    return tl.floor(rotated / scale[:, None] + 0.5).to(tl.int8), scale
+    scale = tl.maximum(tl.max(tl.abs(rotated), 1), 1e-30) * (1 / 127)
+    return tl.floor(tl.div_rn(rotated, scale[:, None]) + 0.5).to(tl.int8), scale
 
 
 @triton.jit
@@ -38,7 +64,7 @@ def load_sampled_queries(
     token, head, position = item_rows(item, row, kv_head, context.group)
     pointers = row_pointers(q, token, head, context.k.padded_dim)
     queries = load_tile(pointers, None, context.k).to(tl.float32)
-    codes, scale = _quantise(queries, context.k)
+    codes, scale = quantise(queries, context.k)
     half = tl.minimum(tl.maximum(queries, -HALF_MAX), HALF_MAX).to(tl.float16)
     qk_scale = scaled(score_mod.scale * LOG2_E, context.k)
     code_sum = tl.sum(codes.to(tl.int32), 1)

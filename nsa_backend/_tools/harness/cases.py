@@ -17,6 +17,11 @@ from nsa_kernels.common.score_mod import ScoreMod
 
 K = 1024
 
+# Attention like SmolLM3-3B's: the spread of a head's logits, and the odds of the softmax outside the
+# forced tokens, at 128k and as a power of the context. With these, a group of 4 reads that model's share.
+_MODEL_SPREAD, _MODEL_ODDS, _MODEL_GROWTH = 2.0, 0.18, 0.5
+_SINK_KEY = 64.0  # which every cache holds exactly
+
 
 @dataclass(frozen=True)
 class Case:
@@ -32,6 +37,7 @@ class Case:
     page_size: int = 64
     v_head_dim: int | None = None
     steepness: int = 1  # a factor on the logits
+    like_model: bool = False  # whether attention is spread as in a real model, and not evenly
     shared: int = 0  # the first tokens of each context, whose pages are the same in every request
     # These are for ours alone too.
     far: bool = False  # whether the pages lie past 2 GiB in the cache, as a server's do
@@ -102,6 +108,8 @@ class Problem:
             pool = pool.to(gpu_of(device).fp8_dtypes[0]).to(dtype)
         self.k, self.v = pool.split(dims, dim=-1)  # [pages, page_size, kv_heads, head_dim]
         self.score_mod = ScoreMod(case.steepness * case.head_dim**-0.5, None, None, None)
+        if case.like_model:
+            self._spread_like_model()
         if case.logit_options:
             slopes, sinks = draw(case.heads).float().abs() / 256, draw(case.heads) + 4
             self.score_mod = ScoreMod(self.score_mod.scale, 3.0, slopes, sinks)
@@ -112,6 +120,19 @@ class Problem:
             shape, blocks = (starts[-1], case.kv_heads, case.chosen), case.max_seq_len // case.block
             self.chosen = torch.randint(-1, blocks, shape, generator=random, device=device).int()
             self.chosen[..., 0] = 0
+
+    def _spread_like_model(self) -> None:
+        """Sharpen the heads, and make each request's first token a sink with a value of zero."""
+        first_pages = self.block_table[:, 0]
+        self.q *= _MODEL_SPREAD
+        self.k[..., 0] = 0
+        self.k[first_pages, 0], self.v[first_pages, 0] = 0, 0
+        self.k[first_pages, 0, :, 0] = _SINK_KEY
+        lengths = [context for queries, context in self.case.lengths for _ in range(queries)]
+        context = torch.tensor(lengths, dtype=torch.float32)
+        odds = _MODEL_ODDS * (context / (128 * K)) ** _MODEL_GROWTH
+        logits = ((context / odds).log() + _MODEL_SPREAD**2 / 2).to(self.q.device)
+        self.q[..., 0] = logits[:, None] / (_SINK_KEY * self.score_mod.scale)
 
     def new_output(self) -> torch.Tensor:
         return self.q.new_full((*self.q.shape[:2], self.v.shape[3]), torch.nan)

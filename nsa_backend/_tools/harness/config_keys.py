@@ -12,7 +12,7 @@ from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._methods.trained import WIDEST_TRAINED_HEAD
-from nsa_backend._triton.dense import scan_rows
+from nsa_backend._triton.draws import draw_rows
 from nsa_backend._triton.tuning import trying
 from nsa_backend._triton.widening import min_queries
 from nsa_kernels.common.gpus import Gpu
@@ -65,10 +65,10 @@ def _worth_compiling(variant: Variant, dim: int, dtype: str) -> bool:
         return dtype == "bf16"
     if dtype == "fp8" and variant.reads in ("mean_kv", "mean_k"):  # such a cache's means are fp16
         return dim == 128 and not variant.borrows
+    if variant.kernel in ("total", "draw"):  # bf16's longer code covers fp16
+        return dim == 128 or dtype == "fp8"
     if variant.reads == "sketches":  # these are the same in any cache
         return dim == 128
-    if variant.kernel in ("anchor", "compact"):  # bf16's longer code covers fp16
-        return dim == 128 or dtype == "fp8"
     return dim == 128 or dtype == "fp8" or not variant.borrows  # bf16's longer code covers fp16
 
 
@@ -96,7 +96,7 @@ def case_for(key: ConfigKey, dtype: str) -> Case:
     if variant.trained:
         group, tall = 16, key.rows != SHORT_ROWS and variant.kernel != "choose"
     elif variant.rows == "group":
-        group, queries = (4, 1) if key.rows == 8 else (key.rows // 4, 4)
+        group, queries = key.rows // 4, 4
     elif key.rows > 16:
         group, queries = key.rows // GENERATING_LEN, GENERATING_LEN
     case = Case(
@@ -121,7 +121,7 @@ def case_for(key: ConfigKey, dtype: str) -> Case:
 
 
 def cases_for(gpu: Gpu, key: ConfigKey, dtype: str) -> list[Case]:
-    """`case_for`, and for the scan also plain decode, whose loop is other code than a full tile's.
+    """`case_for`, and for the draw also plain decode, whose loop is other code than a full tile's.
 
     There a query takes several columns for each head. Such a case's name ends in its GQA group.
     """
@@ -132,7 +132,7 @@ def cases_for(gpu: Gpu, key: ConfigKey, dtype: str) -> list[Case]:
     plain = [
         replace(full, name=f"{full.name}-g{group}", lengths=lengths, heads=group * full.kv_heads)
         for group in _DECODE_GROUPS
-        if scan_rows(gpu, key.shape, group, generating_len=1) == key.rows
+        if draw_rows(gpu, key.shape, group, generating_len=1) == key.rows
     ]
     return [full, *plain]
 

@@ -1,17 +1,17 @@
 """Check what the kernels made of a problem, against PyTorch."""
 
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
 from nsa_backend._api.layouts import convert_cache
 from nsa_backend._reference.topk import as_mask
+from nsa_kernels.common.draw_rule import TEAM
 
 from . import measure
 from .cases import Problem, relative_error
+from .draws import Draws
 from .ours import Ours
-from .sketch_stages import TokenList
 
 TOLERANCE = 1e-2
 """On every error here. Rounding to bf16 gives an attention error of about 3e-3."""
@@ -20,13 +20,13 @@ TOLERANCE = 1e-2
 def attention_error(
     problem: Problem,
     out: torch.Tensor,
-    blocks: torch.Tensor | list[TokenList] | None = None,
+    blocks: torch.Tensor | Draws | None = None,
     samples: int = 8,
 ) -> float:
     """Against float64 attention, on a spread of each request's queries. NaN if `out` has one.
 
     With `blocks` [tokens, kv_heads, n], the reference attends to those alone, and is NSA's if the
-    problem has gates. With lists of tokens, it attends to those and to their tails.
+    problem has gates. With draws, each key counts as many times as they say.
     """
     case, errors = problem.case, [out.sum(dtype=torch.float64) * 0]
     for request, token, position in problem.samples(samples):
@@ -36,12 +36,12 @@ def attention_error(
         q = problem.q[token].double().unflatten(1, (case.kv_heads, -1))
         distance = position[:, None, None] - key  # [query, kv_head, key]
         seen = (distance >= 0) & (distance < (case.window or len(key)))
-        kept, tail = seen, None
-        if isinstance(blocks, list):
-            kept, tail = _kept_and_tail([blocks[each] for each in token.tolist()], seen)
+        kept, times = seen, None
+        if isinstance(blocks, dict):
+            times = _times_counted(blocks, token, *q.shape[1:3], len(key))
         elif blocks is not None:
             kept = seen & as_mask(blocks[token], len(key) // case.block + 1)[..., key // case.block]
-        expected = _attention(problem, q, k, v, distance, kept, tail)
+        expected = _attention(problem, q, k, v, distance, kept, times)
         if blocks is not None and problem.gates is not None:
             gate = problem.gates[token].double().view(*q.shape[:3], 3, 1).unbind(3)
             window = _attention(problem, q, k, v, distance, seen & (distance < case.sparse.window))
@@ -55,23 +55,15 @@ def attention_error(
     return torch.stack(errors).max().item()
 
 
-class _Tail(NamedTuple):
-    """What stands for the tokens that queries dropped."""
-
-    samples: torch.Tensor  # [query, kv_head, 1, key]: how often each key is sampled
-    cap: torch.Tensor  # [query, kv_head, group, 1]
-    tokens: torch.Tensor  # [query, kv_head, 1, 1]
-
-
-def _kept_and_tail(lists: list[TokenList], seen: torch.Tensor) -> tuple[torch.Tensor, _Tail]:
-    kept, samples = [], []
-    for (_, _, blind, choice), visible in zip(lists, seen, strict=True):
-        kept.append(as_mask(choice.kept, visible.shape[1]) | (blind[:, None] & visible))
-        counts = torch.zeros_like(kept[-1], dtype=torch.float64)
-        samples.append(counts.index_add_(1, choice.samples, choice.dropped.double()))
-    every_kept, cap = torch.stack(kept), torch.stack([each.choice.cap[..., 0] for each in lists])
-    dropped = (seen & ~every_kept).sum(-1)[..., None, None]
-    return every_kept, _Tail(torch.stack(samples)[:, :, None], cap.double(), dropped)
+def _times_counted(
+    draws: Draws, token: torch.Tensor, kv_heads: int, group: int, keys: int
+) -> torch.Tensor:
+    """[query, kv_head, group, key]. A query that did not draw counts each key once."""
+    times = torch.ones(len(token), kv_heads, group, keys, dtype=torch.float64, device=token.device)
+    for nth, each in enumerate(token.tolist()):
+        if (drawn := draws.get(each)) is not None:
+            times[nth, ..., : drawn.shape[2]] = drawn[:, torch.arange(group) // TEAM.value]
+    return times
 
 
 def _attention(
@@ -81,7 +73,7 @@ def _attention(
     v: torch.Tensor,
     distance: torch.Tensor,
     seen: torch.Tensor,
-    tail: _Tail | None = None,
+    times: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[query, kv_head, group, dim], like q. It is zero for a query that sees no key."""
     options, per_head = problem.score_mod, (*q.shape[1:3], 1)
@@ -91,12 +83,8 @@ def _attention(
     if options.alibi_slopes is not None:
         logits -= options.alibi_slopes.view(per_head) * distance[:, :, None]
     exact = logits.masked_fill(~seen[:, :, None], -torch.inf)
-    if tail is not None:  # its mass is shared among the samples, by their weights in its value
-        capped, log_counts = logits.minimum(tail.cap), tail.samples.log()
-        stands_for = tail.tokens / tail.samples.sum(-1, keepdim=True).clamp(min=1)
-        mass = (capped + log_counts).logsumexp(-1, keepdim=True) + stands_for.log()
-        shares = (capped / 2 + log_counts).softmax(-1).nan_to_num().log()
-        exact = exact.logaddexp(mass + shares)
+    if times is not None:
+        exact += times.log()
     total = exact.logsumexp(-1, keepdim=True)
     if options.sinks is not None:
         total = total.logaddexp(options.sinks.double().view(per_head))

@@ -16,6 +16,7 @@ from nsa_kernels.common.gpus import gpu_of
 
 from . import sketch_stages, trained_stages
 from .cases import Problem
+from .draws import Draws
 
 _STAGES = {"sketch": sketch_stages, "nsa": trained_stages, "infllm": trained_stages}
 """For each method that scores blocks, the module that reads its stages back and checks them."""
@@ -82,8 +83,8 @@ class Ours:
             tensors = *own, *rest, *self.cache._launched
             replays.run(partial(self._run, *own), self.method, (), tensors, q.device)
 
-    def selected_blocks(self) -> torch.Tensor | list[sketch_stages.TokenList] | None:
-        """[tokens, kv_heads, n], perhaps padded with -1. Sparse decode gives lists of tokens."""
+    def selected_blocks(self) -> torch.Tensor | Draws | None:
+        """[tokens, kv_heads, n], perhaps padded with -1. Sparse decode gives its draws."""
         if self.stages is None:
             return self.problem.chosen
         return self.stages.selected_blocks(self, self.plan())

@@ -1,33 +1,23 @@
-"""Read back and check the stages of selection by sketches: summaries, scores and top-k.
+"""Read back and check the stages of selection by sketches: summaries, draws and top-k.
 
 With sparse prefill every request is taken to be a prompt, and otherwise every query to select.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from nsa_backend._core.summary import BLOCK_SIZE
-from nsa_backend._reference import dense, sketch, tokens, topk
+from nsa_backend._reference import dense, sketch, topk
 from nsa_backend._reference.request import Request, requests_of
 from nsa_kernels.cache.sketch import CODE_ROWS
-from nsa_kernels.common.score_mod import LOG2_E
-from nsa_kernels.selection.tokens import BINS
 
 from .cases import relative_error
+from .draws import Draws, draw_error, read_draws
 
 if TYPE_CHECKING:
     from .ours import Ours
-
-
-class TokenList(NamedTuple):
-    """What the kernels of sparse decode made for one query."""
-
-    bins: torch.Tensor  # [kv_heads, candidates]
-    slots: torch.Tensor  # [kv_heads, n]
-    blind: torch.Tensor  # [kv_heads] bool
-    choice: tokens.Choice  # what the rule makes of those bins
 
 
 def _selecting(ours: "Ours") -> Iterator[tuple[Request, torch.Tensor, torch.Tensor]]:
@@ -40,23 +30,12 @@ def _selecting(ours: "Ours") -> Iterator[tuple[Request, torch.Tensor, torch.Tens
             yield request, token, token + request.to_position
 
 
-def _token_lists(ours: "Ours", plan: Any) -> list[TokenList]:
-    rule, found, queries = ours.problem.case.sparse._rule, [], _selecting(ours)
-    for lists, indices, scores in plan.select(ours.problem.q, ours.cache, ours.problem.score_mod):
-        for nth, (_, _, position) in zip(range(len(lists)), queries, strict=False):
-            bins = scores.bins[nth, :, tokens.candidate_tokens(int(position), rule)].clone()
-            anchor = scores.anchors[nth, :, :, None, None] / LOG2_E.value
-            choice = tokens.choose_by_bins(bins, anchor, int(position), rule)
-            slots = indices.cache_blocks[nth, :, : choice.kept.shape[1]].clone()
-            found.append(TokenList(bins, slots, indices.dropped[nth, :, 0] == 0, choice))
-    return found
-
-
-def selected_blocks(ours: "Ours", plan: Any) -> torch.Tensor | list[TokenList]:
-    """Each query's tokens in decode, or its blocks [tokens, kv_heads, n], padded by -1."""
+def selected_blocks(ours: "Ours", plan: Any) -> torch.Tensor | Draws:
+    """Each query's draws in decode, or its blocks [tokens, kv_heads, n], padded by -1."""
     problem, case = ours.problem, ours.problem.case
     if (rule := case.sparse._prefill_rule) is None:
-        return _token_lists(ours, plan)
+        inputs = plan.inputs(problem.q, ours.cache, problem.score_mod)
+        return read_draws(plan, inputs, problem.new_output())
     indices = plan.select_for_prefill(problem.q, ours.cache, problem.score_mod)
     every = torch.arange(-(-case.max_seq_len // BLOCK_SIZE)).to(indices.blocks)
     found = every.repeat(len(problem.q), case.kv_heads, 1)
@@ -81,30 +60,18 @@ def summary_error(ours: "Ours") -> float:
     return torch.stack(errors).max().item()
 
 
-def topk_error(ours: "Ours", chosen: torch.Tensor | list[TokenList], samples: int) -> float:
+def topk_error(ours: "Ours", chosen: torch.Tensor | Draws, samples: int) -> float:
     """The worst error among all the queries' choices. It is infinite for a wrong list or guard."""
-    errors = []
-    for nth, (request, token, position) in enumerate(_selecting(ours)):
-        if isinstance(chosen, list):
-            errors.append(_token_error(ours, request, token, int(position), chosen[nth]))
-        else:
+    errors, config = [0.0], ours.problem.case.sparse
+    for request, token, position in _selecting(ours):
+        if not isinstance(chosen, dict):
             errors.append(_block_error(ours, request, token, position, chosen[token[0]].long()))
+        elif (found := chosen.get(int(token))) is not None:
+            q = ours.problem.q[token]
+            errors.append(draw_error(request, q, int(position), config._rule, found))
+        elif not ours.problem.case.shared:  # or else it may be exact, to share its prefix
+            return torch.inf
     return torch.tensor(errors).max().item()
-
-
-def _token_error(
-    ours: "Ours", request: Request, token: torch.Tensor, position: int, found: TokenList
-) -> float:
-    """How far a token's score lies outside the bin that it was given."""
-    rule, q = ours.problem.case.sparse._rule, ours.problem.q[token]
-    blind = request.is_blind(q[0], topk.candidates(position, rule))
-    listed, best = found.slots.sort().values, request.slots(found.choice.kept).sort().values
-    if (found.blind != blind).any() or (listed != best)[~blind].any():
-        return torch.inf
-    scores, bins = tokens.token_scores(request, q, position, rule)[0], found.bins
-    under = torch.where(bins == 1, 0, tokens.least_score_in(bins) - scores)
-    over = torch.where(bins == BINS.value - 1, 0, scores - tokens.least_score_in(bins + 1))
-    return under.maximum(over).clamp(min=0).max().item()
 
 
 def _block_error(

@@ -1,0 +1,67 @@
+"""Read back what the kernels of sparse decode drew, and check it against the rule in PyTorch."""
+
+import torch
+
+from nsa_backend._core.summary import BLOCK_SIZE
+from nsa_backend._reference import tokens
+from nsa_backend._reference.request import Request
+from nsa_backend._triton.dense import DensePlan
+from nsa_backend._triton.sketch import Inputs
+from nsa_kernels.attention.output import Output
+from nsa_kernels.common.addressing import rows
+from nsa_kernels.common.draw_rule import TEAM, DrawRule
+from nsa_kernels.common.schedule import DRAW
+from nsa_kernels.common.work_list import Item
+from nsa_kernels.selection.draw import WORD_TOKENS, Lists
+
+Draws = dict[int, torch.Tensor]
+"""For each token of q that drew, how many times each key counts: [kv_heads, teams, context]."""
+
+
+def read_draws(plan: DensePlan, inputs: Inputs, out: torch.Tensor) -> Draws:
+    """Run sparse decode in a single round, and read its marks. The kernels are a server's."""
+    assert plan.drawing is not None
+    launch, group, kv_heads = (
+        plan.launches[DRAW],
+        inputs.context.group.value,
+        inputs.context.k.heads.value,
+    )
+    items = [Item(*each) for each in launch.work.items[: int(launch.work.counts[0])].tolist()]
+    if not items:
+        return {}
+    tile, heads = launch.config.keys, min(group, TEAM.value)
+    capacity = max(item.seq_len // item.kv_splits // tile + 2 for item in items) * tile
+    drawn = torch.empty(len(items) * kv_heads, capacity, dtype=torch.int32, device=out.device)
+    words = drawn.new_zeros(len(drawn), plan.drawing.queries, capacity // WORD_TOKENS.value)
+    plan.drawing.prepare(launch, Output(rows(out)), inputs, Lists(words, drawn, capacity))()
+
+    draws: Draws = {}
+    shifts = 4 * torch.arange(WORD_TOKENS.value).to(words)
+    for item, own in zip(items, words.unflatten(0, (-1, kv_heads)), strict=True):
+        marks = (own[..., None] >> shifts & 15).view(*own.shape[:2], -1, BLOCK_SIZE)
+        for nth, row in enumerate(range(item.first_row, item.first_row + item.rows, heads)):
+            if (token := item.query_start + row // group) not in draws:
+                size = kv_heads, -(-group // heads), -(-item.seq_len // BLOCK_SIZE) * BLOCK_SIZE
+                draws[token] = words.new_zeros(size)
+            blocks = draws[token][:, row % group // heads].unflatten(1, (-1, BLOCK_SIZE))
+            of_split = blocks[:, item.kv_split :: item.kv_splits]
+            of_split += (1 << marks[:, nth, : of_split.shape[1]]) >> 1
+    to_length = {
+        item.query_start + nth: item.seq_len - item.query_len + nth + 1
+        for item in items
+        for nth in range(item.query_len)
+    }
+    return {token: times[..., : to_length[token]] for token, times in draws.items()}
+
+
+def draw_error(
+    request: Request, q: torch.Tensor, position: int, rule: DrawRule, found: torch.Tensor
+) -> float:
+    """How far the base-2 log of a token's chance lies from one that explains its draw."""
+    k, distance = request.read_run(0, position + 1)[0], torch.arange(position, -1, -1).to(q.device)
+    chances = tokens.log_chances(request, q, position, request.logits(q, k, distance), rule)
+    chances = chances[:, :: TEAM.value, 0]
+    edge = chances.round()
+    other_side = tokens.times_counted(torch.where(chances > edge, edge - 0.5, edge + 0.5), position)
+    error = torch.where(found == other_side, (chances - edge).abs(), torch.inf)
+    return torch.where(found == tokens.times_counted(chances, position), 0, error).max().item()
