@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nsa_backend._core.method import trained_with
-from nsa_backend._methods.sketch import DEFAULT_SHARE
+from nsa_backend._methods.sketch import DEFAULT_BUDGET
 from nsa_backend._serving.settings import SETTINGS_VARIABLE, ServerConfig
 from nsa_backend._tools.engines import ENGINES
 from nsa_backend._tools.engines.server import ModelOptions
@@ -108,7 +108,7 @@ def _sizes(options: argparse.Namespace) -> tuple[list[int], list[float]]:
     if options.budgets is not BUDGETS:
         return options.budgets, options.shares or []
     if LOSSLESS in options.sparse:  # its output is the same at any size
-        return [], options.shares or [DEFAULT_SHARE]
+        return ([], options.shares) if options.shares else ([DEFAULT_BUDGET], [])
     return ([], options.shares) if options.shares else (BUDGETS, SHARES)
 
 

@@ -19,7 +19,7 @@ from .setting import Setting, format_share
 from .similar_lines import SIMILAR_LINES
 from .tasks import TASKS
 from .trial import Trial
-from .verdict import RULE, Advice, judge, recommend, smallest_share
+from .verdict import RULE, Advice, judge, recommend
 
 FORMAT_VERSION = 1
 _OPTIONS = ("model", "seed", "documents", "tasks", "depths", "steps")
@@ -152,8 +152,8 @@ def _share_advice(rows: Sequence[Row], advice: Advice) -> str:
     if advice.floor_holds:
         floor, longest = min(row["budget"] or 0 for row in rows), max(row["length"] for row in rows)
         return (
-            f"the floor of {floor} tokens holds{prefill}, so the default share stands up to a "
-            f"length of {longest}. To choose a share, give longer --lengths"
+            f"the floor of {floor} tokens holds{prefill}, so no share is needed up to a length "
+            f"of {longest}. To choose a share, give longer --lengths"
         )
     if advice.share is None:
         return "no share is shown to hold"
@@ -178,8 +178,7 @@ def _advice(rows: Sequence[Row]) -> Iterator[str]:
             tested = _tested([row for row in fixed if row["budget"] == advice.budget])
             yield f'For "{mode}", {_budget_advice(fixed, advice.budget)}.{tested}'
         if shares := [row for row in ours if row["budget_share"]]:
-            held = smallest_share(shares)  # which may not be the default, if only the floor held
-            tested = _tested([row for row in shares if row["budget_share"] == held])
+            tested = _tested([row for row in shares if row["budget_share"] == advice.share])
             yield f'For "{mode}", {_share_advice(shares, advice)}.{tested}'
 
 

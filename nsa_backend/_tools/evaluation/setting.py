@@ -5,16 +5,17 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from nsa_backend._methods.sketch import DEFAULT_SHARE
+from nsa_backend._methods.sketch import DEFAULT_BUDGET
 from nsa_backend._serving.settings import ServerConfig
 from nsa_kernels.common.block_indices import TopK
+from nsa_kernels.common.draw_rule import DrawRule
 from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
 from nsa_kernels.variants import PROMPT_END_LEN
 
 LOSSLESS = "lossless"
 MODES = ("decode", "all", LOSSLESS)
-BUDGETS = [1024, 2048, 4096]
-SHARES = [DEFAULT_SHARE * factor for factor in (0.5, 1, 2, 4)]
+BUDGETS = [DEFAULT_BUDGET // 2, DEFAULT_BUDGET, 2 * DEFAULT_BUDGET]
+SHARES = [1 / 32, 1 / 16, 1 / 8]
 _SWEPT = ("sparse", "budget", "budget_share", "exact_below")
 # Just past the budget, a query block that began before it and the end of that chunk may be exact.
 _RUN_UP = PREFILL_QUERY_BLOCK.value + PROMPT_END_LEN
@@ -57,7 +58,7 @@ class Setting:
         return self.backend or self.server_settings
 
     @cached_property
-    def rules(self) -> tuple[TopK | None, TopK | None]:
+    def rules(self) -> tuple[DrawRule | None, TopK | None]:
         """How a server selects in decode and in prefill. None is exact."""
         if self.mode == "off":
             return None, None
@@ -65,14 +66,18 @@ class Setting:
         return config._rule, config._prefill_rule
 
     def budgets_at(self, context: int) -> list[int | None]:
-        """The budgets of decode and of prefill, in tokens."""
-        return [rule.topk_at(context) * rule.block if rule else None for rule in self.rules]
+        """The budgets of decode and of prefill, in tokens. Only prefill's is a cap."""
+        decode, prefill = self.rules
+        return [
+            round(decode.budget_at(context)) if decode else None,
+            prefill.topk_at(context) * prefill.block if prefill else None,
+        ]
 
     def is_under_floor(self, context: int) -> bool:
         """Whether the share of that context is less than the floor, and so has no say."""
         if self.share is None or (rule := self.rules[0]) is None:
             return False
-        return rule._replace(topk=0).topk_at(context) < rule.topk
+        return rule._replace(budget=0).budget_at(context) < rule.budget
 
     def eligible(self, prompt_positions: range, decode_positions: range) -> int:
         """Count the queries that must reach selection, wherever the prompt's chunks end."""
@@ -85,12 +90,14 @@ class Setting:
         return count
 
     def work(self, longest: Mapping[int, int]) -> Hashable:
-        """What each query that selects may read. `longest` is a request's end, by length."""
+        """The budget of each query that selects. `longest` is a request's end, by length."""
         decode, prefill = self.rules
         steps = (context for length, end in longest.items() for context in range(length, end + 1))
-        prompts = range(0, max(longest.values()) + 1, prefill.block) if prefill else ()
-        paths = (decode, steps), (prefill, prompts)
-        return tuple((rule.tail_samples, *map(rule.topk_at, at)) for rule, at in paths if rule)
+        end = max(longest.values()) + 1
+        return (
+            tuple(map(decode.budget_at, steps)) if decode else (),
+            tuple(map(prefill.topk_at, range(0, end, prefill.block))) if prefill else (),
+        )
 
 
 EXACT = Setting()
@@ -131,12 +138,12 @@ def group_by_work(
 ) -> dict[Setting, list[Setting]]:
     """Map each setting that needs a server to all that it stands for, itself included.
 
-    The default share stands for any group that it is in.
+    The default budget stands for any group that it is in.
     """
     groups: dict[Hashable, list[Setting]] = {}
     for setting in settings:
         groups.setdefault((setting.backend, setting.work(longest)), []).append(setting)
     return {
-        min(group, key=lambda setting: setting.share != DEFAULT_SHARE): group
+        min(group, key=lambda setting: setting.budget != DEFAULT_BUDGET): group
         for group in groups.values()
     }

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from nsa_backend._methods.sketch import DEFAULT_SHARE
-
 from .rows import Row
 
 MAX_LOSS = 0.05  # as a share of the answers that exact gets right
@@ -51,7 +49,7 @@ class Advice(NamedTuple):
 
     budget: int | None  # the fixed budget to use
     share: float | None  # the share to use
-    floor_holds: bool  # whether the floor was enough at every length, so the default share stands
+    floor_holds: bool  # whether the floor was enough at every length, so the default needs no share
 
 
 def _smallest(judged: Iterable[tuple[_Size, Row]]) -> _Size | None:
@@ -63,16 +61,11 @@ def _smallest(judged: Iterable[tuple[_Size, Row]]) -> _Size | None:
     return min((s for s in outcomes if s > failed and outcomes[s] == {"holds"}), default=None)
 
 
-def smallest_share(rows: Sequence[Row]) -> float | None:
-    return _smallest((row["budget_share"], row) for row in rows if row["budget_share"])
-
-
 def _advise(rows: Sequence[Row]) -> Advice:
     budget = _smallest((row["budget"] or 0, row) for row in rows if not row["budget_share"])
-    share = smallest_share(rows)
-    if share and all(row["under_floor"] for row in rows if row["budget_share"] == share):
-        return Advice(budget, DEFAULT_SHARE, floor_holds=True)
-    return Advice(budget, share, floor_holds=False)
+    share = _smallest((row["budget_share"], row) for row in rows if row["budget_share"])
+    floored = (row["under_floor"] for row in rows if row["budget_share"] == share)
+    return Advice(budget, share, floor_holds=share is not None and all(floored))
 
 
 def recommend(rows: Sequence[Row]) -> dict[str, Advice]:
