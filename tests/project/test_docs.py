@@ -9,7 +9,8 @@ from nsa_kernels.variants import VARIANTS
 from support.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "serving_examples/README.md"])
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES += [ROOT / "serving_examples/README.md"]
 CODE = "nsa_backend", "kernels", "integration", "studies", "tests"
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
