@@ -297,7 +297,7 @@ def test_work_follows_live_lengths_not_the_maximum(kernels):
         batch.table = torch.nn.functional.pad(
             batch.table, (0, max_len // 64 - batch.table.shape[1])
         )
-        lists = [launch.work for launch in batch.plan()._launches.values()]
+        lists = [launch.work for launch in batch.plan().launches.values()]
         seen.append([(len(work.items), work.items[: work.counts[0]].tolist()) for work in lists])
     assert seen[0] == seen[1] and all(items for _, items in seen[0])
 

@@ -33,7 +33,7 @@ def own_from(batch, **options):
 
 
 def items_of(plan, stage):
-    work = plan._launches[stage].work
+    work = plan.launches[stage].work
     count = int(work.counts[0])
     assert count <= len(work.items)
     return [Item(*row) for row in work.items[:count].tolist()]

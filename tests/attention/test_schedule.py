@@ -45,12 +45,12 @@ def test_equal_requests_lose_no_kv_split(kernels, requests, target, tiles):
 @pytest.mark.parametrize("window", [None, 700], ids=["may-share", "window"])
 def test_any_number_of_equal_decodes_fills_the_gpu(kernels, share, window):
     """The requests are that share of the work items that fill it, so they do not divide them."""
-    config = batches.Batch(kernels, [(1, 1)]).plan()._launches[DECODE].config
+    config = batches.Batch(kernels, [(1, 1)]).plan().launches[DECODE].config
     full = launcher.target_work_items(
         gpu_of(torch.empty(0, device=kernels.device).device), config, 2
     )
     batch = batches.Batch(kernels, [(1, 800)] * math.ceil(share * full))
-    assert full <= batch.plan(window)._launches[DECODE].work.counts[0] <= 2 * full
+    assert full <= batch.plan(window).launches[DECODE].work.counts[0] <= 2 * full
     batch.check(window=window)
 
 

@@ -155,4 +155,4 @@ def test_chunks_and_decodes_on_one_shared_prefix(kernels, short_runs, monkeypatc
 def test_where_no_copy_is_made(kernels, short_runs):
     batch = fp8_batch(kernels, "e4m3", MIXED)
     plans = batch.plan(window=100), batch.plan(batch_invariant=True), Batch(kernels, MIXED).plan()
-    assert not any(WIDENED in plan._launches for plan in plans)
+    assert not any(WIDENED in plan.launches for plan in plans)

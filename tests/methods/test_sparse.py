@@ -1,12 +1,11 @@
-"""Sparse decode against the oracle: the bins, the tokens chosen by them, and the output."""
+"""Sparse decode against the oracle of its rule: the draws, and the output that they give."""
 
 import pytest
 import torch
-import triton.language as tl
 
 from nsa_backend import SparseConfig, refresh_summaries, write_kv
-from nsa_backend._triton import sketch
-from nsa_kernels.selection import token_scores, token_topk
+from nsa_backend._triton import draws as drawing
+from nsa_kernels.common.schedule import DRAW
 from support import oracle, oracle_sparse
 from support.batches import Batch
 from support.selections import generating_queries, run_decode
@@ -18,69 +17,74 @@ def config_for(path):
     return path.size(SMALL, SparseConfig(exact_below=0))
 
 
-def check_sparse(batch, **options):
-    """Check each stage given the one before, and return the output and the queries' choices.
+def decodes(batch, **options):
+    """The token of q, the oracle and the values of each of `generating_queries`."""
+    for request, position, token in generating_queries(batch):
+        k, v = (x[: position + 1] for x in batch.stored(request))
+        yield token, oracle_sparse.Decode(batch.q[token], k, batch.sparse, **options), v
 
-    One token that rounds into the next bin can change the output by far more than rounding does.
+
+def check_sparse(batch, **options):
+    """Check the draws, and the output given those. Return the output and the draws.
+
+    One token whose chance rounds the other way can change the output by far more than rounding.
     """
     count = torch.zeros(1, dtype=torch.int64, device=batch.path.device)
-    out, choices = run_decode(batch, sparse_count=count, **options)
-    expected, sparse = batch.expected(**options), 0
-    for (request, position, token), choice in zip(generating_queries(batch), choices, strict=True):
-        k, v = (x[: position + 1] for x in batch.stored(request))
-        decode = oracle_sparse.Decode(batch.q[token], k, batch.sparse, **options)
-        lowest, _, highest = decode.bins()
-        assert ((lowest <= choice.bins) & (choice.bins <= highest))[~decode.blind].all()
-        assert torch.equal(choice.kept, decode.kept(choice.bins))
-        expected[token] = decode.attention(v, choice.bins)
-        sparse += not decode.blind.all()
+    out, draws = run_decode(batch, sparse_count=count, **options)
+    expected = batch.expected(**options)
+    for (token, decode, v), drawn in zip(decodes(batch, **options), draws, strict=True):
+        assert decode.allows(drawn).all()
+        expected[token] = decode.attention(v, drawn)
     oracle.assert_close(out, expected)
-    assert count.item() == sparse and choices
-    return out, choices
-
-
-def assert_same(choice, other, at_an_edge=0):
-    """Up to `at_an_edge` tokens may be in another bin, and each may then displace one token."""
-    moved = int((choice.bins != other.bins).sum())
-    assert moved <= at_an_edge and (choice.kept != other.kept).sum() <= 2 * moved
+    assert count.item() == len(draws) > 0
+    return out, draws
 
 
 @pytest.mark.parametrize(("dim", "page"), [(64, 64), (128, 64), (256, 128), (80, 192)])
 def test_mixed_batch(path, dim, page):
     """Long and short decodes, a prompt chunk, and a verify step that crosses the budget."""
-    small = [(1, 1300), (1, 200), (20, 700), (3, 386), (1, 640)]
-    lengths = path.size(small, [(1, 65536), (1, 2000), (300, 9000), (3, 2050), (1, 20001)])
-    heads = path.size((4, 2), (16, 4))
-    check_sparse(Batch(path, lengths, heads, dim, page=page, sparse=config_for(path)))
+    small = [(1, 1300), (1, 200), (20, 700), (3, 386)]
+    lengths = path.size(small, [(1, 65536), (1, 1500), (300, 9000), (3, 1538), (1, 20001)])
+    heads = path.size((2, 1) if dim > 64 else (4, 2), (16, 4))
+    _, draws = check_sparse(Batch(path, lengths, heads, dim, page=page, sparse=config_for(path)))
+    assert (draws[0] == 0).any() and (draws[0] > 2).any()
 
 
-@pytest.fixture
-def many_steps(path, monkeypatch):
-    """A context whose histograms and top-k take several steps."""
-    if not path.on_gpu:
-        monkeypatch.setattr(token_topk, "_RUNS_PER_WARP", 2)
-        monkeypatch.setattr(token_topk, "_SPLITS_AT_ONCE", tl.constexpr(2))
-        monkeypatch.setattr(token_scores, "_HISTOGRAM_STEP", tl.constexpr(256))
-    return path.size(2560, 600000)
-
-
-def test_more_tokens_than_one_step_of_top_k(path, many_steps):
-    check_sparse(Batch(path, [(1, many_steps)], (2, 1), 32, sparse=SMALL))
-
-
-@pytest.mark.parametrize("per_round", [1, 3])
-def test_several_rounds_of_scoring(kernels, monkeypatch, per_round):
-    """A round may end within a verify step, and an exact request runs in only one."""
-    batch = Batch(kernels, [(2, 700), (1, 100), (2, 600)], sparse=SMALL)
-    each = batch.plan(generating_len=2)._token_selector._list_bytes
-    monkeypatch.setattr(sketch, "TOKEN_BYTES", per_round * each)
-    assert batch.plan(generating_len=2)._token_selector._per_round == per_round
+def test_several_rounds_in_few_programs(kernels, monkeypatch):
+    """A round is one tile, the last round is a partial one, and a program runs items in turn."""
+    batch = Batch(kernels, [(2, 4500), (1, 100), (1, 600)], sparse=SMALL)
+    monkeypatch.setattr(drawing, "ROUND_TOKENS", batch.plan().drawing.config.keys)
+    monkeypatch.setattr(drawing, "target_work_items", lambda *_: 1)
+    monkeypatch.setattr(drawing, "LIST_BYTES", 3 * batch.plan().drawing._list_bytes)
+    plan = batch.plan()
+    items = int(plan.launches[DRAW].work.counts[0])
+    assert plan.drawing._programs == 3 < 2 * items and 4500 > drawing.ROUND_TOKENS
+    assert items == 2, "no job is split"
     check_sparse(batch)
+
+
+def test_a_context_of_many_rounds(gpu, monkeypatch):
+    monkeypatch.setattr(drawing, "target_work_items", lambda *_: 2)
+    check_sparse(Batch(gpu, [(1, 600000)], sparse=SMALL))
+
+
+def test_a_query_that_draws_every_token_is_exact(path, monkeypatch):
+    """Two wide channels make the sketches useless. The lists are full in each of several rounds."""
+    batch = Batch(path, [(2, path.size(2200, 70000))], path.size((2, 1), (4, 2)), sparse=SMALL)
+    batch.k[0][..., :2] *= 100
+    batch.q[..., :2] = 0
+    batch.write()
+    monkeypatch.setattr(drawing, "target_work_items", lambda *_: 1)
+    if path.name == "interpreter":
+        monkeypatch.setattr(drawing, "ROUND_TOKENS", batch.plan().drawing.config.keys)
+    out, draws = run_decode(batch)
+    assert len(draws) == 2 and all((drawn == 1).all() for drawn in draws)
+    oracle.assert_close(out, batch.expected())
 
 
 @pytest.mark.parametrize("heads", [(2, 2), (7, 1), (20, 1)])
 def test_groups(path, heads):
-    check_sparse(Batch(path, [(2, 800), (1, 500)], heads, sparse=SMALL))
+    check_sparse(Batch(path, [(2, 1500), (1, 500)], heads, sparse=SMALL))
 
 
 def test_packed_layout_with_summaries_beside_it(path):
@@ -118,61 +122,81 @@ def test_a_planted_key_is_found(path):
     oracle.assert_close(batch.run(), batch.v[0][1300][None].double())
 
 
-def test_ties_go_to_the_later_tokens(path, many_steps):
-    batch = Batch(path, [(1, length := many_steps + 10)], (2, 1), 32, sparse=SMALL)
-    batch.q.zero_()
-    _, (choice,) = run_decode(batch)
-    last = 384 - 48 - 64  # the budget, less the samples and the sink
-    assert choice.kept[0].nonzero()[:, 0].tolist() == [*range(64), *range(length - last, length)]
+def test_only_drawn_forced_and_sampled_tokens_are_read(path):
+    """All else is spoilt, once the sketches are written. Of a sample, only the key is read.
+
+    The PyTorch path reads the rest too, and gives it no weight, so there it must be finite.
+    """
+    context, junk = path.size(3000, 50000), 1e4 if path.name == "torch" else torch.nan
+    batch = Batch(path, [(1, context)], sparse=SMALL)
+    out, (drawn,) = run_decode(batch)
+    values = drawn[:, 0] > 0
+    keys = values.clone()
+    keys[:, oracle_sparse.sample_places(SMALL, context)] = True
+    assert keys.float().mean() < 0.6
+
+    for stored, read in (batch.cache.k, keys), (batch.cache.v, values):
+        head, position = (~read).nonzero().unbind(1)
+        slots = batch.slots(0)[position]
+        stored[slots // 64, slots % 64, head] = junk
+    assert torch.equal(batch.run(), out) and out.isfinite().all()
+    assert not (batch.run(sparse=None).abs() < 100).all()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
-def test_a_nan_query_still_gets_valid_tokens(path):
-    batch = Batch(path, [(1, 1300), (1, 700)], sparse=SMALL)
+def test_a_nan_query_harms_no_other(path):
+    batch = Batch(path, [(2, 900), (1, 700)], sparse=SMALL)
     clean = batch.run()
     batch.q[0] = torch.nan
-    out, (choice, _) = run_decode(batch)
-    assert choice.kept.sum(1).tolist() == [384 - 48] * 2
-    assert choice.kept[:, :64].all() and choice.kept[:, -100:].all()
-    assert torch.equal(out[1], clean[1])
+    oracle.assert_close(batch.run()[1:], clean[1:].double())
 
 
 def test_the_same_call_gives_the_same_bits(path):
     batch = Batch(path, [(1, path.size(900, 60000)), (1, 500)], sparse=SMALL)
-    first, choices = run_decode(batch)
+    first = batch.run()
     for _ in range(path.size(1, 20)):
-        out, again = run_decode(batch)
-        assert torch.equal(out, first)
-        for pair in zip(choices, again, strict=True):
-            assert_same(*pair)
+        assert torch.equal(batch.run(), first)
 
 
-def test_ragged_requests_select_as_they_do_alone(path):
-    together = Batch(path, [(1, 781), (1, 1267)], sparse=SMALL)
-    for request, choice in enumerate(run_decode(together)[1]):
-        alone = Batch(path, [together.lengths[request]], sparse=SMALL)
-        alone.q, alone.k = together.queries(request), [together.k[request]]
-        alone.write()
-        assert_same(run_decode(alone)[1][0], choice)
+def apart(batch, queries):
+    """A batch in which each of those `generating_queries` is a request, with pages of its own."""
+    lengths = [(1, position + 1) for _, position, _ in queries]
+    heads = batch.q.shape[1], batch.cache.kv_heads
+    other = Batch(batch.path, lengths, heads, sparse=batch.sparse)
+    other.q = batch.q[[token for _, _, token in queries]]
+    other.k, other.v = ([x[n][: at + 1] for n, at, _ in queries] for x in (batch.k, batch.v))
+    other.write()
+    return other
 
 
-@pytest.mark.parametrize(
-    ("tokens", "heads"), [(2, (4, 2)), (4, (4, 1)), (5, (4, 2)), (8, (2, 1)), (3, (20, 1))]
-)
-def test_the_tokens_of_a_verify_step_select_as_they_do_alone(path, tokens, heads):
-    """The last has one more block of candidates than the others. A group of 20 takes two jobs."""
-    context = 100 + 64 * path.size(6, 300)
-    batch = Batch(path, [(tokens, context)], heads, sparse=SMALL)
-    _, choices = check_sparse(batch)
-    assert choices[-1].bins.shape[1] == choices[-2].bins.shape[1] + 64
+def test_a_request_draws_the_same_in_any_batch(path):
+    """Alone, it has more KV splits. That changes only the order of the sums."""
+    lengths = path.size([(1, 781), (1, 2267)], [(1, 30781), (1, 120267)] + [(1, 60000)] * 14)
+    together = Batch(path, lengths, sparse=SMALL)
+    out, draws = run_decode(together)
+    alone, (drawn,) = run_decode(apart(together, generating_queries(together)[1:2]))
+    assert torch.equal(drawn, draws[1])
+    oracle.assert_close(alone, out[1:2].double())
 
-    batch.lengths = [(1, context - before) for before in reversed(range(tokens))]
-    batch.seq_lens = batch.seq_lens.new_tensor([length for _, length in batch.lengths])
-    batch.starts = batch.starts.new_tensor(range(tokens + 1))
-    batch.table = batch.table.repeat(tokens, 1)
-    for pair in zip(choices, run_decode(batch)[1], strict=True):
-        # The scan is compiled for each number of queries, and may fuse its products differently.
-        assert_same(*pair, at_an_edge=path.size(0, 3))
+
+@pytest.mark.parametrize(("tokens", "heads"), [(5, (4, 2)), (8, (7, 1)), (2, (20, 1))])
+def test_the_tokens_of_a_verify_step_get_what_they_get_alone(path, tokens, heads):
+    """The last has other coins than the rest, and one more block of candidates.
+
+    A step of 8 takes several jobs, and so does each token of a group of 20.
+    """
+    config = SparseConfig(budget=384, local=65, exact_below=0)
+    batch = Batch(path, [(tokens, 1 + 64 * path.size(14, 300))], heads, sparse=config)
+    out, draws = check_sparse(batch)
+    queries = generating_queries(batch)
+    chosen = [0, tokens - 1] if path.name == "interpreter" else range(tokens)
+    alone, own_draws = run_decode(apart(batch, [queries[nth] for nth in chosen]))
+    moved = [int((draws[nth] != own).sum()) for nth, own in zip(chosen, own_draws, strict=True)]
+    # The scan is compiled for each number of queries, and may fuse its products differently.
+    assert sum(moved) <= path.size(0, 2)
+    for nth, own, differs in zip(chosen, alone, moved, strict=True):
+        if not differs:
+            oracle.assert_close(own, out[nth].double())
 
 
 def test_reused_pages_and_rejected_drafts_leave_no_trace(path):

@@ -6,28 +6,34 @@ Keys and values are [length, kv_heads, dim], and the queries are their last posi
 import math
 
 import torch
+from torch.nn.functional import pad
 
 BLOCK, QUERY_BLOCK, EXACT_END = 64, 128, 128
-# The least base-2 score in each bin, from bin 1 to bin 63. Bin 1 also takes all that are lower.
-EDGES = [n / 2 for n in range(-46, 0)] + [2.0 * n for n in range(17)]
+TEAM, EPOCH = 16, 32  # the heads that draw together, and the positions that have the same coins
 
 
 def least_budget(config, name="budget"):
     """A fixed budget, or else the floor: twice the most blocks that are forced, if that is more."""
     if getattr(config, name) is not None:
         return getattr(config, name)
-    floor, queries = (2048, 1) if name == "budget" else (8192, QUERY_BLOCK)
+    floor, queries = (1536, 1) if name == "budget" else (8192, QUERY_BLOCK)
     local_blocks = 1 + math.ceil((config.local + queries - 2) / BLOCK)
     return max(floor, 2 * BLOCK * (math.ceil(config.sink / BLOCK) + local_blocks))
 
 
+def _share(config, name):
+    """Of the context, to the nearest 1/4096. A fixed budget has none."""
+    share = config.budget_share or 0
+    if name == "prefill_budget":
+        share = 2 * share or 1 / 8
+    return min(round(share * 4096), 4095) / 4096 if getattr(config, name) is None else 0
+
+
 def budget_at(config, context, name="budget"):
-    """The tokens that a query may read. An unset budget follows the context, in whole blocks."""
-    least = least_budget(config, name)
-    if getattr(config, name) is not None:
-        return least
-    share = (config.budget_share or 1 / 16) * (2 if name == "prefill_budget" else 1)
-    return max(least, context // BLOCK * min(round(share * 4096), 4095) // 4096 * BLOCK)
+    """A query's budget in tokens. That of prefill is whole blocks."""
+    share = _share(config, name)
+    grown = context * share if name == "budget" else int(context // BLOCK * share) * BLOCK
+    return max(least_budget(config, name), grown)
 
 
 def selects(config, context, name="budget"):
@@ -39,17 +45,11 @@ def candidates(config, context):
     return slice(math.ceil(config.sink / BLOCK) * BLOCK, (context - config.local) // BLOCK * BLOCK)
 
 
-def sample_count(config):
-    most_forced = math.ceil(config.sink / BLOCK) * BLOCK + config.local + BLOCK - 1
-    budget = least_budget(config)
-    return min(256, budget // 8, (budget - most_forced) // 2)
-
-
 def sample_places(config, context):
-    """The tail's samples: one in each equal part of the candidates, at a golden-ratio offset."""
-    count, free = sample_count(config), candidates(config, context)
-    offsets = (nth + nth * 159 % 256 / 256 for nth in range(count))
-    return [free.start + math.floor(at * (free.stop - free.start) / count) for at in offsets]
+    """The totals' samples: one in each equal part of the candidates, at a golden-ratio offset."""
+    free = candidates(config, context)
+    offsets = (nth + nth * 159 % 256 / 256 for nth in range(256))
+    return [free.start + math.floor(at * (free.stop - free.start) / 256) for at in offsets]
 
 
 def rotation(dim, device):
@@ -71,7 +71,7 @@ def _blocks(k):
     return mean, deviations, deviations.square().mean((1, 3), keepdim=True).sqrt().clamp(min=1e-300)
 
 
-def sketched_products(q, k):
+def sketched_products(q, k, gain=1.0):
     """q [heads, dim] . k as [kv_heads, group, tokens], with q in 8 bits and whole blocks of k in 2.
 
     The second result bounds what float32 may change: a number at the edge of a level can round
@@ -85,18 +85,18 @@ def sketched_products(q, k):
     q, (mean, deviations, step), turn = _grouped(q, k), _blocks(k), rotation(k.shape[2], k.device)
     k_steps, q_turned = deviations @ turn / step, q @ turn
     unit = q_turned.abs().amax(-1, keepdim=True).clamp(min=1e-300) / 127
-    q_rounded = (q_turned / unit).round() * unit
+    q_rounded = (q_turned / unit).round() * unit * gain
     k_rounded = (k_steps.floor().clamp(-2, 1) + 0.5) * step
     products = dot(q.half().double(), mean.half().double()) + dot(q_rounded, k_rounded)
 
     k_unsure = (k_steps - k_steps.round().clamp(-1, 1)).abs() < 1e-5
     q_unsure = ((q_turned / unit).frac().abs() - 0.5).abs() < 1e-3
-    slack = dot(q_rounded.abs(), k_unsure * step) + dot(q_unsure * unit, k_rounded.abs())
+    slack = dot(q_rounded.abs(), k_unsure * step) + dot(q_unsure * unit * gain, k_rounded.abs())
     return products, slack + dot(q.abs(), mean.abs()) / 1024
 
 
 def is_blind(q, k, config, context, scale=None):
-    """[kv_heads]: whether the candidates' sketches are too noisy for q [heads, dim]."""
+    """[kv_heads]: whether the candidates' sketches are too noisy for a prompt's q [heads, dim]."""
     steps = _blocks(k[candidates(config, context)])[2].flatten(1)
     step = steps[[int((nth + 0.5) / 64 * len(steps)) for nth in range(64)]].mean(0)
     return 0.35 * step * _grouped(q, k).norm(dim=2).amax(1) * (scale or k.shape[2] ** -0.5) > 3
@@ -112,7 +112,10 @@ def _logits(products, distance, k, scale=None, softcap=None, alibi_slopes=None):
 
 
 class Decode:
-    """One generating query, q [heads, dim]. Logits are [kv_heads, group, tokens]."""
+    """One generating query, q [heads, dim]. Logits are [kv_heads, group, tokens].
+
+    *Draws* are [kv_heads, teams, tokens]: how many times each token counts, which is 0 if unread.
+    """
 
     def __init__(self, q, k, config, sinks=None, **scoring):
         self.q, self.k, self.config, self.scoring = q, k, config, scoring
@@ -123,63 +126,62 @@ class Decode:
         self.sinks = self.logits.new_full((*self.logits.shape[:2], 1), -torch.inf)
         if sinks is not None:
             self.sinks = sinks.double().view_as(self.sinks)
-        forced = self.logits[..., : self.free.start], self.logits[..., self.free.stop :], self.sinks
-        self.anchors = torch.cat(forced, -1).logsumexp(-1, keepdim=True)
-        self.blind = is_blind(q, k, config, len(k), scoring.get("scale"))
+        epoch = (len(k) - 1) // EPOCH
+        self.coins = (self.distance.flip(0) * 0x9E3779B9 + epoch * 0x6A09E667) % 2**32
 
-    def bins(self):
-        """The candidates' bins [kv_heads, candidates]: lowest within rounding, true, highest."""
-        products, slack = sketched_products(self.q, self.k[self.free])
-        for side in -1, 0, 1:
-            distance = self.distance[self.free]
-            logits = _logits(products + side * slack, distance, self.k, **self.scoring)
-            scores = (logits - self.anchors).amax(1) / math.log(2) + side * 1e-3
-            yield torch.bucketize(scores, scores.new_tensor(EDGES), right=True).clamp(min=1)
+    def _log_totals(self):
+        logits, free = self.logits, self.free
+        samples = logits[..., sample_places(self.config, len(self.k))]
+        even, odd = (samples[..., first::2].logsumexp(-1, keepdim=True) for first in (0, 1))
+        sampled = even.minimum(odd) + math.log((free.stop - free.start) / 128)
+        terms = logits[..., : free.start], sampled, logits[..., free.stop :], self.sinks
+        return torch.cat(terms, -1).logsumexp(-1, keepdim=True)
 
-    def _best(self, bins):
-        """The candidates that are kept, best first. Within a bin the later one is better."""
-        forced = len(self.k) - bins.shape[1]
-        room = budget_at(self.config, len(self.k)) - sample_count(self.config) - forced
-        return bins.argsort(dim=1, stable=True).flip(1)[:, :room]
+    def odds(self, margin=True):
+        """1 over each token's chance, shaped like draws: the least within rounding, true, most."""
+        k, scale = self.k[self.free], self.scoring.get("scale") or self.k.shape[2] ** -0.5
+        products, slack = sketched_products(self.q, k, gain=1.2)
+        steps = _blocks(k)[2].flatten(1).T.repeat_interleave(BLOCK, 1)[:, None]
+        noise = 0.35 * steps * _grouped(self.q, k).norm(dim=2, keepdim=True)
+        products = products + margin * noise**2 * scale
+        bar = self._log_totals() - math.log(budget_at(self.config, len(self.k)))
+        for side in 1, 0, -1:
+            logits = _logits(products + side * slack, self.distance[self.free], k, **self.scoring)
+            teams = torch.stack([team.amax(1) for team in (logits - bar).split(TEAM, 1)], 1)
+            rarity = (-teams / math.log(2) - side * 1e-3).clamp(0, 14).long()
+            yield pad(1 << rarity, (self.free.start, len(self.k) - self.free.stop), value=1)
 
-    def kept(self, bins):
-        """[kv_heads, length] bool: the tokens that the query attends to, given those bins."""
-        kept = torch.ones(self.k.shape[1], len(self.k), dtype=torch.bool, device=bins.device)
-        kept[:, self.free] = torch.zeros_like(bins, dtype=bool).scatter_(1, self._best(bins), True)
-        return kept | self.blind[:, None]
+    def _wins(self, odds):
+        return self.coins * odds < 2**32
 
-    def _tail(self, bins, v, head):
-        """One KV head's log of the dropped mass [group, 1] and its value [group, dim], or None."""
-        places = sample_places(self.config, len(self.k))
-        if self.blind[head] or not places:
-            return None
-        cut_off = int(bins[head, self._best(bins)[head, -1]])
-        low = (bins[head, [at - self.free.start for at in places]] <= cut_off).tolist()
-        samples = [at for at, is_low in zip(places, low, strict=True) if is_low]
-        if not samples:
-            return None
-        cap = self.anchors[head] + (EDGES[cut_off - 1] + 3) * math.log(2)
-        logits = self.logits[head][:, samples].minimum(cap)
-        dropped = len(self.k) - budget_at(self.config, len(self.k)) + len(places)
-        mass = logits.logsumexp(1, keepdim=True) + math.log(dropped / len(samples))
-        return mass, (logits / 2).softmax(1) @ v[samples, head]
+    def draws(self, margin=True):
+        _, odds, _ = self.odds(margin)
+        return odds * self._wins(odds)
 
-    def _terms(self, v, bins):
-        """For each KV head, the tail's share of the softmax [group, 1], and the output."""
-        v = v.double()
-        for head, kept in enumerate(self.kept(bins)):
-            logits, sinks = self.logits[head][:, kept], self.sinks[head]
-            mass, value = self._tail(bins, v, head) or (torch.full_like(sinks, -torch.inf), 0)
-            weights = torch.cat([mass, sinks, logits], 1).softmax(1)
-            yield weights[:, :1], weights[:, :1] * value + weights[:, 2:] @ v[kept, head]
+    def allows(self, draws):
+        """For each token, whether the rule gives that draw, within rounding."""
+        least, _, most = self.odds()
+        drawn = (least <= draws) & (draws <= most) & self._wins(draws)
+        return torch.where(draws > 0, drawn, ~self._wins(most))
 
-    def tail_shares(self, v, bins):
-        return torch.cat([share for share, _ in self._terms(v, bins)]).flatten()
+    def _of_heads(self, draws):
+        return draws.repeat_interleave(TEAM, 1)[:, : self.logits.shape[1]].double()
 
-    def attention(self, v, bins=None):
-        """[heads, dim]: a softmax over the kept tokens and the tail, by default of its own bins."""
-        bins = list(self.bins())[1] if bins is None else bins
-        return torch.cat([out for _, out in self._terms(v, bins)])
+    def weights(self, draws):
+        """The softmax, like the logits, in which each token counts that many times."""
+        logits = self.logits + self._of_heads(draws).log()
+        return torch.cat([logits, self.sinks], -1).softmax(-1)[..., :-1]
+
+    def dropped_mass(self, draws):
+        """[heads]: the weight that the drawn tokens carry for those that were not read."""
+        return (
+            (self.weights(draws) * (1 - 1 / self._of_heads(draws).clamp(min=1))).sum(-1).flatten()
+        )
+
+    def attention(self, v, draws=None):
+        """[heads, dim], by default over its own draws."""
+        weights = self.weights(self.draws() if draws is None else draws)
+        return torch.einsum("hgt,thd->hgd", weights, v.double()).flatten(0, 1)
 
 
 def query_blocks(config, first, end):

@@ -1,23 +1,14 @@
-"""Run a batch, and read back what sparse decode or sparse prefill chose in that very call."""
+"""Run a batch, and read back what sparse decode or sparse prefill chose."""
 
 from contextlib import contextmanager
-from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 from nsa_backend._reference import dense as reference
-from nsa_backend._reference import tokens
-from nsa_backend._reference.request import Request
+from nsa_backend._tools.harness.draws import read_draws
 from nsa_backend._triton.dense import DensePlan
 from support import oracle_sparse
-
-
-class Choice(NamedTuple):
-    """What one generating query chose."""
-
-    bins: torch.Tensor  # [kv_heads, candidates]
-    kept: torch.Tensor  # [kv_heads, context] bool
 
 
 def generating_queries(batch):
@@ -57,44 +48,24 @@ def _calls(owner, name):
         yield calls
 
 
-def _decode_in_pytorch(batch, options):
-    with _calls(tokens, "choose_by_bins") as chosen, _calls(Request, "is_blind") as judged:
-        out = batch.run(**options)
-    choices = []
-    for ((bins, _, position, _), choice), (_, blind) in zip(chosen, judged, strict=True):
-        kept = torch.zeros(len(bins), position + 1, dtype=bool).scatter_(1, choice.kept, True)
-        choices.append(Choice(bins, kept | blind[:, None]))
-    return out, choices
-
-
-def _decode_in_kernels(batch, options):
-    select, lists = DensePlan.select, []
-
-    def spy(*arguments):
-        for each in select(*arguments):
-            made = each.scores.bins, each.indices.cache_blocks, each.indices.dropped
-            lists.extend(zip(*(x[: len(each.lists)].clone() for x in made), strict=True))
-            yield each
-
-    with _unreplayed(), mock.patch.object(DensePlan, "select", spy):
-        out = batch.run(**options)
-    choices = []
-    for nth, (request, position, _) in enumerate(generating_queries(batch)):
-        (bins, listed, dropped), slots = lists[nth], batch.slots(request)[: position + 1]
-        kept = slots.new_ones(len(bins), len(slots), dtype=bool)
-        for head in dropped[:, 0].nonzero()[:, 0].tolist():
-            size = len(slots) - int(dropped[head])
-            kept[head] = torch.isin(slots, listed[head, :size].long())
-            assert kept[head].sum() == size, "a slot is listed twice, or is not the query's"
-        free = oracle_sparse.candidates(batch.sparse, len(slots))
-        choices.append(Choice(bins[:, free].long(), kept))
-    return out, choices
-
-
 def run_decode(batch, **options):
-    """The output, and a `Choice` for each of `generating_queries`."""
-    run = _decode_in_pytorch if batch.path.name == "torch" else _decode_in_kernels
-    return run(batch, options)
+    """The output, and for each of `generating_queries` its draws, as the oracle defines them.
+
+    The kernels keep no draws. So those come from a second run, which has room for them all.
+    """
+    with (
+        _unreplayed(),
+        _calls(reference, "attend_to_draws") as drawn,
+        _calls(DensePlan, "inputs") as given,
+    ):
+        out = batch.run(**options)
+    if batch.path.name == "torch":
+        return out, [times[:, :: oracle_sparse.TEAM, 0] for _, (_, times, _) in drawn]
+    (plan, *_), inputs = given[0]
+    if inputs.counters is not None:
+        inputs = inputs._replace(counters=inputs.counters.clone())
+    draws = read_draws(plan, inputs, torch.empty_like(out))
+    return out, [draws[token].long() for token in sorted(draws)]
 
 
 def run_prefill(batch, **options):
