@@ -1,7 +1,7 @@
 """The table of kernel variants, which warm-up, `doctor`, `tune`, `inspect` and the tests all read.
 
 A *variant* is a kernel as it is compiled for one job, such as the attention kernel for decode.
-Each variant has launch configs of its own. The names are stored in tuning tables, so they stay.
+Each variant has launch configs of its own. Tuning tables store the names, so none is reused.
 """
 
 from typing import Literal, NamedTuple
@@ -33,6 +33,7 @@ class Variant(NamedTuple):
         kernel: The Triton function's name, less `_kernel`.
         methods: The methods that launch the variant, by `Method.name`. The tools use the first.
         reads: What the loop of matrix products loads, or None if there is no such loop to tune.
+            The draw has a second loop, which gathers keys and values.
         rows: How the rows of a tile are chosen:
             "free"         by the config
             "decode"       to hold one request's queries for one GQA group
@@ -155,6 +156,9 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="merge", methods=_ALL),
 ]}
 # fmt: on
+
+RETIRED_VARIANTS = ("scan", "selection")
+"""Those of sparse decode before `draw`. A tuning table's entries for them are kept, unused."""
 
 WARM_UP_STEPS = tuple(
     sorted({step for row in VARIANTS.values() for step in row.steps}, key=lambda step: step[::-1])

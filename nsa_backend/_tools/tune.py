@@ -16,11 +16,12 @@ import triton
 
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._triton import tuning
+from nsa_backend._triton.draws import draw_rows
 from nsa_backend._triton.widening import min_queries
 from nsa_kernels.common import shipped
 from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
-from nsa_kernels.variants import VARIANTS
+from nsa_kernels.variants import RETIRED_VARIANTS, VARIANTS
 
 from .harness import candidates, measure, offline, oracle
 from .harness.cases import Case, K, Problem, decodes
@@ -38,7 +39,12 @@ Workloads = dict[ConfigKey, list[Case]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="as for `vllm serve`; no weights are read")
     add_serving_arguments(parser)
-    parser.add_argument("--only", choices=tuning.TUNED_VARIANTS, help="tune one kind of launch")
+    parser.add_argument(
+        "--only",
+        choices=tuning.TUNED_VARIANTS + RETIRED_VARIANTS,
+        metavar="VARIANT",
+        help=f"tune one kind of launch: {', '.join(tuning.TUNED_VARIANTS)}",
+    )
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help="default: the table that the backend loads"
     )
@@ -66,9 +72,9 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> Worklo
     long, short = decodes(8, 32 * K + 3, queries), decodes(64, 2 * K + 3, queries)
 
     def workload(variant: str, sparse: Any, *batches: Any) -> tuple[ConfigKey, list[Case]]:
-        wanted = queries * (triton.next_power_of_2(group) if variant == "scan" else group)
         cases = [replace(base, sparse=sparse, lengths=lengths) for lengths in batches]
-        return ConfigKey(variant, shape, shipped.rows_holding(gpu, variant, shape, wanted)), cases
+        rows = shipped.rows_holding(gpu, variant, shape, queries * group)
+        return ConfigKey(variant, shape, rows), cases
 
     chunks = ((4 * K, 4 * K),), ((K + 3, 16 * K),)
     found = [workload("prefill", None, *chunks), workload("decode", None, long, short)]
@@ -81,8 +87,10 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> Worklo
         found.append((key, [replace(case, shared=32 * K)]))
     if base.head_dim % 8 == 0:
         lone, chunk = decodes(1, 128 * K + 3, queries), ((2 * K, 48 * K),)
-        for variant in "selection", "scan":
-            found.append(workload(variant, SparseConfig(exact_below=0), long, lone))
+        # How many tokens are drawn, and so which loop matters, depends on the spread of attention.
+        drawing = replace(base, sparse=SparseConfig(), like_model=True)
+        key = ConfigKey("draw", shape, draw_rows(gpu, shape, group, queries))
+        found.append((key, [replace(drawing, lengths=lengths) for lengths in (long, lone)]))
         for variant in "prompt", "prompt_scan":
             found.append(workload(variant, SparseConfig(prefill=True), chunk))
     return dict(found)
@@ -177,6 +185,9 @@ def store(path: Path, gpu: Gpu, chosen: Mapping[ConfigKey, KernelConfig]) -> Non
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.only in RETIRED_VARIANTS:
+        print(f"{options.only} is now part of the variant draw, so that is tuned.")
+        options.only = "draw"
     path, bases = _checked_path(options), attention_cases(options)
     if not torch.cuda.is_available():
         raise ValueError("tune needs a GPU, and PyTorch finds none")

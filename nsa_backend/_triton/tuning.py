@@ -15,11 +15,12 @@ from nsa_backend._core.files import read_json
 from nsa_kernels.common import gpus, kernel_config, shipped
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, KeyedConfig, Shape
-from nsa_kernels.variants import VARIANTS
+from nsa_kernels.variants import RETIRED_VARIANTS, VARIANTS
 
 FORMAT_VERSION = 1
 VARIABLE = "NSA_ROCM_TUNING"
 TUNED_VARIANTS = tuple(name for name, variant in VARIANTS.items() if variant.tuned)
+_LEAST_KEYS = {"draw": 512, "prompt_scan": 64}  # the others take any that a table can hold
 
 
 class _StoredConfig(msgspec.Struct, forbid_unknown_fields=True):
@@ -44,7 +45,7 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     arch: Annotated[str, Meta(pattern=r"\A\w+\Z")]
     units: Annotated[int, Meta(ge=1, lt=1 << 16)]
     triton: Annotated[str, Meta(pattern=r"\A\d+\.\d+\Z")]
-    role: Literal[TUNED_VARIANTS]  # type: ignore[valid-type]
+    role: Literal[TUNED_VARIANTS + RETIRED_VARIANTS]  # type: ignore[valid-type]
     key_dim: Literal[32, 64, 128, 256, 512]
     value_dim: Literal[32, 64, 128, 256, 512]
     query_bytes: Literal[2]
@@ -110,7 +111,7 @@ def user_table() -> Table:
 def tuned_configs(gpu: Gpu) -> dict[ConfigKey, KernelConfig]:
     configs = {}
     for number, ((setup, key), config) in enumerate(user_table().items(), 1):
-        if setup != setup_of(gpu):
+        if setup != setup_of(gpu) or key.variant in RETIRED_VARIANTS:
             continue
         if gpu.arch.startswith("sm9") and shipped.ptxas_may_miscompile(key, config):
             raise ValueError(
@@ -123,6 +124,21 @@ def tuned_configs(gpu: Gpu) -> dict[ConfigKey, KernelConfig]:
 
 
 def describe(gpu: Gpu) -> str:
+    """Where the launch configs come from, and which of the table's entries for `gpu` go unused."""
+    unused = [
+        key.variant
+        for setup, key in user_table()
+        if setup == setup_of(gpu) and key.variant in RETIRED_VARIANTS
+    ]
+    if not unused:
+        return _origin(gpu)
+    return (
+        f"{_origin(gpu)} (its entries for {' and '.join(sorted(set(unused)))} are unused, as "
+        "sparse decode is now the variant draw, which `nsa-rocm tune` can time)"
+    )
+
+
+def _origin(gpu: Gpu) -> str:
     if count := len(tuned_configs(gpu)):
         return f"{count} tuned launch configs from {table_path()}"
     if not user_table():
@@ -177,9 +193,10 @@ def _parse_entry(entry: _Entry) -> tuple[tuple[Setup, ConfigKey], KernelConfig]:
     gpu, name = Gpu(entry.arch, entry.units, shared_bytes=0), entry.role
     shape = Shape(entry.key_dim, entry.value_dim, entry.query_bytes, entry.cache_bytes)
     config = KernelConfig(**msgspec.structs.asdict(entry.tile))
-    choices = shipped.row_choices(gpu, name, shape)
+    retired = name in RETIRED_VARIANTS
+    choices = (config.rows,) if retired else shipped.row_choices(gpu, name, shape)
     rows = config.rows if config.rows in choices else 0  # with 0, the config chooses
-    least_keys = 64 if VARIANTS[name].reads == "sketches" else 16
+    least_keys = _LEAST_KEYS.get(name, 0)
     if rows not in choices or config.rows < (rows or 16) or config.keys < least_keys:
         raise ValueError(f"a {name} tile cannot be {config.rows} x {config.keys}")
     amd_option = config.waves or config.mfma or config.kpack or config.lds

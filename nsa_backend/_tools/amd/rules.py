@@ -6,14 +6,20 @@ from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.common.shipped import SHORT_ROWS, as_read
 from nsa_kernels.variants import VARIANTS
 
-from .assembly import Code
+from .assembly import Code, Loop
 
 _WAVE_LANES, _WIDE = 64, 16
 
 
 def step_bytes(key: ConfigKey, config: KernelConfig) -> int:
-    """What one step of a loop loads: keys and values, means, or the codes of sketches."""
+    """What one step of a loop loads: keys and values, means, or the codes of sketches.
+
+    For the draw, it is the least that a step of its gather loads.
+    """
     shape, reads = as_read(key).shape, VARIANTS[key.variant].reads
+    if key.variant == "draw":
+        keys = min(max(16 * config.warps * 128 // max(shape.width, 128), 16), 64)
+        return keys * (shape.key_dim + shape.value_dim) * shape.cache_bytes
     if reads == "sketches":
         return config.keys // BLOCK.value * CODE_ROWS.value * shape.key_dim
     if reads == "mean_k":
@@ -25,6 +31,11 @@ def step_bytes(key: ConfigKey, config: KernelConfig) -> int:
 def is_tall(key: ConfigKey) -> bool:
     """Whether the launch is for long runs of queries, and so is bound by arithmetic."""
     return not key.rows or (VARIANTS[key.variant].rows == "query_block" and key.rows > SHORT_ROWS)
+
+
+def scans(code: Code) -> list[Loop]:
+    """The loops that multiply the codes of sketches, which are int8."""
+    return [loop for loop in code.loops if any(name.endswith("i8") for name in loop.matrix_opcodes)]
 
 
 def faults(
@@ -39,11 +50,15 @@ def faults(
     }
     if VARIANTS[key.variant].reads:
         wide_loads = step_bytes(key, config) / (_WIDE * _WAVE_LANES * config.warps)
+        loops, narrow, missing = code.loops, False, len(code.loops) < 1 + config.peel
+        if key.variant == "draw":  # its scan loads nothing but codes, and then it gathers
+            loops = [loop for loop in code.loops if loop not in scans(code)]
+            narrow = any(set(loop.loads) != {_WIDE} for loop in scans(code))
+            missing = not loops or not scans(code)
+        narrow |= any(loop.loads.get(_WIDE, 0) < max(1, wide_loads) for loop in loops)
         found |= {
-            "a loop with no MFMA": len(code.loops) < 1 + config.peel,
-            "narrow loads": any(
-                loop.loads.get(_WIDE, 0) < max(1, wide_loads) for loop in code.loops
-            ),
+            "a loop with no MFMA": missing,
+            "narrow loads": narrow,
             "a guarded exp": any(loop.guarded_exp for loop in code.loops),
         }
     if fp16 is not None:

@@ -21,8 +21,10 @@ def shapes(gpu: Gpu, key: ConfigKey) -> list[KernelConfig]:
         configs = filterfalse(partial(ptxas_may_miscompile, key), _nvidia_shapes(key))
     elif variant.kernel == "score":
         configs = _amd_score(key)
+    elif variant.kernel == "draw":
+        configs = _amd_draw(key)
     elif variant.reads == "sketches":
-        configs = _amd_short(key._replace(rows=key.rows or 16))
+        configs = _amd_short(key._replace(rows=16))
     else:
         configs = _amd_tall(key) if is_tall(key) else _amd_short(key)
     return [config for config in configs if step_bytes(key, config) <= gpu.shared_bytes]
@@ -71,6 +73,15 @@ def _amd_short(key: ConfigKey) -> Iterator[KernelConfig]:
                 yield config._replace(stages=stages, waves=waves)
 
 
+def _amd_draw(key: ConfigKey) -> Iterator[KernelConfig]:
+    """Each wave scans the rows of one matrix instruction: 16 blocks, or the halves of 8."""
+    sizes = [(512, 1), (1024, 2), (2048, 4), (4096, 4), (4096, 8)]
+    for (keys, warps), stages in product(sizes, (1, 2)):
+        waves = 2 if key.shape.width <= 128 or warps == 8 else 1
+        per_unit = 4 * waves // warps
+        yield KernelConfig(key.rows, keys, warps, stages, per_unit, waves=waves, mfma=16)
+
+
 def _amd_score(key: ConfigKey) -> Iterator[KernelConfig]:
     """For scoring the blocks' means. Wide heads fill LDS, so each program needs more waves."""
     sizes = [(32, 2), (64, 4), (128, 4)] if key.shape.width <= 128 else [(32, 4), (64, 4), (64, 8)]
@@ -80,9 +91,10 @@ def _amd_score(key: ConfigKey) -> Iterator[KernelConfig]:
 
 
 def _nvidia_shapes(key: ConfigKey) -> Iterator[KernelConfig]:
-    if (kernel := VARIANTS[key.variant].kernel) == "scan":
-        for keys, (warps, stages) in product((256, 512, 1024), [(2, 3), (4, 3), (4, 5)]):
-            yield KernelConfig(key.rows, keys, warps, stages, per_unit=4)
+    if (kernel := VARIANTS[key.variant].kernel) == "draw":
+        sizes = [(1024, 1), (1024, 2), (2048, 2), (2048, 4), (4096, 4)]
+        for (keys, warps), stages in product(sizes, (2, 3, 4)):
+            yield KernelConfig(key.rows, keys, warps, stages, per_unit=8 // warps)
     elif kernel == "prompt_scan":
         for rows, keys, stages in product((32, 64), (256, 512), (3, 5)):
             yield KernelConfig(rows, keys, 4, stages, per_unit=4)
