@@ -4,5 +4,5 @@
 set -euo pipefail
 model=${1:?usage: $0 MODEL [sglang options]}
 
-export NSA_ROCM=${NSA_ROCM:-'{"sparse": "decode", "budget_share": 0.0625, "exact_below": 8192}'}
+export NSA_ROCM=${NSA_ROCM:-'{"sparse": "decode", "budget": 1536, "exact_below": 8192}'}
 exec sglang serve "$model" --attention-backend nsa_rocm --host 127.0.0.1 --port 8000 "${@:2}"

@@ -185,7 +185,8 @@ def read_counters(layers: Iterable[Layer]) -> dict[Layer, dict[str, int]]:
 
 def selection_stats(layers: Iterable[Layer]) -> dict[str, int]:
     """Sum up the layers' counters. `docs/sparse.md` defines the keys."""
-    counts = [Counter(count) for count in read_counters(layers).values()]
+    counters = {layer: Counter(count) for layer, count in read_counters(layers).items()}
+    counts = counters.values()
     eligible = (count["sparse_queries"] + count["kept_exact_queries"] for count in counts)
     return {
         "sparse_layers": len(counts),
@@ -193,4 +194,9 @@ def selection_stats(layers: Iterable[Layer]) -> dict[str, int]:
         "eligible_queries": min(eligible, default=0),
         "sparse_heads": sum(count["sparse_heads"] for count in counts),
         "guarded_heads": sum(count["guarded_heads"] for count in counts),
+        "sharing_queries": max((count["sharing_queries"] for count in counts), default=0),
+        "decode_keys": sum(
+            each["decode_keys"] * layer.kv_heads for layer, each in counters.items()
+        ),
+        "decode_skipped_keys": sum(count["decode_skipped_keys"] for count in counts),
     }

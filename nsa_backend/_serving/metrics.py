@@ -21,8 +21,8 @@ _HELP = {
     "sparse_queries": "Queries that selected, as a mean over the sparse layers and KV heads.",
     "exact_queries": "Queries that stayed exact in the sparse layers, as the same mean.",
     "kv_tokens": "Tokens of K/V that exact attention reads for those queries, in one layer.",
-    "kv_tokens_skipped": "Tokens of K/V that selection left unread, as the same mean.",
-    "dropped_mass": "Estimated share of attention that sparse decode dropped, for each head.",
+    "kv_tokens_skipped": "Tokens of K/V that those queries did not attend to, as the same mean.",
+    "dropped_mass": "Share of a head's attention that sparse decode estimated, and did not read.",
 }
 
 # For a layer's counter, the metric that it adds to, and that series' labels.
@@ -31,6 +31,7 @@ _SERIES: dict[str, tuple[str, dict[str, str]]] = {
     "prompt_queries": ("exact_queries", {"reason": "prompt"}),
     "short_queries": ("exact_queries", {"reason": "short_context"}),
     "spared_queries": ("exact_queries", {"reason": "request"}),
+    "sharing_queries": ("exact_queries", {"reason": "shared_prefix"}),
     "guarded_heads": ("exact_queries", {"reason": "guard"}),
     "decode_keys": ("kv_tokens", {"phase": "decode"}),
     "prefill_keys": ("kv_tokens", {"phase": "prefill"}),
@@ -50,12 +51,15 @@ class Meter:
         """What is new since the last call: the histogram's sums, and the other counters' means."""
         counters, reading = read_counters(layers), defaultdict[str, float](float)
         for layer, counts in counters.items():
-            before, self._taken[layer] = self._taken.get(layer, {}), counts
+            taken = self._taken.setdefault(layer, dict.fromkeys(counts, 0))
             for name, count in counts.items():
+                # A step in flight adds all its keys to the skipped, and then takes its draws off.
+                new = max(count - taken[name], 0)
+                taken[name] += new
                 parts = len(counters) if name in _SERIES or name in _OVER_KV_HEADS else 1
                 parts *= layer.kv_heads if name in _OVER_KV_HEADS else 1
-                reading[name] += (count - before.get(name, 0)) / parts
-        if "sparse_heads" in reading:  # the guard can leave a query partly sparse
+                reading[name] += new / parts
+        if "sparse_heads" in reading:  # prefill's guard can leave a query partly sparse
             reading["sparse_queries"] = reading.pop("sparse_heads")
         return dict(reading)
 

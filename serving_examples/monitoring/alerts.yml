@@ -5,13 +5,26 @@ groups:
       - alert: NsaRocmBudgetTooSmall
         expr: |
           sum by (model_name) (rate(nsa_rocm_dropped_mass_sum[10m]))
-            / sum by (model_name) (rate(nsa_rocm_dropped_mass_count[10m])) > 0.08
+            / sum by (model_name) (rate(nsa_rocm_dropped_mass_count[10m])) > 0.25
         for: 15m
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.model_name }} drops {{ $value | humanizePercentage }} of its attention"
-          description: Evaluate recent requests with `nsa-rocm eval --prompts`, or raise budget_share.
+          summary: "{{ $labels.model_name }} estimates {{ $value | humanizePercentage }} of its attention"
+          description: Evaluate recent requests with `nsa-rocm eval --prompts`, or raise the budget.
+
+      - alert: NsaRocmDecodeReadsManyKeys
+        expr: |
+          1 - sum by (model_name) (rate(nsa_rocm_kv_tokens_skipped_total{phase="decode"}[10m]))
+            / sum by (model_name) (rate(nsa_rocm_kv_tokens_total{phase="decode"}[10m])) > 0.5
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: "Decode in {{ $labels.model_name }} reads {{ $value | humanizePercentage }} of the keys"
+          description: >-
+            Sparse decode gains little. If most generated queries are exact, their reason says why.
+            Otherwise the draws are large, and may be slower than exact attention.
 
       - alert: NsaRocmGuardKeepsHeadsExact
         expr: |
@@ -21,5 +34,5 @@ groups:
         labels:
           severity: info
         annotations:
-          summary: "The guard keeps most KV heads of {{ $labels.model_name }} exact"
-          description: The answers are safe, but sparse attention may be slower than exact.
+          summary: "Prefill's guard keeps most KV heads of {{ $labels.model_name }} exact"
+          description: The answers are safe, but sparse prefill may be slower than exact.

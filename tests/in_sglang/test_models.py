@@ -8,7 +8,13 @@ import pytest
 import torch
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 
-from in_vllm.test_serve_features import MIXED_WINDOWS, MODELS, SELECTION, SPARSE, stats_of_one_layer
+from in_vllm.test_serve_features import (
+    MIXED_WINDOWS,
+    MODELS,
+    SELECTION,
+    SPARSE,
+    assert_one_layer_selected,
+)
 from nsa_backend import PagedKVCache, SparseConfig
 from nsa_backend._methods.infllm import InfLLMConfig
 from support import exact_requests, forked, metrics
@@ -51,7 +57,7 @@ def test_mixed_windows(serve_sglang, tmp_path, kind, config, pools):
     complete(server, prompts(1000, seed=2), 4)  # more than the windows' pool holds
     assert_greedy(model, complete(server, prompts(200, 5, 70), 6))
     assert_greedy(model, complete(server, [prompts(200)[0] + prompts(40, seed=1)[0]], 6))
-    assert stats(server) == stats_of_one_layer(3)
+    assert_one_layer_selected(stats(server), 3)
 
 
 @pytest.mark.parametrize(

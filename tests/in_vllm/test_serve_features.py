@@ -38,10 +38,12 @@ MODELS = {
 }
 
 
-def stats_of_one_layer(queries):
-    """What a server counts if that many queries select in one layer, with both KV heads."""
+def assert_one_layer_selected(stats, queries):
+    """That many queries selected in one layer, with both KV heads."""
     counts = {"sparse_queries": queries, "eligible_queries": queries, "sparse_heads": 2 * queries}
-    return {"sparse_layers": 1, "guarded_heads": 0, **counts}
+    counts |= {"sparse_layers": 1, "guarded_heads": 0, "sharing_queries": 0}
+    assert stats.items() >= counts.items()
+    assert 0 <= stats["decode_skipped_keys"] < stats["decode_keys"]
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -61,7 +63,9 @@ def test_a_layer_selects_from_a_cache_that_it_shares(serve, tmp_path, arguments)
     layers |= MIXED_WINDOWS | {"layer_types": 2 * MIXED_WINDOWS["layer_types"]}
     inputs = dict(vocab_size_per_layer_input=512, hidden_size_per_layer_input=16)
     model = checkpoint(tmp_path, "gemma4_text", tie_word_embeddings=True, **layers, **inputs)
-    for layer in model.model.layers:  # its logits have no scale, so the guard would keep all exact
+    for (
+        layer
+    ) in model.model.layers:  # its logits have no scale, so the noise would draw every token
         layer.self_attn.q_norm.weight.data /= 4
     model.save_pretrained(tmp_path)
     server = serve(tmp_path, *ARGUMENTS, *arguments, settings=SPARSE | {"exact_layers": 2})
@@ -79,7 +83,7 @@ def test_mixed_windows_with_sparse_decode(serve, tmp_path):
     assert_greedy(model, complete(server, prompts(200, 5), 6))
     complete(server, prompts(300), 4)
     (stats,) = server.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]
-    assert stats == stats_of_one_layer(3)
+    assert_one_layer_selected(stats, 3)
 
 
 def test_chunked_layers_are_exact_and_global_ones_select(serve, tmp_path):
@@ -90,7 +94,7 @@ def test_chunked_layers_are_exact_and_global_ones_select(serve, tmp_path):
     server = serve(tmp_path, *ARGUMENTS, settings=SPARSE)
     selecting = complete(server, prompts(445, 445), 6)  # into the second chunk
     (stats,) = server.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]
-    assert stats == stats_of_one_layer(2 * 5)
+    assert_one_layer_selected(stats, 2 * 5)
     make_sparse(model, SparseConfig(**SELECTION), 445, layers=[1])
     assert_greedy(model, selecting)
 

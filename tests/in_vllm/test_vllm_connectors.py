@@ -68,12 +68,15 @@ def test_whatever_changes_a_page_changes_its_label():
 
 
 def test_the_labels_that_stored_pages_are_named_by():
+    """Exact and lossless pages keep their labels. Top-k wrote "(approximate)", and must miss."""
     start = "nsa_rocm pages, version 1: 64 tokens, sketch summaries, "
     assert label() is None
-    assert label(sparse="lossless", budget=4096) == f"{start}exact attention"
+    for size in {}, {"budget": 4096}, {"budget_share": 0.0625}:
+        assert label(sparse="lossless", **size) == f"{start}exact attention"
+        assert "(approximate, drawn)" in label(sparse="all", **size)
     assert label(sparse="decode") == (
-        f"{start}sparse decode (approximate) at contexts of 8192 tokens or more: budget 6.25% of "
-        "the context and at least 2048, sink 64, local 256; from layer 2"
+        f"{start}sparse decode (approximate, drawn) at contexts of 8192 tokens or more: "
+        "budget 1536, sink 64, local 256; from layer 2"
     )
 
 

@@ -5,6 +5,7 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from nsa_backend._tools.engines import VllmServer
 from support.models import complete, prompts
 
 SETTINGS = {"sparse": "all", "budget": 256, "local": 64, "prefill_budget": 384, "exact_below": 0}
@@ -40,11 +41,11 @@ def assert_metrics_are_the_counts(server, field, heads, layers):
         "exact_queries_total prompt": 384 + 128 + 254,
         "exact_queries_total short_context": 2,
         "exact_queries_total request": 300 + 1,
+        "exact_queries_total shared_prefix": 0,
         "exact_queries_total guard": 0,
         "kv_tokens_total prefill": sum(range(701)) + sum(range(255)) + sum(range(301)),
         "kv_tokens_total decode": 701 + 702 + 703 + 255 + 256 + 257 + 258 + 301,
         "kv_tokens_skipped_total prefill": 128 * (512 - 384) + 60 * (576 - 384),
-        "kv_tokens_skipped_total decode": 701 + 702 + 703 + 257 + 258 - 5 * 256,
         "dropped_mass_count": 5 * heads * layers,
     }
     # A first reading brings in whatever the engine ran as it warmed up.
@@ -54,11 +55,16 @@ def assert_metrics_are_the_counts(server, field, heads, layers):
     def added(found):
         return {name: found[name] - before[name] for name in wanted}
 
-    long, crossing, spared = prompts(700, 254, 300)
+    counts, (long, crossing, spared) = server.counts(), prompts(700, 254, 300)
     complete(server, [long], 4)
     complete(server, [crossing], 5)
     complete(server, [spared], 2, **{field: {"nsa_rocm_exact": True}})
     after = settled(server, lambda found: added(found) == pytest.approx(wanted))
     assert added(after) == pytest.approx(wanted)
+    skipped = after["kv_tokens_skipped_total decode"] - before["kv_tokens_skipped_total decode"]
+    assert 0 < skipped < 3 * 512 + 2 * 128  # those are the candidates, and some are drawn
+    if isinstance(server, VllmServer):  # SGLang's statistics are those of one worker
+        read_share = server.counts().since(counts).read_share
+        assert 1 - skipped / wanted["kv_tokens_total decode"] == pytest.approx(read_share)
     assert 0 < after["dropped_mass_sum"] < after["dropped_mass_count"]
     assert after["dropped_mass_bucket 0.01"] < after["dropped_mass_bucket +Inf"]

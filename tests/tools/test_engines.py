@@ -121,15 +121,16 @@ def test_forcing_sglang_names_our_processor_and_recovers_the_logprobs(server):
 
 
 def test_workers_share_their_queries_and_replicas_do_not(monkeypatch):
-    stats = [dict(zip(Counts._fields, each, strict=True)) for each in [(5, 6, 7, 1), (4, 6, 5, 3)]]
+    workers = (5, 6, 7, 1, 2, 50, 40), (4, 6, 5, 3, 2, 50, 30)
+    stats = [dict(zip(Counts._fields, each, strict=True)) for each in workers]
     replies = {
         "/collective_rpc": {"results": stats},
         "/server_info": {"internal_states": [*({"nsa_rocm": each} for each in stats), {}]},
     }
     monkeypatch.setattr(Server, "_launch", lambda *_: None)
     monkeypatch.setattr(Server, "post", lambda server, path, body: replies[path])
-    assert VllmServer("model", [], None).counts() == (5, 6, 12, 4)
-    assert SglangServer("model", [], None).counts() == (9, 12, 12, 4)
+    assert VllmServer("model", [], None).counts() == (5, 6, 12, 4, 2, 100, 70)
+    assert SglangServer("model", [], None).counts() == (9, 12, 12, 4, 4, 100, 70)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
@@ -148,7 +149,7 @@ def test_a_signal_interrupts_unless_it_is_ignored(number):
 
 def test_throughput_reaches_the_served_benchmark(monkeypatch, capsys, tmp_path):
     times = iter([26.0, 20.0, 10.0])
-    counts = iter([Counts(), Counts(), Counts(7, 8, 99, 1)])
+    counts = iter([Counts(), Counts(), Counts(7, 8, 99, 1, 0, 1000, 961)])
     monkeypatch.setitem(ENGINES, "sglang", StandIn)
     monkeypatch.setattr(StandIn, "counts", lambda server: next(counts))
     monkeypatch.setattr(served, "median_itl_ms", lambda *_: next(times))
@@ -158,7 +159,7 @@ def test_throughput_reaches_the_served_benchmark(monkeypatch, capsys, tmp_path):
         "triton        26.00 ms   1.00x  0 sparse queries",
         "exact         20.00 ms   1.30x  0 sparse queries",
         "sparse        10.00 ms   2.60x  7 sparse queries "
-        "(the guard kept 1.0% of the KV heads exact)",
+        "(decode read 3.9% of the keys) (the guard kept 1.0% of the KV heads exact)",
     ]
 
 

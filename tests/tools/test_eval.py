@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+import time
 from contextlib import contextmanager
 from functools import cache
 
@@ -268,6 +269,22 @@ def test_a_run_recommends_a_budget_and_is_never_overwritten(evaluate, tmp_path, 
     assert "already has results" in capsys.readouterr().err
 
 
+def test_requests_that_select_never_run_together_on_one_document(evaluate, monkeypatch):
+    """The kernels would read their shared prefix exactly."""
+    force, running, most = Reader.force, [], {}
+
+    def slow_force(reader, *arguments):
+        running.append(reader)
+        time.sleep(0.02)
+        most[reader.budget] = max(most.get(reader.budget, 0), len(running))
+        running.pop()
+        return force(reader, *arguments)
+
+    monkeypatch.setattr(Reader, "force", slow_force)
+    assert evaluate("--budgets=1024", "--documents=1") == 0
+    assert most[None] > most[1024] == 1
+
+
 def test_a_baseline_is_set_beside_exact_and_is_never_recommended(evaluate, tmp_path, capsys):
     assert evaluate("--budgets=1024", "--baseline=WRONG_ATTN") == 0
     report = results(tmp_path)
@@ -283,13 +300,13 @@ def test_the_default_run_sweeps_budgets_and_shares(evaluate, tmp_path, capsys):
     assert evaluate("--", "--max-model-len=5000", sizes=["--lengths=4160"]) == 0
     report = results(tmp_path)
     ran = [(row["budget"], row["budget_share"]) for row in report["rows"] if not row["same_as"]]
-    assert ran == [(None, None), (1024, None), (2048, 1 / 16), (4096, None)]
+    assert ran == [(None, None), (768, None), (1536, None), (3072, None)]
     assert len(evaluate.started) == 4
-    twins = [row["budget_share"] for row in report["rows"] if row["same_as"] == "decode-1/16"]
-    assert twins == [None, 1 / 32, 1 / 8, 1 / 4]
+    twins = [row["budget_share"] for row in report["rows"] if row["same_as"] == "decode-1536"]
+    assert twins == [1 / 32, 1 / 16, 1 / 8]
     advice = [report[key]["decode"] for key in ("recommended", "recommended_share", "floor_holds")]
-    assert advice == [1024, 1 / 16, True]
-    assert "decode-2048 has the budgets of decode-1/16" in capsys.readouterr().out
+    assert advice == [768, 1 / 32, True]
+    assert "decode-1/16 has the budgets of decode-1536" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("budgets", "fixed"), [([], []), (["--budgets=2048"], [(2048, None)])])
@@ -351,7 +368,7 @@ def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, err
     [
         ("--budgets 1000", "multiple of 64"),
         ("--budgets 1536", "every length must be over every budget"),
-        ("--shares 1/16", "2048 (the least that a share gives) covers a context of 1536"),
+        ("--shares 1/16", "1536 (the least that a share gives) covers a context of 1536"),
         ("--shares 0.6", "from 1/4096 to 0.5"),
         ("--shares 0", "from 1/4096 to 0.5"),
         ("--shares 1/0", "expected a share"),

@@ -89,6 +89,7 @@ def test_eval_measures_what_transformers_computes(model, tmp_path):
     assert (exact["sparse_queries"], sparse["sparse_queries"]) == (0, steps)
     assert sparse["counted_queries"] == steps
     assert sparse["sparse_heads"] == steps * model.config.num_key_value_heads
+    assert sparse["sharing_queries"] == 0 and 128 / 600 < sparse["read_share"] < 1
     assert f"{steps} of {steps}  " in done.stdout
     assert (report["complete"], report["recommended"]) == (True, {"decode": None})
     assert (tmp_path / "nsa-rocm-eval/accuracy.png").read_bytes().startswith(b"\x89PNG")

@@ -43,16 +43,16 @@ def test_eligible_queries_are_those_over_the_budget_of_their_path():
     prompt, decode = range(64, 2043), range(2043, 2053)
     assert Setting().eligible(prompt, decode) == 0
     assert Setting("decode", 1024).eligible(prompt, decode) == 10
-    assert Setting("decode", share=1 / 8).eligible(prompt, decode) == 5
-    assert Setting("all", share=1 / 8).eligible(prompt, decode) == 5
+    assert Setting("decode", share=1 / 8).eligible(range(1531), range(1531, 1541)) == 5
+    assert Setting("all", share=1 / 8).eligible(prompt, decode) == 10
     both = Setting("all", 2048, {"prefill_budget": 1024})
     assert both.eligible(prompt, decode) == 5 + (2043 - 128) - (1024 + 256)
     assert both.eligible(range(1984, 2043), decode) == 5  # a question, after a cached document
 
 
-def test_settings_that_read_the_same_tokens_share_a_server():
+def test_settings_with_the_same_budgets_share_a_server():
     def groups(modes, longest):
-        settings = sparse_settings(modes, [2048, 4096], "{}", [1 / 32, 1 / 16, 1 / 4])
+        settings = sparse_settings(modes, [1536, 4096], "{}", [1 / 32, 1 / 16, 1 / 4])
         found = group_by_work([Setting(), *settings], longest)
         return {
             str(served): set(map(str, group)) - {str(served)} for served, group in found.items()
@@ -60,13 +60,13 @@ def test_settings_that_read_the_same_tokens_share_a_server():
 
     assert groups(["decode"], {16384: 16514}) == {
         "exact": set(),
-        "decode-1/16": {"decode-2048", "decode-1/32"},
-        "decode-4096": {"decode-1/4"},
+        "decode-1536": {"decode-1/32", "decode-1/16"},
+        "decode-4096": set(),
+        "decode-1/4": set(),  # which grows past 4096 with each token
     }
-    assert groups(["decode"], {16384: 16514, 65536: 65666})["decode-2048"] == {"decode-1/32"}
-    assert groups(["decode"], {16384: 16514, 65536: 65666})["decode-1/16"] == set()
-    assert groups(["decode"], {16384: 16640})["decode-4096"] == set()  # 1/4 grows by a block
-    assert groups(["decode", "all"], {16384: 16514})["all-1/16"] == {"all-1/32"}
+    assert groups(["decode"], {16384: 16514, 32768: 32898})["decode-1536"] == {"decode-1/32"}
+    assert groups(["decode"], {16384: 16514, 32768: 32898})["decode-1/16"] == set()
+    assert groups(["decode", "all"], {16384: 16514})["all-1/32"] == {"all-1/16"}
 
 
 def test_prefill_has_the_swept_budget_unless_it_is_given():
@@ -110,6 +110,8 @@ def row(size=1024, length=8192, lost=(0,) * 8, known=20, shifts=(0.02,) * 8, pha
         ({"phases": [Phase(Counts(), 100)]}, "unclear: selection did not run"),
         ({"phases": [Phase(Counts(), 0)]}, "unclear: selection did not run"),
         ({"phases": [Phase(Counts(0, 100, 0, 400), 100)]}, "unclear: nothing selected"),
+        # Drafts are counted too, so those that drew can outnumber the eligible queries.
+        ({"phases": [Phase(Counts(150, 150, 600, 0, 50), 100)]}, "unclear: requests shared"),
         (
             {"phases": [Phase(Counts(9900, 9999, 9900, 0), 9600), Phase(Counts(), 100)]},
             "unclear: selection did not run",  # in decode, whatever the prompt did
@@ -142,22 +144,29 @@ def test_the_recommendation_holds_at_every_length_with_no_failure_above_it():
         (65536, [], (1 / 32, False), "use a budget_share of 0.03125 (1/32)."),
         (65536, [1 / 16], (1 / 8, False), "use a budget_share of 0.125 (1/8)."),
         (65536, [1 / 8], (None, False), "no share is shown to hold."),
-        (24576, [], (1 / 16, True), "the floor of 2048 tokens holds, so the default share"),
+        (24576, [], (1 / 32, True), "the floor of 1536 tokens holds, so no share is needed"),
         (24576, [1 / 32, 1 / 16], (1 / 8, False), "use a budget_share of 0.125 (1/8)."),
     ],
 )
 def test_a_share_under_the_floor_is_not_what_held(length, failing, expected, words):
     shares = 1 / 32, 1 / 16, 1 / 8
     rows = [row(share, length, lost=[5 * (share in failing)] * 8) for share in shares]
-    assert [each["budget"] for each in rows] == [max(2048, length * share) for share in shares]
+    assert [each["budget"] for each in rows] == [max(1536, length * share) for share in shares]
     assert advice(*rows) == Advice(None, *expected)
     assert advice_lines(rows)[0].startswith(f'For "decode", {words}')
+
+
+def test_what_decode_read_is_reported():
+    counts = Counts(100, 100, 400, decode_keys=4000, decode_skipped_keys=3750)
+    measured = row(phases=[Phase(Counts(), 0), Phase(counts, 100)])
+    assert measured["read_share"] == 1 / 16
+    assert "6.2%" in format_results([measured]).split()
 
 
 def test_the_guards_share_is_reported():
     guarded = row(phases=[Phase(Counts(0, 100, 300, 100), 100), SELECTED])
     assert (guarded["guarded_heads"], guarded["guarded_share"]) == (800, 1 / 8)
-    assert "12.5%" in format_results([guarded]).split()
+    assert "12.5%" in format_results([guarded | {"prefill_budget": 1024}]).split()
 
 
 @pytest.mark.parametrize(("given", "prefill"), [("{}", 1024), ('{"prefill_budget": 2048}', 2048)])

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from nsa_backend._cli import main
+from nsa_backend._tools import evaluation
 from nsa_backend._tools.evaluation import lossless
 from nsa_backend._tools.text import encode, paragraphs
 from nsa_backend._tools.throughput.load import decode_rate
@@ -58,6 +59,15 @@ def test_eval_names_what_it_cannot_confirm(capsys, options, message):
     with pytest.raises(SystemExit, match="2"):
         main(["eval", "model", "--sparse", *options.split()])
     assert message in capsys.readouterr().err
+
+
+def test_eval_drafts_at_the_default_budget_one_request_at_a_time(model, monkeypatch):
+    plans = []
+    monkeypatch.setattr(evaluation, "_confirm_all", lambda options, plan, _: plans.append(plan))
+    options = "--sparse=lossless", "--lengths=2048", "--documents=1", f"--output={model}-eval"
+    assert main(["eval", model, *options]) == 0
+    (setting,) = plans[0].settings
+    assert (setting.budget, setting.share, setting.concurrency) == (1536, None, 1)
 
 
 def test_prompts_are_different_passages_of_the_text(model, tmp_path):

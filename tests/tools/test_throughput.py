@@ -320,6 +320,13 @@ def test_a_row_says_what_the_guard_kept_exact(fake, saved, capsys):
     assert remarked[0].endswith("0  (the guard kept 25.0% of the KV heads exact)")
 
 
+def test_a_row_says_what_decode_read(fake, saved, capsys):
+    fake.each_load = Counts(10, 10, 20, decode_keys=800, decode_skipped_keys=750)
+    assert sweep("8k:16:1") == 0
+    assert [row["read_share"] for row in Report.read(saved).rows] == [None, None, 0.0625]
+    assert capsys.readouterr().out.count("(decode read 6.2% of the keys)") == 1
+
+
 def test_a_failure_is_reported_and_the_rest_is_measured(fake, saved):
     fake.faults = {"BASE 1k:16:1": fail, "start exact": fail}
     assert sweep("1k,2k:16:1") == 1

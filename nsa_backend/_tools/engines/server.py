@@ -74,6 +74,9 @@ class Counts(NamedTuple):
     eligible_queries: int = 0  # those, and the ones that were kept exact on purpose
     sparse_heads: int = 0  # pairs of a query and a KV head, in all layers
     guarded_heads: int = 0
+    sharing_queries: int = 0  # which would have selected, but were exact through a shared prefix
+    decode_keys: int = 0  # that generating queries see, over those layers and their KV heads
+    decode_skipped_keys: int = 0
 
     @classmethod
     def of(cls, stats: Mapping[str, int]) -> Self:
@@ -88,9 +91,14 @@ class Counts(NamedTuple):
 
     @property
     def guarded_share(self) -> float | None:
-        """The share of the KV heads that came before the guard which it kept exact."""
+        """The share of the KV heads that came before prefill's guard which it kept exact."""
         heads = self.sparse_heads + self.guarded_heads
         return self.guarded_heads / heads if heads else None
+
+    @property
+    def read_share(self) -> float | None:
+        """The share of their keys that generating queries attended to, in the sparse layers."""
+        return 1 - self.decode_skipped_keys / self.decode_keys if self.decode_keys else None
 
 
 def flag_names(arguments: Sequence[str]) -> list[str]:

@@ -123,6 +123,7 @@ class VllmServer(Server):
         return Counts.total(workers)._replace(
             sparse_queries=max(worker.sparse_queries for worker in workers),
             eligible_queries=max(worker.eligible_queries for worker in workers),
+            sharing_queries=max(worker.sharing_queries for worker in workers),
         )
 
 

@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="values of budget_share to try. Given alone, this or --budgets leaves out the other "
         f"(default: {' '.join(map(format_share, SHARES))})",
     )
-    option("--budgets", BUDGETS, "fixed numbers of tokens to try", nargs="+", **count)
+    option("--budgets", BUDGETS, "values of budget to try", nargs="+", **count)
     option("--settings", "{}", "the backend's other settings, such as local", metavar="JSON")
     option("--lengths", LENGTHS, "tokens in a document", nargs="+", **count)
     option("--documents", DOCUMENTS, "at each length", **count)
@@ -99,7 +99,7 @@ def _measure(
     trials: Trials = {length: [] for length in plan.documents}
     # The server stops first, which frees the threads that wait for it.
     with (
-        ThreadPoolExecutor(MAX_QUESTIONS + 1) as pool,
+        ThreadPoolExecutor(setting.concurrency) as pool,
         ENGINES[plan.engine].for_eval(*arguments, plan.longest, TOP) as server,
     ):
         for length, documents in plan.documents.items():

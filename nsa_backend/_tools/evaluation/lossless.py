@@ -16,7 +16,7 @@ from nsa_backend._tools.output import format_table, note
 
 from .plan import Plan
 from .setting import EXACT, Setting
-from .tasks import MAX_QUESTIONS, Document
+from .tasks import Document
 from .verdict import Verdict
 
 MAX_GAP = 0.5  # in nats. A bf16 logit between 32 and 64 is rounded to a multiple of half this
@@ -54,7 +54,7 @@ def _serving(
     note(f"{setting}: starting a server, which logs to {log}")
     arguments = options.model, options.engine_arguments, log, setting.server_settings
     with (
-        ThreadPoolExecutor(MAX_QUESTIONS + 1) as pool,
+        ThreadPoolExecutor(setting.concurrency) as pool,
         VllmServer.for_eval(*arguments, plan.longest, _TOP if setting == EXACT else 0) as server,
     ):
         yield server, pool
@@ -120,7 +120,7 @@ def confirm(options: argparse.Namespace, plan: Plan) -> Iterator[Confirmation]:
 
 
 def format_confirmations(rows: Sequence[Confirmation]) -> str:
-    table = [["drafts read", "length", "exact's choice", "largest gap", "accepted", "verdict"]]
+    table = [["drafts' budget", "length", "exact's choice", "largest gap", "accepted", "verdict"]]
     for row in rows:
         settings, drafted = row["settings"], row["drafted_tokens"]
         table.append(

@@ -58,7 +58,7 @@ def _panels(accuracy: Any, kl: Any, rows: Sequence[Row]) -> None:
     budgets = sorted({row["budget"] for row in rows if row["budget"]})
     for axes in accuracy, kl:
         axes.set_xscale("log")
-        axes.set(xlabel="Budget (tokens)", xlim=(budgets[0] / 1.25, budgets[-1] * 1.25))
+        axes.set(xlabel="Budget", xlim=(budgets[0] / 1.25, budgets[-1] * 1.25))
         axes.set_xticks(budgets, [_tick(budget, rows) for budget in budgets])
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)

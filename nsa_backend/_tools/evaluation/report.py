@@ -120,13 +120,14 @@ def _scores(row: Row) -> list[str]:
     budgets = ", ".join(str(size) for size in (row["budget"], row["prefill_budget"]) if size)
     cells = [*_name(row), budgets or "-", _estimate(row["accuracy"], ".1f", 100)]
     if not (row["budget"] or row["backend"]):
-        return [*cells, "-", "-", "-", "-", "-"]
+        return [*cells, "-", "-", "-", "-", "-", "-"]
     cells += [_estimate(row["change"], "+.1f", 100), _estimate(row["kl"], ".4f")]
     if row["backend"]:
-        return [*cells, "-", "-", "-"]
-    guarded = "-" if row["guarded_share"] is None else f"{row['guarded_share']:.1%}"
+        return [*cells, "-", "-", "-", "-"]
+    shares = row["read_share"], row["guarded_share"] if row["prefill_budget"] else None
+    read, guarded = ("-" if share is None else f"{share:.1%}" for share in shares)
     counted = f"{row['counted_queries']} of {row['eligible_queries']}"
-    return [*cells, counted, guarded, str(judge(row))]
+    return [*cells, counted, read, guarded, str(judge(row))]
 
 
 def _counts(row: Row, tasks: Sequence[str]) -> list[str]:
@@ -187,15 +188,16 @@ def format_results(rows: Sequence[Row]) -> str:
     ran = sorted((row for row in rows if not row["same_as"]), key=lambda row: row["length"])
     tasks = [SIMILAR_LINES] if ran[0]["answers"][0][0]["task"] == SIMILAR_LINES else TASKS
     counts = ["of exact", "correct", *tasks, "first third", "middle", "last third"]
-    scores = ["budget", "accuracy %", "change", "KL", "queries counted", "guarded", "verdict"]
+    scores = ["budget", "accuracy %", "change", "KL", "queries counted"]
+    scores += ["read", "guarded", "verdict"]
     twins = dict.fromkeys(
         f"{setting_of(row)} has the budgets of {row['same_as']} at these lengths, and its results."
         for row in rows
         if row["same_as"]
     )
     legend = (
-        'Intervals are 95%, and a change is paired with exact. "guarded" is the share of KV heads '
-        "that the guard kept exact."
+        'Intervals are 95%, and a change is paired with exact. "read" is the share of the keys '
+        'that decode attended to, and "guarded" that of the KV heads which prefill kept exact.'
     )
     return "\n\n".join(
         [

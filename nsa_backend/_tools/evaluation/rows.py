@@ -15,7 +15,7 @@ from .trial import Answer, Trial
 class Row(TypedDict):
     sparse: str
     backend: str | None  # the engine's own, in the baseline's row
-    budget: int | None  # in tokens, at this length
+    budget: int | None  # at this length
     prefill_budget: int | None  # likewise
     budget_share: float | None
     under_floor: bool  # whether the share of this length is less than the floor
@@ -26,6 +26,8 @@ class Row(TypedDict):
     eligible_queries: int
     counted_queries: int  # which the workers saw select, or kept exact on purpose
     counted_share: float | None  # of the eligible ones, in the phase where that is least
+    sharing_queries: int  # which were exact after all, through a shared prefix
+    read_share: float | None  # of the keys, by decode in the layers that select
     sparse_heads: int
     guarded_heads: int
     guarded_share: float | None
@@ -99,6 +101,8 @@ def make_row(
         eligible_queries=sum(phase.eligible for phase in phases),
         counted_queries=counts.eligible_queries,
         counted_share=_counted_share(trials),
+        sharing_queries=counts.sharing_queries,
+        read_share=counts.read_share,
         sparse_heads=counts.sparse_heads,
         guarded_heads=counts.guarded_heads,
         guarded_share=counts.guarded_share,

@@ -12,6 +12,8 @@ from nsa_kernels.common.draw_rule import DrawRule
 from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
 from nsa_kernels.variants import PROMPT_END_LEN
 
+from .tasks import MAX_QUESTIONS
+
 LOSSLESS = "lossless"
 MODES = ("decode", "all", LOSSLESS)
 BUDGETS = [DEFAULT_BUDGET // 2, DEFAULT_BUDGET, 2 * DEFAULT_BUDGET]
@@ -64,6 +66,15 @@ class Setting:
             return None, None
         config = ServerConfig.load(self.server_settings, None).method.config
         return config._rule, config._prefill_rule
+
+    @property
+    def concurrency(self) -> int:
+        """How many requests on one document may run at once.
+
+        The kernels read a shared prefix exactly where that beats drawing. Two requests can be
+        enough for that, if the context is short or their steps have several queries.
+        """
+        return MAX_QUESTIONS + 1 if self.mode == "off" else 1
 
     def budgets_at(self, context: int) -> list[int | None]:
         """The budgets of decode and of prefill, in tokens. Only prefill's is a cap."""

@@ -48,7 +48,7 @@ def _phase(setting: Setting, replies: list[Reply], counts: Counts) -> Phase:
 def run_trial(
     server: Server, pool: Executor, plan: Plan, setting: Setting, document: Document
 ) -> Trial:
-    """Fill the prefix cache with the document, and then run its questions and sequel together."""
+    """Fill the prefix cache with the document, and then run its questions and sequel in `pool`."""
     before, tokens, sequel = server.counts(), document.tokens, document.sequel
     filling, filled = server.generate(tokens, 1), server.counts()
     top = min(TOP, plan.vocabulary)

@@ -27,6 +27,8 @@ class Verdict(NamedTuple):
 
 def judge(row: Row) -> Verdict:
     kl, exact = row["kl"], row["exact_correct"]
+    if row["sharing_queries"] > (1 - MIN_SELECTED) * row["eligible_queries"]:
+        return Verdict("unclear", "requests shared a prefix, and so were exact")
     if (row["counted_share"] or 0) < MIN_SELECTED:
         return Verdict("unclear", "selection did not run on every eligible query")
     if not row["sparse_heads"]:

@@ -115,6 +115,7 @@ def measure(load: LoadGenerator, server: VllmServer, point: Point) -> dict[str, 
         "accepted_tokens": accepted,
         "sparse_queries": counts.sparse_queries,
         "guarded_share": counts.guarded_share,
+        "read_share": counts.read_share,
         "preemptions": _preemptions(server) - preemptions,
     }
 

@@ -33,6 +33,7 @@ class _RowSchema(Point):
     preemptions: int
     # A saved report may lack the rest.
     guarded_share: _Figure | None = None  # of the KV heads
+    read_share: _Figure | None = None  # of the keys, by decode in the layers that select
     decode_tokens_per_second: _Figure | None = None  # while no request is in its prompt
     drafted_tokens: _Count = 0
     accepted_tokens: _Count = 0
@@ -56,9 +57,10 @@ METRICS = (
 _DECODING = Metric("decode_tokens_per_second", "Decoding", "tokens/s")
 
 
-def guard_remarks(share: float | None) -> list[str]:
-    """Say what the guard kept exact, if anything, since that work was not sped up."""
-    return [f"(the guard kept {share:.1%} of the KV heads exact)"] if share else []
+def selection_remarks(read: float | None, guarded: float | None) -> list[str]:
+    """Say what decode read and what the guard kept exact. Both depend on the data."""
+    remarks = [f"(decode read {read:.1%} of the keys)"] if read else []
+    return remarks + ([f"(the guard kept {guarded:.1%} of the KV heads exact)"] if guarded else [])
 
 
 def point_of(row: Row) -> Point:
@@ -159,7 +161,7 @@ class Report:
             speedup = "-" if ratio is None else f"{ratio:.2f}x"
             cells.append(f"{'-' if value is None else f'{value:.2f}'}{speedup:>8}")
         remarks = [f"({row['preemptions']} preemptions)"] if row["preemptions"] else []
-        remarks += guard_remarks(row.get("guarded_share"))
+        remarks += selection_remarks(row.get("read_share"), row.get("guarded_share"))
         if (drafted := row.get("drafted_tokens")) and self.text:
             accepted = row.get("accepted_tokens", 0)
             remarks.append(f"({accepted / drafted:.0%} of the drafts were accepted)")

@@ -19,7 +19,7 @@ from nsa_backend._tools.engines import ENGINES, Server, ServerError
 from nsa_backend._tools.engines.server import signals_as_interrupts
 from nsa_backend._tools.output import note, print_table, write_json
 
-from .report import failure_cell, guard_remarks
+from .report import failure_cell, selection_remarks
 
 _MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -93,7 +93,8 @@ def compare(
             continue
         times.append(itl)
         cells = f"{itl:.2f} ms", f"{times[0] / itl:.2f}x"
-        remarks = f"{counts.sparse_queries} sparse queries", *guard_remarks(counts.guarded_share)
+        remarks = [f"{counts.sparse_queries} sparse queries"]
+        remarks += selection_remarks(counts.read_share, counts.guarded_share)
         print_table([[name, *cells, " ".join(remarks)]], columns)
     if not times:
         raise ServerError("no backend could be timed")
