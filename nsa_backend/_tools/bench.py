@@ -23,6 +23,7 @@ from nsa_backend._triton.tuning import table_path
 from .harness import measure, oracle, roofline
 from .harness.baselines import Baseline, find_baselines, reason_of
 from .harness.cases import Case, K, Problem, decodes
+from .harness.draws import share_read
 from .harness.ours import Ours
 from .output import check_outputs, format_table, show, write_json
 
@@ -30,8 +31,8 @@ FORMAT_VERSION = 1
 OURS = "nsa_rocm"
 _SECONDS_OF_ROUNDS = 0.5  # for one contender and call, so that a slow one gets fewer rounds
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_SPARSE, _FIXED = SparseConfig(), SparseConfig(budget=4096)
 _PROMPTS = SparseConfig(prefill=True)
+_sparse = partial(Case, sparse=SparseConfig(), like_model=True)
 _nsa = partial(Case, heads=128, sparse=NSAConfig())
 _minicpm = partial(Case, kv_heads=2, sparse=InfLLMConfig())
 
@@ -58,11 +59,16 @@ CASES = (
     Case("decode 32 x 1k after a shared 32k", decodes(32, 33 * K), shared=32 * K),
     Case("verify 32 x 1k after a shared 32k", decodes(32, 33 * K, queries=4), shared=32 * K),
     Case("verify 8 x 64k, 4 tokens", decodes(8, 64 * K, queries=4)),
-    Case("sparse 1 x 128k", decodes(1, 128 * K), sparse=_SPARSE),
-    Case("sparse 8 x 64k", decodes(8, 64 * K), sparse=_SPARSE),
-    Case("sparse 16 x 128k", decodes(16, 128 * K), sparse=_SPARSE),
-    Case("sparse 8 x 128k, 8/1 heads, at 4096", decodes(8, 128 * K), 8, 1, sparse=_FIXED),
-    Case("sparse verify 8 x 64k, at 4096", decodes(8, 64 * K, queries=4), sparse=_FIXED),
+    _sparse("sparse 1 x 128k", decodes(1, 128 * K)),
+    _sparse("sparse 8 x 64k", decodes(8, 64 * K)),
+    _sparse("sparse 16 x 128k", decodes(16, 128 * K)),
+    _sparse("sparse 16 x 128k, 16/2 heads of 256", decodes(16, 128 * K), 16, 2, 256),
+    _sparse("sparse 16 x 128k, 64/4 heads", decodes(16, 128 * K), 64, 4),
+    _sparse("sparse 16 x 128k, our cache in fp8", decodes(16, 128 * K), fp8=True),
+    _sparse("sparse 8 x 128k, 8/1 heads", decodes(8, 128 * K), 8, 1),
+    _sparse("sparse verify 16 x 128k, 4 tokens", decodes(16, 128 * K, queries=4)),
+    Case("decode 32 x 1k after a shared 64k", decodes(32, 65 * K), shared=64 * K),
+    _sparse("sparse 32 x 1k after a shared 64k", decodes(32, 65 * K), shared=64 * K),
     *(
         Case(
             f"sparse prefill {n}k, in chunks of 8k", ((n * K, n * K),), sparse=_PROMPTS, chunk=8 * K
@@ -128,20 +134,26 @@ def _run_case(
     rounds = 51 if case.is_decode else 15 if case.operations < 5e13 else 5
     graphs = {name: graph for name, graph in graphs.items() if name not in failures}
     times, errors = measure.time_graphs(graphs, rounds, _SECONDS_OF_ROUNDS), {}
+    drawn, right = None, []
     for name in graphs:
         with _noting_failure(name, failures):
             blocks = getattr(runs[name], "selected_blocks", lambda: None)()
             errors[name] = oracle.attention_error(problem, outputs[name], blocks)
+            if errors[name] <= getattr(runs[name], "tolerance", oracle.TOLERANCE):
+                right.append(name)
+            if isinstance(blocks, dict):
+                drawn = share_read(blocks)
     return {
         "name": case.name,
-        "microseconds": {name: times[name] for name in errors if errors[name] <= oracle.TOLERANCE},
+        "microseconds": {name: times[name] for name in right},
         "relative_error": {
             name: error if math.isfinite(error) else None for name, error in errors.items()
         },
         "failures": failures,
-        "memory_limit_microseconds": roofline.cache_bytes(case) / ceilings.bytes * 1e6,
-        "floor_microseconds": roofline.microseconds(case, ceilings),
+        "memory_limit_microseconds": roofline.cache_bytes(case, drawn) / ceilings.bytes * 1e6,
+        "floor_microseconds": roofline.microseconds(case, ceilings, drawn),
         "exact_operations": case.operations,
+        "share_read": drawn,
     }
 
 
@@ -172,25 +184,27 @@ def total(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     summed = "memory_limit_microseconds", "floor_microseconds", "exact_operations"
     sums = {key: sum(row[key] for row in rows) for key in summed}
     results = {"microseconds": times, "relative_error": errors, "failures": failures}
-    return {"name": rows[0]["name"], **results, **sums}
+    return {**rows[0], **results, **sums}
 
 
 def _format_line(cells: Sequence[str], baselines: list[str]) -> str:
     """Rows print as they finish, so the columns have fixed widths."""
     times = [f">{max(len(name), 12) + 3}" for name in baselines]
-    columns = "<37", ">8", ">11", ">5", *chain.from_iterable((time, ">6") for time in times)
+    theirs = chain.from_iterable((time, ">6") for time in times)
+    columns = "<37", ">6", ">8", ">11", ">5", *theirs
     return format_table([cells], columns)
 
 
 def format_header(baselines: list[str]) -> str:
     theirs = chain.from_iterable((f"{name} µs", "ratio") for name in baselines)
-    return _format_line(["work", "floor µs", f"{OURS} µs", "share", *theirs], baselines)
+    return _format_line(["work", "read", "floor µs", f"{OURS} µs", "share", *theirs], baselines)
 
 
 def format_row(row: Mapping[str, Any], baselines: list[str]) -> str:
     """A ratio is the baseline's time over ours. The share is the roofline's time over ours.
 
-    Each baseline that failed adds a line with its reason.
+    "Read" is the share of the keys that sparse decode drew. Each baseline that failed adds a line
+    with its reason.
     """
     times, floor = row["microseconds"], row["floor_microseconds"]
     failures = row.get("failures", {})  # a stored row may have no such key
@@ -198,7 +212,8 @@ def format_row(row: Mapping[str, Any], baselines: list[str]) -> str:
         name: f"{times[name]:.1f}" if name in times else "WRONG" for name in row["relative_error"]
     }
     share = f"{floor / times[OURS]:.0%}" if OURS in times else "-"
-    cells = [row["name"], f"{floor:.1f}", text[OURS], share]
+    read = "-" if (drawn := row.get("share_read")) is None else f"{drawn:.1%}"
+    cells = [row["name"], read, f"{floor:.1f}", text[OURS], share]
     for name in baselines:
         ratio = f"{times[name] / times[OURS]:.2f}x" if {name, OURS} <= times.keys() else "-"
         cells += "FAILED" if name in failures else text.get(name, "-"), ratio

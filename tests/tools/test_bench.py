@@ -9,9 +9,12 @@ import torch
 
 from nsa_backend import NSAConfig, SparseConfig
 from nsa_backend._cli import main
+from nsa_backend._reference import tokens
+from nsa_backend._reference.request import requests_of
 from nsa_backend._tools import bench
 from nsa_backend._tools.harness import baselines, oracle, roofline
 from nsa_backend._tools.harness.cases import Case, Problem
+from nsa_backend._tools.harness.draws import share_read
 from nsa_backend._tools.harness.ours import Ours
 from support import oracle_trained
 from support.fake_graphs import FakeGpu
@@ -66,19 +69,32 @@ def test_the_floor_is_the_longer_of_bytes_and_products():
 
 
 def test_the_floor_of_a_sparse_call_counts_what_it_attends_to():
-    sparse = Case("", ((1, 65536),), 1, 1, 128, SparseConfig(budget=4096))
-    assert roofline.cache_bytes(sparse) == 4096 * 512 + 1024 * (18 * 128 + 4)
-    assert roofline.operations(sparse) == 4096 * 512
+    sparse = Case("", ((1, 65536),), 1, 1, 128, SparseConfig())
+    assert roofline.cache_bytes(sparse, drawn=1 / 16) == 4096 * 512 + 1024 * (18 * 128 + 4)
+    assert roofline.operations(sparse, drawn=1 / 16) == 4096 * 512
+    assert roofline.cache_bytes(sparse, drawn=1) == 65536 * 512
     nsa = Case("", ((1, 65536),), 1, 1, 128, NSAConfig(64, 16, 512))
     assert roofline.operations(nsa) == (1024 + 16 * 64 + 512) * 512
 
 
+@pytest.mark.parametrize(("context", "of_smollm3"), [(63 * 1024, 0.039), (127 * 1024, 0.027)])
+def test_a_group_of_four_reads_the_share_that_a_real_model_does(context, of_smollm3):
+    case = Case("", ((1, context),), 8, 2, 128, SparseConfig(), like_model=True)
+    ours = Ours(problem := Problem(case, torch.device("cpu")))
+    (request,) = requests_of(ours.batch, ours.layer, ours.cache, problem.score_mod)
+    distance = torch.arange(context).flip(0)
+    logits = request.logits(problem.q, request.read_run(0, context)[0], distance)
+    chances = tokens.log_chances(request, problem.q, context - 1, logits, case.sparse._rule)
+    draws = {0: tokens.times_counted(chances, context - 1)}
+    assert share_read(draws) == pytest.approx(of_smollm3, rel=0.1)
+
+
 def test_a_wrong_baseline_gets_no_ratio():
     times = {"nsa_rocm": 10.0, "right": 25.0}
-    row = {"name": "row", "floor_microseconds": 9.0, "microseconds": times}
+    row = {"name": "row", "floor_microseconds": 9.0, "microseconds": times, "share_read": 0.031}
     row["relative_error"] = {"nsa_rocm": 0.0, "right": 0.0, "wrong": None}
     line = bench.format_row(row, ["right", "wrong", "not for this row"])
-    assert line.split() == ["row", "9.0", "10.0", "90%", "25.0", "2.50x", "WRONG", "-", "-", "-"]
+    assert " ".join(line.split()) == "row 3.1% 9.0 10.0 90% 25.0 2.50x WRONG - - -"
 
 
 def test_a_prompt_takes_the_sum_of_its_chunks_unless_one_is_wrong():
@@ -121,7 +137,7 @@ def test_a_baseline_that_fails_is_a_row_with_its_reason(fake_gpu):
     )
     assert row["microseconds"].keys() == row["relative_error"].keys() == {"nsa_rocm", "right"}
     line, *reasons = bench.format_row(row, ["unprepared", "right"]).splitlines()
-    assert line.split()[4:] == ["FAILED", "-", "1000.0", "1.00x"]
+    assert line.split()[5:] == ["FAILED", "-", "1000.0", "1.00x"]
     assert reasons[0] == "  unprepared failed: ZeroDivisionError: division by zero"
     assert "no_such_thing" in reasons[1] and "KeyError" in reasons[2]
 
@@ -164,7 +180,11 @@ def test_missing_baselines_are_named():
     found, missing = baselines.find_baselines()
     assert found.keys() == {"TRITON_ATTN", "ROCM_ATTN_TRITON"}
     for_amd = {"ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN"}
-    assert missing.keys() == for_amd | {"FLASH_ATTN_3", "FLASH_LINEAR_ATTENTION"}
+    assert missing.keys() == for_amd | {
+        "FLASH_ATTN_3",
+        "FLASH_ATTN_3_FP8",
+        "FLASH_LINEAR_ATTENTION",
+    }
 
 
 @pytest.mark.parametrize(

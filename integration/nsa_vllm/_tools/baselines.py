@@ -1,5 +1,6 @@
 """Benchmark baselines that come with vLLM or need it, each called as its own users call it."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -31,7 +32,7 @@ def _common_arguments(problem: Problem) -> dict[str, Any]:
     }
 
 
-def flash_attention_3() -> Baseline:
+def flash_attention_3() -> Callable[..., Run]:
     if torch.version.hip:
         raise ImportError("it is for NVIDIA Hopper GPUs")
     from vllm.config import AttentionConfig
@@ -40,11 +41,38 @@ def flash_attention_3() -> Baseline:
     if not flash.is_fa_version_supported(3):
         raise ImportError(flash.fa_version_unsupported_reason(3))
 
-    def prepare(problem: Problem) -> Run:
+    def prepare(problem: Problem, **tensors: torch.Tensor) -> Run:
         in_graph = problem.case.is_decode
         splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph if in_graph else 0
-        arguments = _common_arguments(problem) | {"fa_version": 3, "num_splits": splits}
+        arguments = _common_arguments(problem) | {"fa_version": 3, "num_splits": splits} | tensors
         return lambda out: flash.flash_attn_varlen_func(out=out, **arguments)
+
+    return prepare
+
+
+class _FlashInFp8:
+    """FlashAttention 3 on an fp8 cache. The time leaves out its rounding of the queries."""
+
+    tolerance = 2**-4  # it rounds the softmax's weights to fp8 too, which errs by up to this
+
+    def __init__(self, problem: Problem, flash: Callable[..., Run]) -> None:
+        q, pool = problem.q, torch.cat([problem.k, problem.v], dim=-1)
+        k, v = pool.to(torch.float8_e4m3fn).chunk(2, dim=-1)
+        ones = q.new_ones(len(problem.seq_lens), problem.case.kv_heads, dtype=torch.float32)
+        scales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), ones)
+        self._run = flash(problem, q=q.to(k.dtype), k=k, v=v, **scales)
+
+    def __call__(self, out: torch.Tensor) -> None:
+        self._run(out)
+
+
+def flash_attention_3_fp8() -> Baseline:
+    flash = flash_attention_3()
+
+    def prepare(problem: Problem) -> Run | None:
+        case = problem.case  # its output is always bf16, and only such a case has queries in fp8
+        fits = case.fp8 and case.like_model and case.dtype == torch.bfloat16
+        return _FlashInFp8(problem, flash) if fits else None
 
     return prepare
 

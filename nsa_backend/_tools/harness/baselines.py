@@ -14,6 +14,7 @@ Run = Callable[[torch.Tensor], object]
 """Computes a problem's attention into the tensor that it is given, with no host sync.
 
 One that selects blocks has a method `selected_blocks`, which gives them as [tokens, kv_heads, n].
+One that computes in fewer than 16 bits has a `tolerance` for its error.
 """
 
 Baseline = Callable[[Problem], Run | None]

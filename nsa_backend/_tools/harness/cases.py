@@ -17,9 +17,10 @@ from nsa_kernels.common.score_mod import ScoreMod
 
 K = 1024
 
-# Attention like SmolLM3-3B's: the spread of a head's logits, and the odds of the softmax outside the
-# forced tokens, at 128k and as a power of the context. With these, a group of 4 reads that model's share.
-_MODEL_SPREAD, _MODEL_ODDS, _MODEL_GROWTH = 2.0, 0.18, 0.5
+# Attention like SmolLM3-3B's: the spread of a head's logits, and the odds of the softmax outside
+# the forced tokens, at 128k and as a power of the context. With these, a group of 4 reads the share
+# of the keys that the model does.
+_MODEL_SPREAD, _MODEL_ODDS, _MODEL_GROWTH = 2.0, 0.24, 0.75
 _SINK_KEY = 64.0  # which every cache holds exactly
 
 
@@ -133,6 +134,8 @@ class Problem:
         odds = _MODEL_ODDS * (context / (128 * K)) ** _MODEL_GROWTH
         logits = ((context / odds).log() + _MODEL_SPREAD**2 / 2).to(self.q.device)
         self.q[..., 0] = logits[:, None] / (_SINK_KEY * self.score_mod.scale)
+        if self.case.fp8:  # so that one reference serves a baseline that rounds its queries too
+            self.q.copy_(self.q.to(torch.float8_e4m3fn))
 
     def new_output(self) -> torch.Tensor:
         return self.q.new_full((*self.q.shape[:2], self.v.shape[3]), torch.nan)

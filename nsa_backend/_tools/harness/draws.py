@@ -1,5 +1,7 @@
 """Read back what the kernels of sparse decode drew, and check it against the rule in PyTorch."""
 
+from statistics import fmean
+
 import torch
 
 from nsa_backend._core.summary import BLOCK_SIZE
@@ -52,6 +54,11 @@ def read_draws(plan: DensePlan, inputs: Inputs, out: torch.Tensor) -> Draws:
         for nth in range(item.query_len)
     }
     return {token: times[..., : to_length[token]] for token, times in draws.items()}
+
+
+def share_read(draws: Draws) -> float:
+    """The mean share of its keys that a query drew. It is 1 if none drew, since all are exact."""
+    return fmean([(times > 0).float().mean().item() for times in draws.values()] or [1.0])
 
 
 def draw_error(

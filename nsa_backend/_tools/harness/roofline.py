@@ -1,5 +1,7 @@
 """The roofline of a case: the longer of moving its bytes and doing its matrix products."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from nsa_backend._core.batch import GENERATING_LEN
@@ -25,34 +27,38 @@ def _dims(case: Case) -> tuple[int, int]:
 class _Sparsity(NamedTuple):
     """What a method that selects has to read and multiply."""
 
-    rule: TopK
+    selected: Callable[[int], int]  # the most keys that a query attends to, by its context
     query_block: int  # the prompt tokens that share one choice
     window: int = 0  # the keys of a window branch
     attended_means: int = 0  # for each block
     scored_means: int = 0  # likewise
 
-    def selected(self, context: int) -> int:
-        """The most keys that a query attends to."""
-        return self.rule.topk_at(context) * self.rule.block
+
+def _top_keys(rule: TopK, context: int) -> int:
+    return rule.topk_at(context) * rule.block
 
 
-def _sparsity(case: Case) -> _Sparsity:
+def _sparsity(case: Case, drawn: float | None) -> _Sparsity | None:
+    """None if the case reads every key."""
     config = case.sparse
+    if config is None or drawn == 1:
+        return None
+    if drawn is not None:
+        return _Sparsity(lambda context: round(drawn * context), 1)
     if not isinstance(method := case.method, Trained):
-        rule = config._prefill_rule or config._rule
-        return _Sparsity(rule, PREFILL_QUERY_BLOCK.value)
+        return _Sparsity(partial(_top_keys, config._prefill_rule), PREFILL_QUERY_BLOCK.value)
     means = (0, QUARTERS.value) if method.quarters else (1, 0)
-    return _Sparsity(config._rule, 1, method.branch_window, *means)
+    return _Sparsity(partial(_top_keys, config._rule), 1, method.branch_window, *means)
 
 
-def cache_bytes(case: Case) -> int:
-    """What a call must read from the cache, if its choices overlap no more than they have to."""
+def cache_bytes(case: Case, drawn: float | None = None) -> int:
+    """What a call must read from the cache, if its choices overlap no more than they have to.
+
+    In sparse decode, `drawn` is the share of the keys that a query read.
+    """
     dims, tokens, summaries = _dims(case), sum(context for _, context in case.lengths), 0
-    if (summary := case.method.summary) is not None:
-        summaries, sparse = (
-            tokens // case.block * summary.row_bytes(dims, case.dtype),
-            _sparsity(case),
-        )
+    if (sparse := _sparsity(case, drawn)) and (summary := case.method.summary):
+        summaries = tokens // case.block * summary.row_bytes(dims, case.dtype)
         window = max(sparse.window - 2 * case.block, 0)  # two of its blocks are selected as well
         tokens = 0
         for queries, context in case.lengths:  # a short run of queries could share one choice
@@ -64,11 +70,11 @@ def cache_bytes(case: Case) -> int:
     return case.kv_heads * (tokens * sum(dims) * element + summaries)
 
 
-def operations(case: Case) -> int:
+def operations(case: Case, drawn: float | None = None) -> int:
     """Count the 16-bit products that the result needs. Top-k and sketches count as free."""
-    if case.sparse is None:
+    if (sparse := _sparsity(case, drawn)) is None:
         return case.operations
-    sparse, (key_dim, value_dim), attended, scored = _sparsity(case), _dims(case), 0, 0
+    (key_dim, value_dim), attended, scored = _dims(case), 0, 0
     for keys in (key + 1 for n, context in case.lengths for key in range(context - n, context)):
         attended += min(keys, sparse.selected(keys)) + min(keys, sparse.window)
         attended += keys * sparse.attended_means // case.block
@@ -76,7 +82,7 @@ def operations(case: Case) -> int:
     return 2 * case.heads * (attended * (key_dim + value_dim) + scored * key_dim)
 
 
-def microseconds(case: Case, ceilings: Ceilings) -> float:
+def microseconds(case: Case, ceilings: Ceilings, drawn: float | None = None) -> float:
     rows = sum(queries for queries, _ in case.lengths) * case.heads  # of q, and of the output
-    moved = cache_bytes(case) + rows * sum(_dims(case)) * case.dtype.itemsize
-    return 1e6 * max(moved / ceilings.bytes, operations(case) / ceilings.operations)
+    moved = cache_bytes(case, drawn) + rows * sum(_dims(case)) * case.dtype.itemsize
+    return 1e6 * max(moved / ceilings.bytes, operations(case, drawn) / ceilings.operations)
