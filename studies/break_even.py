@@ -15,7 +15,7 @@ CONTEXTS = (5, 8, 12, 16, 24, 32)
 def gain(requests: int, context: int) -> float:
     calls = {}
     for name, sparse in ("exact", None), ("sparse", SparseConfig(exact_below=0)):
-        case = Case(name, decodes(requests, context), sparse=sparse)
+        case = Case(name, decodes(requests, context), sparse=sparse, like_model=True)
         problem = Problem(case, torch.device("cuda", 0))
         calls[name] = partial(Ours(problem), problem.new_output())
     times = measure.median_microseconds(calls, rounds=21)

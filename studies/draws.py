@@ -1,6 +1,6 @@
 """Measure sparse decode's KL from exact attention on a real model, for many settings in one run.
 
-    python studies/draws.py MODEL --length 64512 --texts prose.txt code.txt --settings '{"budget": 1024}'
+    python studies/draws.py MODEL --length 64512 --texts prose.txt --settings '{"budget": 1024}'
 
 A document is prefilled once. Each setting then decodes the same tokens over it: the text's own
 sequel, or the right answers to questions on planted codes. `eval` needs a server for each setting.
@@ -41,7 +41,7 @@ class Branch(NamedTuple):
 
 
 class Model:
-    """A transformers model whose attention runs on our plans, over one document and its branches."""
+    """A transformers model that attends by our plans, over one document and its branches."""
 
     def __init__(self, name: str, length: int, longest: int) -> None:
         config = transformers.AutoConfig.from_pretrained(name)
@@ -172,6 +172,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--documents", type=int, default=3, help="of each text and task")
     parser.add_argument("--steps", type=int, default=512, help="of each text's sequel")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", type=Path, help="where to write the results too")
     return parser.parse_args()
 
 
@@ -181,6 +182,7 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = Model(options.model, options.length, options.steps)
     print(f"{options.model} at {options.length}")
+    report = {"model": options.model, "length": options.length, "results": {}}
     for kind, of_kind in groupby(documents(options, tokenizer), key=itemgetter(0)):
         sums: dict[str, Counter] = defaultdict(Counter)
         for _, document in of_kind:
@@ -192,9 +194,15 @@ def main() -> None:
                 given = {"sparse": "decode", "exact_below": 0, **json.loads(text)}
                 found = model.decode(ServerConfig.load(given, None))
                 sums[text].update(measure(exact, found, model.counters))
-        print(f"{kind}: {', '.join(sums['floor'])}")
-        for text, row in sums.items():
-            print(*(f"{value / options.documents:.4f}" for value in row.values()), text, flush=True)
+        report["results"][kind] = means = {
+            text: {name: total / options.documents for name, total in row.items()}
+            for text, row in sums.items()
+        }
+        print(f"{kind}: {', '.join(means['floor'])}")
+        for text, row in means.items():
+            print(*(f"{value:.4f}" for value in row.values()), text, flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

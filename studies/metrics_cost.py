@@ -28,7 +28,7 @@ HURRIED_PERIOD = 0.05  # readings come this often, so that their cost stands out
 
 def counting_microseconds(requests: int, context: int) -> tuple[float, float]:
     """The time of one layer's attention with no counters, and what the counters add to it."""
-    case = Case("", decodes(requests, context), sparse=SparseConfig())
+    case = Case("", decodes(requests, context), sparse=SparseConfig(), like_model=True)
     ours = Ours(problem := Problem(case, torch.device("cuda", 0)))
     counters = problem.seq_lens.new_zeros(len(ours.method.counters), dtype=torch.int64)
     run = partial(ours.plan().run, problem.new_output(), problem.q, ours.cache, problem.score_mod)

@@ -2,20 +2,18 @@
 
     python studies/quoting.py [MODEL]
 
-The default model's keys have outlying channels, which blind a 2-bit sketch. Every layer selects,
+The default model's keys have outlying channels, which make a 2-bit sketch noisy. Every layer selects,
 through the public functions. It needs no GPU.
 """
 
 import argparse
 from pydoc_data.topics import topics
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from nsa_backend import PagedKVCache, SparseConfig, paged_attention, write_kv
-from nsa_backend._reference.request import Request
 
 CONTEXT, PAGE, QUOTE, CUE = 2048, 64, 64, 8
 QUOTE_STARTS = (200, 500, 900, 1300)
@@ -70,20 +68,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="EleutherAI/pythia-160m")
     reader, total = Reader(parser.parse_args().model), len(QUOTE_STARTS) * (QUOTE - CUE)
     print(f"{reader.quoted(None)} of {total}: exact", flush=True)
-
-    verdicts: list[torch.Tensor] = []
-    is_blind = Request.is_blind
-
-    def recorded(*arguments: Any) -> torch.Tensor:
-        verdicts.append(is_blind(*arguments))
-        return verdicts[-1]
-
-    with patch.object(Request, "is_blind", recorded):
-        right = reader.quoted(SPARSE)
-    guarded = torch.cat(verdicts).float().mean()
-    print(f"{right} of {total}: sparse, with {guarded:.0%} of the heads guarded", flush=True)
-    with patch.object(Request, "is_blind", lambda *arguments: is_blind(*arguments) & False):
-        print(f"{reader.quoted(SPARSE)} of {total}: sparse, with no guard")
+    print(f"{reader.quoted(SPARSE)} of {total}: sparse")
 
 
 if __name__ == "__main__":

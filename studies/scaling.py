@@ -13,7 +13,7 @@ CONTEXTS = (100_000, 300_000, 1_000_000)
 CHUNK = 2048
 WORK = {
     "Exact decode": (1, {}),
-    "Sparse decode": (1, {"sparse": SparseConfig()}),
+    "Sparse decode": (1, {"sparse": SparseConfig(), "like_model": True}),
     "NSA decode": (1, {"sparse": NSAConfig(), "heads": 128}),
     "Exact prefill": (CHUNK, {}),
     "Sparse prefill": (CHUNK, {"sparse": SparseConfig(prefill=True)}),
