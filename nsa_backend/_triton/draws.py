@@ -31,7 +31,7 @@ _FEW_SPLITS = 4  # of a job
 ROUND_TOKENS = 16384
 """How many tokens a program scans before it attends to those that it drew."""
 
-LIST_BYTES = 128 << 20
+LIST_BYTES = 112 << 20
 """The cap on the lists of drawn tokens. Past it, a program runs several items in turn."""
 
 
