@@ -69,6 +69,12 @@ def kernels(request, monkeypatch):
     return _enter(request.param, monkeypatch)
 
 
+@pytest.fixture(params=[_param(p) for p in [TORCH, *GPU_PATHS[:1]]])
+def quick(request, monkeypatch):
+    """The paths that are quick enough for many calls, or for long contexts."""
+    return _enter(request.param, monkeypatch)
+
+
 @pytest.fixture(params=[_param(p) for p in GPU_PATHS[:1]])
 def gpu(request):
     return request.param
@@ -180,7 +186,8 @@ SLOW_IN_THE_INTERPRETER = (  # on the PyTorch path they are fast
     "tests/attention/test_properties.py",
     "tests/attention/test_widening.py::test_more_requests",
     "tests/attention/test_widening.py::test_random_batches",
-    "tests/methods/test_sparse.py::test_ragged_requests",
+    "tests/methods/test_sparse.py::test_a_request_draws",
+    "tests/methods/test_sparse.py::test_the_tokens_of_a_verify",
     "tests/methods/test_sparse.py::test_reused_pages",
     "tests/methods/test_trained.py::test_padding_is_zero",
     "tests/methods/test_trained.py::test_random_batches",
@@ -198,6 +205,11 @@ def _mark_cost(item):
         item.add_marker(pytest.mark.compiles)
     if item.nodeid.startswith(SLOW + (SLOW_IN_THE_INTERPRETER if interpreted else ())):
         item.add_marker(pytest.mark.slow)
+
+
+def pytest_configure(config):
+    """The interpreter warns when the draw scans a block with no sketch, which it ignores."""
+    config.addinivalue_line("filterwarnings", "ignore:All-NaN slice:RuntimeWarning")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by marker

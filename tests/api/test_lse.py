@@ -7,6 +7,7 @@ from conftest import TORCH
 from nsa_backend import NSAConfig, SparseConfig, merge_attention, paged_attention
 from support import oracle
 from support.batches import Batch
+from support.selections import run_decode
 
 
 def logits_of(batch, request):
@@ -91,14 +92,16 @@ def test_a_side_without_keys_is_not_read():
     torch.testing.assert_close(merge_attention(*nothing, *nothing), (out * 0, nothing[1]))
 
 
-def test_sparse_decode_counts_its_tail(path):
-    """With q = 0 every logit is 0, so the sum is the number of keys, read or not."""
-    batch = Batch(path, [(1, 900), (2, 200)], sparse=SparseConfig(256, local=2, exact_below=0))
+def test_sparse_decode_counts_each_token_as_often_as_it_stands_for(path):
+    """With q = 0 every logit is 0, so the sum is of those counts, and near the number of keys."""
+    batch = Batch(path, [(1, 1100), (2, 200)], sparse=SparseConfig(256, local=2, exact_below=0))
     batch.q.zero_()
-    count = torch.zeros(1, dtype=torch.int64, device=path.device)
-    out, lse = batch.run(return_lse=True, sparse_count=count)
-    assert count == 1 and torch.allclose(out, batch.run(), atol=1e-6)
-    assert_lse(lse, lse.new_tensor([[900], [199], [200]]).double().log().expand(3, 4), path)
+    _, lse = batch.run(return_lse=True)
+    _, (drawn,) = run_decode(batch)
+    assert drawn.max() == 4 and (drawn.sum(-1) == drawn[0].sum()).all()
+    assert drawn[0].sum().item() == pytest.approx(1100, rel=0.02)
+    sums = lse.new_tensor([[drawn[0].sum().item()], [199], [200]])
+    assert_lse(lse, sums.double().log().expand(3, 4), path)
 
 
 def test_sparse_prefill_counts_the_keys_that_it_reads(path):

@@ -136,17 +136,17 @@ class Served:
 def selected(batch, requests):
     """What the oracle gives if the single queries of those requests select.
 
-    It takes the bins from the library on a cache of its own, as a token may lie at a bin's edge.
+    It takes the draws from the library on a cache of its own, as a chance may round either way.
     """
     config, expected = SparseConfig(**SELECTION), batch.expected()
     batch.sparse, batch.cache = config, batch.cache._with_summaries(config)
     batch.write()
-    _, choices = check_sparse(batch)
-    for (request, _, token), choice in zip(generating_queries(batch), choices, strict=True):
+    _, draws = check_sparse(batch)
+    for (request, _, token), drawn in zip(generating_queries(batch), draws, strict=True):
         if request in requests:
             k, v = batch.stored(request)
             decode = oracle_sparse.Decode(batch.q[token], k, config)
-            expected[token] = decode.attention(v, choice.bins)
+            expected[token] = decode.attention(v, drawn)
     return expected
 
 

@@ -1,5 +1,7 @@
 """Sparse decode against the oracle of its rule: the draws, and the output that they give."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -53,13 +55,12 @@ def test_mixed_batch(path, dim, page):
 def test_several_rounds_in_few_programs(kernels, monkeypatch):
     """A round is one tile, the last round is a partial one, and a program runs items in turn."""
     batch = Batch(kernels, [(2, 4500), (1, 100), (1, 600)], sparse=SMALL)
-    monkeypatch.setattr(drawing, "ROUND_TOKENS", batch.plan().drawing.config.keys)
+    plan = partial(batch.plan, generating_len=2)
+    monkeypatch.setattr(drawing, "ROUND_TOKENS", plan().drawing.config.keys)
     monkeypatch.setattr(drawing, "target_work_items", lambda *_: 1)
-    monkeypatch.setattr(drawing, "LIST_BYTES", 3 * batch.plan().drawing._list_bytes)
-    plan = batch.plan()
-    items = int(plan.launches[DRAW].work.counts[0])
-    assert plan.drawing._programs == 3 < 2 * items and 4500 > drawing.ROUND_TOKENS
-    assert items == 2, "no job is split"
+    monkeypatch.setattr(drawing, "LIST_BYTES", 3 * plan().drawing._list_bytes)
+    items = int(plan().launches[DRAW].work.counts[0])
+    assert items == 2 and plan().drawing._programs == 3 and drawing.ROUND_TOKENS < 4500
     check_sparse(batch)
 
 
@@ -181,15 +182,14 @@ def test_a_request_draws_the_same_in_any_batch(path):
 
 @pytest.mark.parametrize(("tokens", "heads"), [(5, (4, 2)), (8, (7, 1)), (2, (20, 1))])
 def test_the_tokens_of_a_verify_step_get_what_they_get_alone(path, tokens, heads):
-    """The last has other coins than the rest, and one more block of candidates.
+    """The last has one more block of candidates, and the fifth from the end has other coins.
 
     A step of 8 takes several jobs, and so does each token of a group of 20.
     """
-    config = SparseConfig(budget=384, local=65, exact_below=0)
-    batch = Batch(path, [(tokens, 1 + 64 * path.size(14, 300))], heads, sparse=config)
+    batch = Batch(path, [(tokens, 100 + 64 * path.size(12, 300))], heads, sparse=SMALL)
     out, draws = check_sparse(batch)
     queries = generating_queries(batch)
-    chosen = [0, tokens - 1] if path.name == "interpreter" else range(tokens)
+    chosen = {2: [0], 5: [0, 4], 8: [5]}[tokens] if path.name == "interpreter" else range(tokens)
     alone, own_draws = run_decode(apart(batch, [queries[nth] for nth in chosen]))
     moved = [int((draws[nth] != own).sum()) for nth, own in zip(chosen, own_draws, strict=True)]
     # The scan is compiled for each number of queries, and may fuse its products differently.

@@ -1,7 +1,8 @@
-"""A budget that is left unset follows the context, and one that is given stays as it is."""
+"""The budgets: the defaults, those that are given, and those that follow the context."""
 
 import copy
 import json
+import math
 import pickle
 from dataclasses import asdict, replace
 from fractions import Fraction
@@ -14,34 +15,46 @@ from methods.test_sparse_prefill import check_prompts
 from nsa_backend import SparseConfig
 from nsa_backend._serving.provenance import describe
 from nsa_backend._serving.settings import ServerConfig
+from support import oracle_sparse
 from support.batches import Batch
 from support.selections import run_decode, run_prefill
 
-SAMPLES = 256  # of each budget here, that many tokens are for the tail
+
+def flat_odds(context, budget):
+    """Where all weights are equal, a chance is the budget over the context, rounded up."""
+    return 2 ** int(math.log2(context / budget))
 
 
 @pytest.mark.parametrize(
     ("settings", "context", "budget"),
     [
         ({}, 8191, None),
-        ({}, 8192, 2048),
-        ({}, 33791, 2048),
-        ({}, 33792, 2112),
-        ({}, 131072, 8192),
-        ({"budget": 2048}, 131072, 2048),
-        ({"budget": 4096}, 8192, 4096),
-        ({"budget_share": 0.25}, 20000, 4992),
-        ({"budget_share": 1 / 4096}, 131072, 2048),
-        ({"exact_below": 0}, 2048, None),
-        ({"exact_below": 0}, 2049, 2048),
-        ({"local": 2048}, 8192, 4352),  # twice the forced blocks
+        ({}, 8192, 1536),
+        ({}, 12280, 1536),
+        ({}, 12300, 1536),
+        ({}, 131072, 1536),
+        ({"budget": 2048}, 131000, 2048),
+        ({"budget": 4096}, 9000, 4096),
+        ({"budget_share": 0.24}, 20000, 4800),
+        ({"budget_share": 0.26}, 20000, 5200),
+        ({"budget_share": 1 / 4096}, 131072, 1536),
+        ({"exact_below": 0}, 1536, None),
+        ({"exact_below": 0}, 1537, 1536),
+        ({"local": 2048}, 8700, 4352),  # twice the forced blocks
+        ({"local": 2048}, 8710, 4352),
     ],
     ids=str,
 )
-def test_the_tokens_that_decode_reads(settings, context, budget):
+def test_the_chances_of_tokens_that_weigh_the_same(settings, context, budget):
     batch = Batch(TORCH, [(1, context)], (1, 1), 32, sparse=SparseConfig(**settings))
-    _, choices = run_decode(batch)
-    assert [int(each.kept.sum()) + SAMPLES for each in choices] == ([budget] if budget else [])
+    batch.q.zero_()
+    _, draws = run_decode(batch)
+    assert len(draws) == bool(budget)
+    for drawn in draws:
+        odds = flat_odds(context, budget)
+        free = drawn[0, 0, oracle_sparse.candidates(batch.sparse, context)]
+        assert free[free > 0].unique().tolist() == [odds]
+        assert (free > 0).sum().item() == pytest.approx(len(free) / odds, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -65,12 +78,13 @@ def test_the_tokens_that_prefill_reads(settings, before, budget):
 
 
 def test_each_query_of_a_batch_has_the_budget_of_its_own_context(path):
-    """The verify step crosses to a larger budget, and the other request is at the floor."""
-    config = SparseConfig(exact_below=0, budget_share=path.size(1 / 2, None))
-    context = path.size(4352, 65536)
-    _, choices = check_sparse(Batch(path, [(2, context), (1, 2100)], (2, 1), 32, sparse=config))
-    larger = path.size(2176, 4096)
-    assert [int(each.kept.sum()) + SAMPLES for each in choices] == [larger - 64, larger, 2048]
+    """One request is past the floor, and the other is at it."""
+    config = SparseConfig(exact_below=0, budget_share=0.4)
+    batch = Batch(path, [(2, 6200), (1, 3100)], (2, 1), 32, sparse=config)
+    batch.q[1:] = 0
+    _, draws = check_sparse(batch)
+    assert [int(each.max()) for each in draws[1:]] == [flat_odds(6200, 2480), flat_odds(3100, 1536)]
+    assert flat_odds(6200, 1536) != flat_odds(6200, 2480) and flat_odds(3100, 2480) == 1
 
 
 def test_each_query_block_has_the_budget_of_its_own_context(path):
@@ -116,11 +130,11 @@ def test_the_floor_of_an_unset_budget_follows_a_change_of_local():
 
 
 def test_the_words_that_name_stored_pages():
-    """Pages that a server of the last release stored are found by them."""
+    """A change of these words makes servers compute their approximate pages again."""
     config = ServerConfig.load({"sparse": "all", "local": 5000, "sink": 1}, None)
     assert config.method.describe() == (
-        "sparse decode (approximate) at contexts of 10369 tokens or more: budget 6.25% of the "
-        "context and at least 10368, sink 1, local 5000; sparse prefill from 10625 tokens, budget "
+        "sparse decode (approximate, drawn) at contexts of 10369 tokens or more: budget 10368, "
+        "sink 1, local 5000; sparse prefill from 10625 tokens, budget "
         "12.50% of the context and at least 10624"
     )
 
@@ -128,10 +142,14 @@ def test_the_words_that_name_stored_pages():
 @pytest.mark.parametrize(
     ("sizes", "decode", "prefill"),
     [
-        ({}, "6.25% of the context and at least 2048", "12.50% of the context and at least 8192"),
-        ({"budget_share": 0.125}, "12.50% of the context and", "25.00% of the context and"),
+        ({}, "1536, sink", "12.50% of the context and at least 8192"),
+        (
+            {"budget_share": 0.125},
+            "12.50% of the context and at least 1536",
+            "25.00% of the context and",
+        ),
         ({"budget": 2048}, "2048, sink", "12.50% of the context and"),
-        ({"prefill_budget": 8192}, "6.25% of the context and", "8192;"),
+        ({"prefill_budget": 8192}, "1536, sink", "8192;"),
     ],
     ids=["unset", "share", "budget", "prefill_budget"],
 )

@@ -5,18 +5,22 @@ from dataclasses import replace
 import pytest
 import torch
 
+from attention.test_prefixes import own_from, share_small_prefixes
+from methods.test_sparse import SMALL, decodes
 from methods.test_sparse_guard import widen
 from nsa_backend import SparseConfig
+from nsa_backend._core.batch import BatchMetadata
+from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.method import method_of
 from nsa_backend._serving import Layer, Meter, PlanCache, make_score_mod, selection_stats
-from nsa_backend._triton import sketch
+from nsa_backend._triton import draws as drawing
 from nsa_kernels.common.counters import MASS_BUCKETS, MASS_UNIT
-from support import oracle_sparse
+from nsa_kernels.common.schedule import DRAW
+from support import oracle
 from support.batches import Batch
-from support.selections import generating_queries, run_decode
+from support.selections import run_decode
 
-DECODE = SparseConfig(budget=384, local=100, exact_below=0)
-ALL = replace(DECODE, prefill=True, prefill_budget=448)
+ALL = replace(SMALL, prefill=True, prefill_budget=448)
 EDGES = torch.tensor([0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7, 1], dtype=torch.float64)
 
 
@@ -34,86 +38,131 @@ def without_mass(reading):
     return {name: count for name, count in reading.items() if count and "mass" not in name}
 
 
+def unread(draws):
+    """The keys that those queries skipped, as a mean over the KV heads and their teams."""
+    return sum((drawn == 0).sum(-1).double().mean().item() for drawn in draws)
+
+
 def test_every_query_is_sparse_or_has_a_reason(path):
     """The last request is an engine's padding. The second crosses the budget within its step."""
-    lengths = [(1, 700), (3, 385), (2, 500), (1, 600), (5, 90), (1, 1)]
-    batch = Batch(path, lengths, dim=32, sparse=DECODE)
+    lengths = [(1, 1500), (3, 385), (2, 500), (1, 600), (5, 90), (1, 1)]
+    batch = Batch(path, lengths, sparse=SMALL)
     layer, _ = served(batch, generating=[1, 1, 1, 0, 0, 1], spared=[0, 0, 1, 0, 0, 0])
+    draws = run_decode(batch)[1][:2]
     assert without_mass(Meter().take([layer])) == {
         "sparse_queries": 2,
         "short_queries": 2,
         "spared_queries": 2,
         "prompt_queries": 6,
-        "decode_keys": 700 + 383 + 384 + 385 + 499 + 500,
-        "decode_skipped_keys": (700 - 384) + (385 - 384),
+        "decode_keys": 1500 + 383 + 384 + 385 + 499 + 500,
+        "decode_skipped_keys": unread(draws),
         "prefill_keys": 600 + 86 + 87 + 88 + 89 + 90,
     }
 
 
+def test_the_keys_that_a_large_group_skips_are_a_mean_over_its_teams(path):
+    batch = Batch(path, [(1, 1500)], (20, 1), sparse=SMALL)
+    batch.q /= 4
+    reading, draws = Meter().take([served(batch)[0]]), run_decode(batch)[1]
+    assert reading["sparse_queries"] == 1 and sum(reading[name] for name in MASS_BUCKETS) == 20
+    assert reading["decode_skipped_keys"] == pytest.approx(unread(draws), abs=2)
+    assert unread(draws) > 100
+
+
 def test_query_blocks_and_a_guarded_head(path):
-    """Of 300 queries from position 400, 128 are too early, 44 select, and 128 end the chunk."""
+    """Of 300 queries from position 400, 128 are too early, 44 select, and 128 end the chunk.
+
+    Decode has no guard, so both KV heads of its query are sparse.
+    """
     batch = Batch(path, [(300, 700), (1, 800)], (2, 2), 32, sparse=ALL, runs=True)
     widen(batch, kv_head=1)
     reading = Meter().take([served(batch)[0]])
     assert without_mass(reading) == {
-        "sparse_queries": 45 / 2,
-        "guarded_heads": 45 / 2,
+        "sparse_queries": 44 / 2 + 1,
+        "guarded_heads": 44 / 2,
         "prompt_queries": 256,
         "kept_exact_queries": 128,
         "prefill_keys": sum(range(401, 701)),
         "prefill_skipped_keys": 44 * (576 - 448) / 2,
         "decode_keys": 800,
-        "decode_skipped_keys": (800 - 384) / 2,
+        "decode_skipped_keys": unread(run_decode(batch)[1]),
     }
-    assert sum(reading[name] for name in MASS_BUCKETS) == 1
+    assert sum(reading[name] for name in MASS_BUCKETS) == 2
 
 
-@pytest.mark.parametrize("how", ["kv-splits", "no-split", "rounds"])
-def test_the_histogram_is_of_the_oracles_tails(path, how, monkeypatch):
+def test_requests_on_one_prefix_are_exact_and_counted_so(kernels, monkeypatch):
+    """The last request shares nothing, and draws. A verify step counts each of its tokens."""
+    share_small_prefixes(monkeypatch)
+    batch = Batch(kernels, [(1, 1100), (2, 1090), (1, 1030), (1, 1100)], sparse=SMALL)
+    for request in 1, 2:
+        batch.share(request, 0, slice(16))
+    assert own_from(batch) == [1024, 1024, 1024, 0]
+    layer, out = served(batch)
+    oracle.assert_close(out[:4], batch.expected()[:4])
+    (drawn,), (*_, (_, decode, v)) = run_decode(batch)[1], decodes(batch)
+    assert decode.allows(drawn).all()
+    oracle.assert_close(out[4], decode.attention(v, drawn))
+    assert without_mass(Meter().take([layer])) == {
+        "sparse_queries": 1,
+        "sharing_queries": 4,
+        "decode_keys": 1100 + 1089 + 1090 + 1030 + 1100,
+        "decode_skipped_keys": unread([drawn]),
+    }
+
+
+@pytest.mark.parametrize(
+    ("requests", "shared", "exact"), [(32, 65536, True), (2, 65536, False), (32, 1024, False)]
+)
+def test_a_prefix_is_read_exactly_only_where_that_is_cheaper(kernels, requests, shared, exact):
+    """Two requests draw faster than they read, and a system prompt spares too little."""
+    table = torch.arange(requests * 1040, dtype=torch.int32).view(requests, -1)
+    table[:, : shared // 64] = table[0, : shared // 64].clone()
+    starts, lengths = torch.arange(requests + 1).int(), torch.full([requests], 66000).int()
+    batch = BatchMetadata(*(x.to(kernels.device) for x in (table, starts, lengths)), 1)
+    plan = method_of(SparseConfig()).plan(batch, LayerSpec(32, 8, (128, 128)), requests)
+    assert plan._sharing.prefixes.own_from.tolist() == [shared * exact] * requests
+    assert (plan.launches[DRAW].work.counts[0] == 0) == exact
+
+
+@pytest.mark.parametrize("how", ["kv-splits", "no-split-in-rounds"])
+def test_the_histogram_is_of_the_oracles_dropped_mass(path, how, monkeypatch):
     """Longer queries look at fewer keys, and so fill the lower buckets."""
-    if how == "rounds":
-        monkeypatch.setattr(sketch, "TOKEN_BYTES", 1)
-    if how == "no-split":
-        monkeypatch.setattr("nsa_backend._triton.dense.target_work_items", lambda *_: 1)
-    batch = Batch(path, [(2, 2500), (1, 200), (1, 900)], (6, 2), 32, sparse=DECODE)
-    batch.q *= torch.linspace(0.1, 1.8, 6).to(batch.q)[:, None]
-    sinks = torch.linspace(0, 5, 6, device=path.device)
+    batch = Batch(path, [(2, 4200), (1, 200), (1, 900)], sparse=SMALL)
+    if how != "kv-splits" and path.name != "torch":
+        monkeypatch.setattr(drawing, "ROUND_TOKENS", batch.plan().drawing.config.keys)
+        monkeypatch.setattr(drawing, "target_work_items", lambda *_: 1)
+    batch.q *= batch.q.new_tensor([0.1, 0.5, 0.9, 1.8])[:, None]
+    sinks = torch.linspace(0, 5, 4, device=path.device)
     layer, out = served(batch, sinks=sinks)
-    batch.plan().run(uncounted := torch.empty_like(out), batch.q, batch.cache, layer.score_mod)
-    assert torch.equal(out, uncounted)
+    uncounted, draws = run_decode(batch, sinks=sinks)
+    oracle.assert_close(out, uncounted.double())
 
-    shares, choices = [], run_decode(batch, sinks=sinks)[1]
-    for (request, position, token), choice in zip(generating_queries(batch), choices, strict=True):
-        k, v = (x[: position + 1] for x in batch.stored(request))
-        decode = oracle_sparse.Decode(batch.q[token], k, DECODE, sinks)
-        shares.append(decode.tail_shares(v, choice.bins).cpu())
-    shares, reading = torch.cat(shares), Meter().take([layer])
+    pairs = zip(decodes(batch, sinks=sinks), draws, strict=True)
+    shares = torch.cat([decode.dropped_mass(drawn) for (_, decode, _), drawn in pairs]).cpu()
+    reading = Meter().take([layer])
     total = reading["dropped_mass"] / MASS_UNIT.value
     assert total == pytest.approx(shares.sum().item(), rel=1e-3)
     up_to = torch.tensor([reading[name] for name in MASS_BUCKETS]).cumsum(0)
     fewest, most = ((shares[:, None] <= EDGES * slack).sum(0) for slack in (0.999, 1.001))
     assert (fewest <= up_to).all() and (up_to <= most).all()
-    assert up_to[-1] == len(shares) == 3 * 6 and len(up_to.unique()) >= 4
+    assert up_to[-1] == len(shares) == 3 * 4 and len(up_to.unique()) >= 4
 
 
-def test_the_dropped_mass_tracks_the_true_one(path):
-    """Samples estimate it, so it is right on the whole and not in every head."""
+def test_the_dropped_mass_tracks_the_true_one(quick):
+    """At a budget of 384 the forced tokens take it all, and the estimate must still be true."""
     means = []
-    for budget in 384, 1024:
-        config = replace(DECODE, budget=budget)
-        batch = Batch(path, [(4, 2000)], (4, 2), 32, sparse=config)
-        true = []
-        for _, position, token in generating_queries(batch):
-            decode = oracle_sparse.Decode(batch.q[token], batch.k[0][: position + 1], config)
-            dropped = ~decode.kept(list(decode.bins())[1])
-            true.append((decode.logits.softmax(-1) * dropped[:, None]).sum(-1))
+    for config in SparseConfig(384, exact_below=0), SparseConfig(exact_below=0):
+        batch = Batch(quick, [(4, 12000)], sparse=config)
+        batch.q /= 2
+        pairs = zip(decodes(batch), run_decode(batch)[1], strict=True)
+        true = [(each.logits.softmax(-1) * (drawn == 0)).sum(-1) for (_, each, _), drawn in pairs]
         means.append(Meter().take([served(batch)[0]])["dropped_mass"] / MASS_UNIT.value / 16)
-        assert means[-1] == pytest.approx(torch.stack(true).mean().item(), rel=0.25)
-    assert means[0] > 3 * means[1]
+        assert means[-1] == pytest.approx(torch.stack(true).mean().item(), rel=0.05)
+    assert means[0] > 0.6 and means[0] > 1.3 * means[1]
 
 
 def test_a_meter_gives_each_count_once_and_resets_nothing(path):
-    batch, meter = Batch(path, [(1, 500)], dim=32, sparse=DECODE), Meter()
+    batch, meter = Batch(path, [(1, 500)], sparse=SMALL), Meter()
     layers = [served(batch, steps)[0] for steps in (1, 2)]
     reading = meter.take(layers)
     assert reading["sparse_queries"] == 1.5 and reading["decode_keys"] == 750
@@ -123,7 +172,8 @@ def test_a_meter_gives_each_count_once_and_resets_nothing(path):
 
 
 def test_a_graph_counts_its_live_lengths(gpu):
-    batch = Batch(gpu, [(1, 5000), (1, 3000)], sparse=DECODE)
+    batch = Batch(gpu, [(1, 5000), (1, 3000)], sparse=SMALL)
+    skipped = unread(run_decode(batch)[1])
     spared, meter = torch.zeros(2, dtype=torch.bool, device=gpu.device), Meter()
     layer, out = served(batch, spared=[0, 0])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -138,6 +188,6 @@ def test_a_graph_counts_its_live_lengths(gpu):
         "spared_queries": 1,
         "short_queries": 1,
         "decode_keys": 5000 + 3000 + 5000 + 300,
-        "decode_skipped_keys": 8000 - 2 * 384,
+        "decode_skipped_keys": pytest.approx(skipped, abs=1),
     }
     assert sum(reading[name] for name in MASS_BUCKETS) == 2 * 4

@@ -7,6 +7,7 @@ import torch
 
 from nsa_backend._reference import dense as reference
 from nsa_backend._tools.harness.draws import read_draws
+from nsa_backend._triton import draws as drawing
 from nsa_backend._triton.dense import DensePlan
 from support import oracle_sparse
 
@@ -48,24 +49,36 @@ def _calls(owner, name):
         yield calls
 
 
-def run_decode(batch, **options):
-    """The output, and for each of `generating_queries` its draws, as the oracle defines them.
+def _kernels_draws(plan, inputs, used, out):
+    """From the lists that the call `used`, or from a second run if it wrote over any of them."""
+    prepare = plan.drawing.prepare
 
-    The kernels keep no draws. So those come from a second run, which has room for them all.
-    """
+    def copy_or_prepare(launch, output, inputs, wanted):
+        programs, _, words = wanted.marks.shape
+        if programs > len(used.marks) or wanted.capacity > used.capacity:
+            return prepare(launch, output, inputs, wanted)
+        return lambda: wanted.marks.copy_(used.marks[:programs, :, :words])
+
+    if inputs.counters is not None:
+        inputs = inputs._replace(counters=inputs.counters.clone())
+    with mock.patch.object(plan.drawing, "prepare", copy_or_prepare):
+        draws = read_draws(plan, inputs, torch.empty_like(out))
+    return [draws[token].long() for token in sorted(draws)]
+
+
+def run_decode(batch, **options):
+    """The output, and the draws of each query that drew, as `oracle_sparse.Decode` has them."""
     with (
         _unreplayed(),
         _calls(reference, "attend_to_draws") as drawn,
         _calls(DensePlan, "inputs") as given,
+        _calls(drawing, "draw_and_attend") as launched,
     ):
         out = batch.run(**options)
     if batch.path.name == "torch":
         return out, [times[:, :: oracle_sparse.TEAM, 0] for _, (_, times, _) in drawn]
-    (plan, *_), inputs = given[0]
-    if inputs.counters is not None:
-        inputs = inputs._replace(counters=inputs.counters.clone())
-    draws = read_draws(plan, inputs, torch.empty_like(out))
-    return out, [draws[token].long() for token in sorted(draws)]
+    ((plan, *_), inputs), ((_, _, lists, *_), _) = given[0], launched[0]
+    return out, _kernels_draws(plan, inputs, lists, out)
 
 
 def run_prefill(batch, **options):
