@@ -1,13 +1,9 @@
-"""Make the block lists of the selection study, and count what gathering them costs. Needs no GPU.
-
-    python studies/block_lists.py FILE
+"""Count the bytes that gathering blocks of each size touches, in each layout. Needs no GPU.
 
 A set of lists is [requests, queries, kv_heads, count]: neighbouring queries at a context's end.
 """
 
-import argparse
 import itertools
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -87,13 +83,9 @@ def bytes_touched_per_byte_used(member: torch.Tensor, block: int, layout: str) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path)
-    options = parser.parse_args()
     torch.manual_seed(0)
     logits, layouts = model_logits(), ("HND", "packed", "packed-transposed-v")
     lists = {key: select_blocks(logits, *key) for key in itertools.product(KINDS, BLOCKS)}
-    torch.save({key: value.short() for key, value in lists.items()}, options.file)
     print(
         "lists | block |", " | ".join(layouts), f"| shared with the last query | union of {QUERIES}"
     )

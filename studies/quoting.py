@@ -2,8 +2,8 @@
 
     python studies/quoting.py [MODEL]
 
-The default model's keys have outlying channels, which make a 2-bit sketch noisy. Every layer selects,
-through the public functions. It needs no GPU.
+The default model's keys have outlying channels, which make a 2-bit sketch noisy. Every layer
+selects, through the public functions. It needs no GPU.
 """
 
 import argparse
