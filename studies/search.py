@@ -72,6 +72,8 @@ def cost(key: ConfigKey, config: KernelConfig, code: Code) -> tuple[float, ...]:
         return -min(code.waves_per_simd, 4), code.registers
     least, modelled = code.lds_cycles or (0, 0)
     conflicts = (modelled - least) / len(code.loops) / code.loops[0].instructions
+    if key.variant == "draw":  # a step of every candidate's scan gives each wave the same work
+        return -min(code.waves_per_simd, 2), rules.scans(code)[0].instructions * (1 + conflicts)
     slots = rules.instructions_per_pair(config, code) * (1 + conflicts)
     attends = VARIANTS[key.variant].reads != "sketches"
     if attends and not rules.is_tall(key) and key.shape.cache_bytes == 2:
@@ -80,8 +82,11 @@ def cost(key: ConfigKey, config: KernelConfig, code: Code) -> tuple[float, ...]:
 
 
 def least_waves(key: ConfigKey, code: Code) -> int:
-    """The waves per SIMD that hide memory's latency. The widest heads leave room for only one."""
-    if key.shape.width > 256:
+    """The waves per SIMD that hide memory's latency. The widest heads leave room for only one.
+
+    So may the draw, which holds the registers of two loops.
+    """
+    if key.shape.width > 256 or key.variant == "draw":
         return 1
     return 2 if code.lds_buffers or rules.is_tall(key) else 4
 
@@ -92,6 +97,7 @@ def acceptable(
     if code is None or rules.faults(gpu, key, config, code, fp16):
         return False
     as_asked = assembly.waves_for(code.registers) >= config.waves  # or it was eased, not to spill
+    as_asked |= key.variant == "draw"  # its row serves several kernels, and suits plain decode
     return as_asked and code.waves_per_simd >= least_waves(key, code)
 
 
@@ -117,13 +123,14 @@ class Search:
 
     def programs(self, uses: list[Use], config: KernelConfig) -> int:
         """The fewest programs that fit a unit, or 0 if the config breaks a rule somewhere."""
-        fewest = _MOST_PER_UNIT
+        fewest = config.per_unit if uses[0].key.variant == "draw" else _MOST_PER_UNIT
         for pool, use in product(reversed(self.pools), uses):
             code, in_fp16 = self.code(pool, use, config), use._replace(dtype="fp16")
             fp16 = self.code(pool, in_fp16, config) if use.dtype == "bf16" else None
             if code is None or not acceptable(self.gpu, use.key, config, code, fp16):
                 return 0
-            fewest = min(fewest, int(code.waves_per_simd * 4 / config.warps))
+            if use.key.variant != "draw":
+                fewest = min(fewest, int(code.waves_per_simd * 4 / config.warps))
             code = self.code(pool, use, config, loaded=True)
             if code is None or rules.faults(self.gpu, use.key, config, code):
                 return 0
@@ -138,7 +145,7 @@ class Search:
             yield from self.ranked(use, candidates.layouts(self.gpu, shape))
 
     def choose(self, uses: list[Use]) -> KernelConfig | None:
-        """Choose a row's config. A scan is ranked in plain decode, if the row serves that."""
+        """Choose a row's config. The draw is ranked in plain decode, if the row serves that."""
         first = [use for use in uses if (use.key, use.dtype) == (uses[0].key, uses[0].dtype)]
         for config in self.in_order(min(first, key=lambda use: use.case(self.gpu).max_query_len)):
             if programs := self.programs(uses, config):

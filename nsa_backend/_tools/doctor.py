@@ -21,7 +21,7 @@ from nsa_kernels.variants import PROMPT_END_LEN, VARIANTS
 
 from .harness import offline, oracle
 from .harness.cases import Case, Problem
-from .harness.config_keys import case_for, config_keys_of, shipped_config_keys
+from .harness.config_keys import case_for, cases_for, config_keys_of, shipped_config_keys
 from .harness.ours import Ours
 from .output import print_table, progress, show
 
@@ -50,7 +50,11 @@ def _checks(gpu: Gpu) -> Iterator[Check]:
     for key in tuning.tuned_configs(gpu):
         launches += product([key], ["fp8"] if key.shape.cache_bytes == 1 else ["bf16", "fp16"])
     for key, dtype in dict.fromkeys(launches):
-        yield Check(case_for(key, dtype), key)
+        yield from (Check(case, key) for case in cases_for(gpu, key, dtype))
+    key = config_keys_of(gpu, 128, "bf16", ("draw",))[0]
+    drawing = case_for(key, "bf16")
+    yield Check(replace(drawing, name="draw-softcap-alibi-sinks-bf16", logit_options=True), key)
+    yield Check(replace(drawing, name="draw-sharp-heads-bf16", like_model=True), key)
     for dtype in "bf16", "fp16":
         key = config_keys_of(gpu, 128, dtype, ("prefill",))[0]
         mixed = replace(case_for(key, dtype), lengths=((1, 3000), (200, 900), (1, 1), (70, 70)))
@@ -84,8 +88,10 @@ def _shrunk(case: Case) -> Case:
         longest += PROMPT_END_LEN
     if case.fp8 and case.max_query_len >= (widened := min_queries(case.heads // case.kv_heads)):
         longest = widened
+    draws = case.method.name == "sketch" and case.is_decode
+    most = 3300 if draws else 1400  # in a shorter context, nearly every draw is certain
     lengths = tuple(
-        (min(queries, longest), min(context, 1400)) for queries, context in case.lengths
+        (min(queries, longest), min(context, most)) for queries, context in case.lengths
     )
     heads, case = case.heads // case.kv_heads, replace(case, shared=min(case.shared, 1024))
     return replace(case, lengths=lengths, heads=heads, kv_heads=1, dtype=torch.float16, far=False)

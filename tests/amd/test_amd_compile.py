@@ -75,15 +75,25 @@ def test_every_shipped_config(arch, whole):
         assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row
         assert row["lds_cycles"] is not None and not row["unwaited_barriers"], row
         assert not row["hostcall"], row
-        assert assembly.waves_for(row["registers"]) >= row["config"]["waves"], row
+        if key.variant == "draw":
+            check_the_waves_of_the_draw(rows, key, dtype)
+        else:
+            assert assembly.waves_for(row["registers"]) >= row["config"]["waves"], row
         if whole and dtype != "fp16":
             loaded = rows[name_of(key, dtype, options_for(key, EVERY_OPTION))]
             assert loaded["spills"] == 0 and loaded["lds_bytes"] <= LDS_BYTES[arch], loaded
-        if not VARIANTS[key.variant].reads or key.shape.width > 256:
+        if not VARIANTS[key.variant].reads or key.shape.width > 256 or key.variant == "draw":
             continue
         if key.rows == 16 or VARIANTS[key.variant].rows == "decode":
             assert row["waves_per_simd"] >= (2 if row["lds_buffers"] else 4), row
         assert row["waves_per_simd"] >= 2, row
+
+
+def check_the_waves_of_the_draw(rows, key, dtype):
+    """It holds the registers of both its loops, so only plain decode in 16 bits is held to 2."""
+    if key.rows == 16 and key.shape.width <= 128 and dtype == "bf16":
+        for group in 4, 8:
+            assert rows[f"{name_of(key, dtype)}-g{group}"]["waves_per_simd"] >= 2
 
 
 def read_code(gpu, dtype, config, key=PREFILL):
@@ -213,10 +223,14 @@ def lds_of_each_kernel(gpu, name):
 def test_unusual_launches_fit_lds(arch):
     results = offline.in_workers(partial(lds_of_each_kernel, KNOWN_GPUS[arch]), list(UNUSUAL))
     for name, kernels in zip(UNUSUAL, results, strict=True):
-        # The third is NSA's last branch, a sparse prompt's exact end, or the shared prefixes.
+        # The third is NSA's last branch, or a sparse prompt's exact end.
         sparse, window = UNUSUAL[name].sparse, UNUSUAL[name].window
-        third = isinstance(sparse, NSAConfig) or (sparse.prefill if sparse else not window)
-        assert [kernel for kernel, _ in kernels].count("attend_kernel") == 2 + third, name
+        third = isinstance(sparse, NSAConfig) or bool(sparse and sparse.prefill)
+        shares = not isinstance(sparse, NSAConfig) and not window
+        draws = isinstance(sparse, SparseConfig)
+        names = [kernel for kernel, _ in kernels]
+        assert names.count("attend_kernel") == 2 + shares + third, name
+        assert names.count("draw_kernel") == draws, name
         assert max(size for _, size in kernels) <= LDS_BYTES[arch], (name, kernels)
 
 

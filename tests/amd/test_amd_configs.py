@@ -22,7 +22,7 @@ WIDEST_FIRST = sorted(shipped.amd_table().items(), key=lambda item: -item[0][1][
 CONFIGS = {
     (variant, rows, KernelConfig(config.rows, config.keys, per_unit=8, peel=config.peel)): head
     for (_, (variant, head, _, rows)), config in WIDEST_FIRST
-    if variant in ("prefill", "decode", "selection", "scan")
+    if variant in ("prefill", "decode", "draw")
 }
 
 
@@ -30,9 +30,9 @@ CONFIGS = {
 def test_the_tiles_of_the_table(kernels, variant, rows, config):
     dim = CONFIGS[variant, rows, config]
     config = config._replace(warps=2)  # too few for the products that ptxas can get wrong
-    group, queries = (16, 1) if variant == "scan" else (max(rows, 16) // 8, 8)
+    group, queries = max(rows, 16) // 8, 8
     lengths = [(150, 210)] if variant == "prefill" else [(queries, 650), (1, 70)]
-    sparse = SMALL if variant in ("selection", "scan") else None
+    sparse = SMALL if variant == "draw" else None
     batch = Batch(kernels, lengths, (group, 1), dim, sparse=sparse)
     with trying({ConfigKey(variant, Shape(dim, dim, 2, 2), rows): config}):
         check_sparse(batch) if sparse else batch.check()

@@ -33,7 +33,7 @@ def check_phases(server, arch, variants):
     runs = runs_of(server)
     assert {run.launch.gpu.arch for phase in runs.values() for run in phase} == {arch}
     assert max(cache_sizes(runs["profiling"])) < 2 << 30 < min(cache_sizes(runs["serving"]))
-    assert working_variants(runs["profiling"]) & {"decode", "selection"}
+    assert working_variants(runs["profiling"]) & {"decode", "draw"}
     assert working_variants(runs["serving"]) >= variants
     ready = {run.hash for run in runs["profiling"] + runs["warm-up"]}
     assert [run.launch for run in runs["serving"] if run.hash not in ready] == []
@@ -75,10 +75,10 @@ def test_an_fp8_cache_gives_the_logprobs_of_the_pytorch_path(serve, tmp_path, ar
 
 @each_target(in_sweep="gfx942")
 def test_sparse_decode_gives_the_logprobs_of_the_pytorch_path(serve, tmp_path, arch):
-    """In float32, since in 16 bits a near-tie between tokens would hide all smaller errors.
+    """In float32, since in 16 bits a draw that is tipped by rounding would hide smaller errors.
 
-    The first request crosses the end of a block. With this seed, no token's score is so near the
-    edge of a bin that the two paths choose differently.
+    The first request crosses the end of a block. With this seed, no token's chance is so near a
+    power of two that the two paths draw differently.
     """
     model = checkpoint(tmp_path, "llama")
     selection = {"budget": 256, "local": 2, "exact_below": 0}

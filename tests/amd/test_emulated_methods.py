@@ -17,6 +17,7 @@ from methods.test_sparse_prefill import check_prompts
 from methods.test_trained import INFLLM, NSA, check_trained
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._reference.dense import DensePlan
+from nsa_backend._triton import draws
 from nsa_kernels.common.counters import COUNTERS
 from nsa_kernels.common.score_mod import ScoreMod
 from support import oracle
@@ -28,7 +29,7 @@ from support.given import check_given_blocks
 MIXED = [(1, 900), (70, 70), (3, 130), (40, 330), (1, 1)]
 """A decode, a whole prompt, a verify step, a chunk over a prefix, and a first token."""
 
-SPARSE_DECODE = {"summarise", "anchor", "scan", "compact", "selection"}
+SPARSE_DECODE = {"summarise", "total", "draw"}
 
 each_target = pytest.mark.parametrize(
     "target", [Path(arch, "cpu", torch.bfloat16) for arch in TARGETS], ids=TARGETS
@@ -131,30 +132,34 @@ def test_exact_in_fp16_with_an_image_span(target, runs):
     assert working_variants(runs) >= {"prefill"}
 
 
-def test_sparse_decode_with_a_guarded_head(target, runs):
+def test_sparse_decode_with_a_head_that_draws_every_token(target, runs):
     """One query and a group of 4, so all four planes of the codes share an accumulator."""
     batch = FarBatch(target, [(1, 2900), (1, 200), (1, 700)], (8, 2), 128, sparse=SMALL)
-    batch.q[2, 4:] *= 16
-    _, (_, noisy) = check_sparse(batch)
-    assert noisy.kept.all(1).tolist() == [False, True]
+    batch.k[2][:, 1, :2] *= 100  # two wide channels make the sketches useless
+    batch.q[2, 4:, :2] = 0
+    batch.write()
+    _, (usual, noisy) = check_sparse(batch)
+    assert (usual == 0).any() and (usual > 1).any()
+    assert (noisy == 1).flatten(1).all(1).tolist() == [False, True]
     assert working_variants(runs) >= SPARSE_DECODE
 
 
 def test_the_counters_are_those_of_the_pytorch_path(target, runs):
-    """Rounding moves the dropped mass a little, and so may move a head to the next bucket."""
+    """Rounding tips a few draws, and so may move a head's dropped mass to the next bucket."""
     config, lengths = replace(ALL, budget=1024), [(1, 2900), (1, 200), (1, 1100), (200, 700)]
     batch = Batch(target, lengths, (8, 2), 128, sparse=config)
-    batch.q[2, 4:] *= 16
     spec, rules = LayerSpec.of(batch.q, batch.cache, None), (config._rule, config._prefill_rule)
     plans = batch.plan(), DensePlan(batch.metadata(), spec, len(batch.q), *rules)
     ours, theirs = torch.zeros(2, len(COUNTERS), dtype=torch.int64)
     for plan, counters in zip(plans, (ours, theirs), strict=True):
         logits = ScoreMod(128**-0.5, None, None, None)
         plan.run(torch.empty_like(batch.q), batch.q, batch.cache, logits, counters)
-    mass = COUNTERS.index("dropped_mass")
+    mass, skipped = map(COUNTERS.index, ("dropped_mass", "decode_skipped_keys"))
+    assert theirs[skipped] > 1000 and abs(ours[skipped] - theirs[skipped]) <= 4
+    ours[skipped] = theirs[skipped]
     assert ours[:mass].tolist() == theirs[:mass].tolist()
     assert ours[mass].item() == pytest.approx(theirs[mass].item(), rel=0.02)
-    assert ours[mass + 1 :].sum() == 12 and (ours - theirs)[mass + 1 :].abs().sum() <= 2
+    assert ours[mass + 1 :].sum() == 16 and (ours - theirs)[mass + 1 :].abs().sum() <= 2
     assert working_variants(runs) >= SPARSE_DECODE | {"merge", "topk"}
 
 
@@ -168,9 +173,12 @@ def test_sparse_decode_in_packed_fp8_with_softcap_alibi_and_sinks(target, runs):
     assert working_variants(runs) >= SPARSE_DECODE
 
 
-def test_a_sparse_verify_step(target, runs):
-    """Its queries share a scan. The last request crosses the budget."""
-    check_sparse(FarBatch(target, [(4, 1346), (1, 200), (3, 386)], (8, 2), 128, sparse=SMALL))
+def test_a_sparse_verify_step(target, runs, monkeypatch):
+    """Its queries share a scan, of two rounds. The last request crosses the budget."""
+    batch = FarBatch(target, [(4, 2370), (1, 200), (3, 386)], (8, 2), 128, sparse=SMALL)
+    monkeypatch.setattr(draws, "ROUND_TOKENS", 2048)
+    monkeypatch.setattr(draws, "target_work_items", lambda *_: 1)
+    check_sparse(batch)
     assert working_variants(runs) >= SPARSE_DECODE
 
 

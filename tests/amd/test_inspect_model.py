@@ -101,9 +101,7 @@ def test_a_model_keeps_the_rules(inspect, arch, model, cache):
 
     layers, names = inspect(config, *arguments, arch=arch, sparse="decode")
     assert layers[0] == f"{kinds[0]}, exact" and layers[-1] == f"{kinds[-1]}, sparse"
-    sparse_variants = {"summarise", "anchor", "scan", "compact", "selection"}
-    if not any(layer.endswith("exact") and "window" not in layer for layer in layers):
-        exact_variants -= {"prefix", "shared"}
+    sparse_variants = {"summarise", "total", "draw"}
     assert {name.split("-")[0] for name in names} == exact_variants | sparse_variants
 
 

@@ -9,7 +9,7 @@ import pytest
 from conftest import HAS_GPU
 from nsa_backend._cli import main
 
-SELECTING = "selection-h64-bf16-r16"
+DRAWING = "draw-h64-bf16-r16-g4"
 TRAINED = "union-h64-bf16-r64"
 PROMPT = "prompt_scan-h128-bf16"
 CHECKED_BY = {
@@ -17,6 +17,8 @@ CHECKED_BY = {
     "selection/mean_scores.py": TRAINED,
     "selection/prefill_scores.py": PROMPT,
     "selection/topk.py": PROMPT,
+    "selection/guard.py": PROMPT,
+    "attention/attend.py": "decode-h64-bf16-r16",
 }
 
 
@@ -29,7 +31,8 @@ def doctor(only):
 
 
 @pytest.mark.parametrize(
-    "only", [SELECTING, TRAINED, PROMPT, "sinks-fp16", "odd-heads", "packed-bf16", "logits-bf16"]
+    "only",
+    [DRAWING, "draw-s", TRAINED, PROMPT, "sinks-fp16", "odd-heads", "packed-bf16", "logits-bf16"],
 )
 def test_right_kernels_pass(only):
     done = doctor(only)
@@ -51,12 +54,11 @@ def test_right_kernels_pass(only):
         ),
         ("cache/write.py", "valid = slot >= 0", "valid = slot % 999 != 0", "WRONG cache"),
         ("cache/sketch.py", "(rotated >= 0)", "(rotated >= step)", "WRONG summaries"),
-        ("selection/anchors.py", "row_max + tl.log2(row_sum)", "row_max", "WRONG blocks"),
+        ("selection/totals.py", "candidates / HALF_SAMPLES, 1.0)", "1.0, 1.0)", "WRONG draws"),
+        ("selection/scan.py", "0.5, -1.5)", "-0.5, -1.5)", "WRONG draws"),
+        ("selection/draw.py", "logits + (mark - 1)", "logits", "WRONG output"),
+        ("selection/draw.py", "end += tl.sum(count)", "end += tl.sum(count) - 9", "WRONG output"),
         ("selection/guard.py", "> MAX_NOISE", "< MAX_NOISE", "WRONG blocks"),
-        ("selection/token_scores.py", "0.5, -1.5)", "-0.5, -1.5)", "WRONG blocks"),
-        ("selection/token_topk.py", "(tied < 0)", "(tied < -1)", "WRONG blocks"),
-        ("selection/tail_samples.py", "(bins <= cut_off)", "(bins > cut_off)", "WRONG output"),
-        ("common/tail.py", "mass += tl.load", "mass += 2 * tl.load", "WRONG output"),
         (
             "selection/topk.py",
             "(bits & 0x7FFFFFFF) >> 1",
@@ -81,7 +83,7 @@ def test_right_kernels_pass(only):
 )
 def test_a_kernel_made_wrong_fails(altered_kernels, file, old, new, report):
     altered_kernels(file, old, new)
-    done = doctor(CHECKED_BY.get(file, SELECTING))
+    done = doctor(CHECKED_BY.get(file, DRAWING))
     assert done.returncode == 1
     assert report in done.stdout and "FAIL: 1 of 1" in done.stdout
 

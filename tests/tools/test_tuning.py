@@ -4,13 +4,14 @@ import argparse
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
-from methods import test_sparse
 from nsa_backend import NSAConfig
 from nsa_backend._cli import main
 from nsa_backend._tools import tune
@@ -19,10 +20,11 @@ from nsa_backend._tools.harness.cases import Case, Problem
 from nsa_backend._tools.harness.config_keys import config_keys_of
 from nsa_backend._tools.harness.model import attention_cases
 from nsa_backend._tools.harness.ours import Ours
-from nsa_backend._triton import launcher, tuning
+from nsa_backend._triton import draws, launcher, tuning
 from nsa_backend._triton.tuning import Setup
 from nsa_kernels.common.gpus import KNOWN_GPUS, Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
+from nsa_kernels.common.launch import constant
 from nsa_kernels.common.shipped import AMD_WIDTHS, ptxas_may_miscompile, shipped_config
 from support.batches import Batch
 
@@ -84,25 +86,63 @@ def test_launches_use_the_table(kernels, table, monkeypatch):
     assert tuning.describe(gpu) == f"1 tuned launch configs from {table}"
 
 
-def test_a_released_tables_sparse_entries_still_run_right(kernels, table):
-    """They were tuned for the selection of blocks. Here they run without their AMD options."""
-    gpu, names = gpu_of(torch.device(kernels.device, 0)), {"scan", "selection"}
+def test_entries_for_retired_variants_are_kept_unused_and_named(table):
+    gpu, document = KNOWN_GPUS["gfx942"], json.loads((DATA / "released/tuning.json").read_text())
+    ours = tuning.setup_of(gpu)
+    entries = [
+        entry | ours._asdict()
+        for entry in document["entries"]
+        if entry["role"] in ("scan", "selection")
+    ]
+    table.write_text(json.dumps(document | {"entries": entries}))
+    assert len(tuning.read(table)) == 2 and tuning.tuned_configs(gpu) == {}
+    assert "entries for scan and selection are unused" in tuning.describe(gpu)
+    assert "unused" not in tuning.describe(KNOWN_GPUS["gfx950"])
+
+    tune.store(table, gpu, {DECODE: SMALL})
+    assert json.loads(table.read_text())["entries"][1:] == entries
+
+
+def test_a_scan_of_8_rows_opens_and_ptxas_has_no_say_on_a_retired_entry(table):
+    """Hopper had such scans, and refused such a tile for selection."""
+    gpu, shape = KNOWN_GPUS["sm90"], Shape(32, 32, 2, 2)
+    configs = {"scan": KernelConfig(8, 256, per_unit=4), "selection": KernelConfig(64, 64, 4, 1, 2)}
     entries = {
-        (tuning.setup_of(gpu), key): config._replace(waves=0, mfma=0, kpack=0, lds="")
-        for (_, key), config in tuning.read(DATA / "released" / "tuning.json").items()
-        if key.variant in names
+        (tuning.setup_of(gpu), ConfigKey(name, shape, config.rows)): config
+        for name, config in configs.items()
     }
-    for (setup, key), config in entries.items():
-        if gpu.arch == "sm90" and ptxas_may_miscompile(key, config):  # Hopper refuses such a tile
-            entries[setup, key] = config._replace(warps=2)
     tune.write_table(table, entries)
-    for _, key in entries:  # a group for which a call's 8 generating queries fill that tile
-        batch = Batch(kernels, [(2, 900)], (key.rows // 8, 1), 128, sparse=test_sparse.SMALL)
-        assert tuning.config_for(gpu, key) in [
-            each.config for each in batch.plan()._launches.values()
-        ]
-        test_sparse.check_sparse(batch)
-    assert {key.variant for key in tuning.tuned_configs(gpu)} == names
+    assert tuning.read(table) == entries and tuning.tuned_configs(gpu) == {}
+
+
+def test_the_draw_is_timed_on_what_launches_it_and_checked_by_its_rule(kernels, monkeypatch):
+    gpu = gpu_of(device := torch.device(kernels.device, 0))
+    found = tune.workloads(gpu, Case("", (), 4, 1, 64, dtype=kernels.dtype), queries=2)
+    ((key, cases),) = (each for each in found.items() if each[0].variant == "draw")
+    for case in cases:
+        assert case.like_model
+        assert [each.key for each in offline.launches_of(offline.Job(gpu, case, "draw"))] == [key]
+
+    work = [Ours(Problem(replace(cases[0], lengths=((2, 8300),)), device))]
+    assert tune.is_right(key, config := candidates.shapes(gpu, key)[0], work)
+
+    def too_eager(*arguments, real=draws.draw_and_attend):
+        *before, rule, work, config = arguments
+        real(*before, rule._replace(budget=constant(2000)), work, config)
+
+    monkeypatch.setattr(draws, "draw_and_attend", too_eager)
+    assert not tune.is_right(key, config, work)
+
+
+def test_only_takes_a_retired_variant_for_the_draw(table, tmp_path, monkeypatch, capsys):
+    transformers.LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)
+    for name in "torch", "Problem", "Ours":
+        monkeypatch.setattr(tune, name, mock.Mock())
+    monkeypatch.setattr(tune, "gpu_of", lambda device: KNOWN_GPUS["sm90"])
+    monkeypatch.setattr(tune, "best_config", lambda gpu, key, work: candidates.shapes(gpu, key)[0])
+    assert main(["tune", str(tmp_path), "--only", "scan"]) == 0
+    assert [key.variant for _, key in tuning.read(table)] == ["draw"]
+    assert "scan is now part of the variant draw" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("other", [{"arch": "gfx950"}, {"units": 38}, {"triton": "2.0"}])
@@ -154,6 +194,7 @@ DOUBLED = json.dumps({"format_version": 1, "entries": 2 * json.loads(VERSION_1)[
                 ('"stages": 2', '"stages": 9', "entry 1, .* <= 8 .*tile.stages"),
                 ('"units": 304,', "", "entry 1, .* missing required field `units`"),
                 ('"rows": 16', '"rows": 128', "decode tile cannot be 128 x 32"),
+                ('"decode"', '"draw"', "draw tile cannot be 16 x 32"),
                 ('"decode"', '"invariant"', "entry 1, .* value 'invariant' .*role"),
                 ('"3.8"', "3.8", "entry 1, .* got `float` .*triton"),
                 ('"gfx942"', '"sm90"', "option that sm90 does not take"),
@@ -219,11 +260,11 @@ def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
 def test_a_shipped_config_that_wins_leaves_no_entry(table):
     gpu = KNOWN_GPUS["gfx942"]
     ours, other = tuning.setup_of(gpu), Setup("gfx950", 256, "3.8")
-    selection, prefill = DECODE._replace(variant="selection"), ConfigKey("prefill", DECODE.shape)
+    union, prefill = DECODE._replace(variant="union"), ConfigKey("prefill", DECODE.shape)
     tune.write_table(table, {(ours, DECODE): SMALL, (other, DECODE): SMALL})
     unbeaten = {key: shipped_config(gpu, key) for key in (DECODE, prefill)}
-    tune.store(table, gpu, unbeaten | {selection: SMALL})
-    assert tuning.read(table) == {(other, DECODE): SMALL, (ours, selection): SMALL}
+    tune.store(table, gpu, unbeaten | {union: SMALL})
+    assert tuning.read(table) == {(other, DECODE): SMALL, (ours, union): SMALL}
 
 
 def case_of(folder, *arguments):
@@ -241,7 +282,7 @@ def test_heads_are_read_from_the_model_and_divided_among_gpus(tmp_path):
     assert (case.heads, case.kv_heads, case.head_dim, case.dtype) == (4, 1, 96, torch.float16)
     keys = tune.workloads(KNOWN_GPUS["gfx942"], case, queries=5)
     shape = Shape(128, 128, 2, 1)
-    rows = dict(prefill=0, decode=32, widened=0, shared=0, selection=32, scan=32)
+    rows = dict(prefill=0, decode=32, widened=0, shared=0, draw=32)
     rows |= dict(prompt=0, prompt_scan=0)
     assert list(keys) == [ConfigKey(variant, shape, count) for variant, count in rows.items()]
     with pytest.raises(ValueError, match="do not divide among 3"):

@@ -111,7 +111,8 @@ def stage_errors(ours: Ours, samples: int = 8, as_served: bool = False) -> dict[
     errors = {"cache": _write_error(ours)}
     if ours.stages is not None:
         errors["summaries"] = ours.stages.summary_error(ours)
-        errors["blocks"] = ours.stages.topk_error(ours, blocks, samples)
+        chosen = "draws" if isinstance(blocks, dict) else "blocks"
+        errors[chosen] = ours.stages.topk_error(ours, blocks, samples)
     if as_served:
         outputs["replayed output"] = problem.new_output()
         ours.replay(outputs["replayed output"])
