@@ -48,6 +48,23 @@ def test_addresses_that_only_bf16_computes_anew_are_a_fault():
     assert rules.faults(*launch, hoisted, anew) == rules.faults(*launch, anew, anew) == []
 
 
+def test_each_loop_of_the_draw_is_held_to_its_own_loads():
+    key, config = ConfigKey("draw", Shape(128, 128, 2, 2), 16), KernelConfig(16, 2048, warps=4)
+    scan = assembly.Loop(180, {"v_mfma_i32_16x16x32_i8": 16}, {16: 4}, 0, 0)
+    gather = assembly.Loop(700, {"v_mfma_f32_16x16x16_bf16": 16}, {16: 8, 4: 44}, 0, 12)
+
+    def code(*loops):
+        return assembly.Code(200, 0, 1 << 14, 2, list(loops), [], 0, None, [], False)
+
+    def faults(*loops, fp16=None):
+        return rules.faults(KNOWN_GPUS["gfx942"], key, config, code(*loops), fp16)
+
+    assert faults(scan, gather) == faults(gather, scan, fp16=code(scan, gather)) == []
+    assert faults(scan) == faults(gather) == ["a loop with no MFMA"]
+    assert faults(scan._replace(loads={16: 2, 8: 4}), gather) == ["narrow loads"]
+    assert faults(scan, gather._replace(loads={16: 4, 4: 60})) == ["narrow loads"]
+
+
 WRITE, READ, BARRIER = "ds_write_b32 v1, v2", "ds_read_b32 v3, v1", "s_barrier"
 
 

@@ -124,7 +124,7 @@ def test_the_draw_is_timed_on_what_launches_it_and_checked_by_its_rule(kernels, 
         assert [each.key for each in offline.launches_of(offline.Job(gpu, case, "draw"))] == [key]
 
     work = [Ours(Problem(replace(cases[0], lengths=((2, 8300),)), device))]
-    assert tune.is_right(key, config := candidates.shapes(gpu, key)[0], work)
+    assert tune.is_right(key, config := shipped_config(gpu, key), work)
 
     def too_eager(*arguments, real=draws.draw_and_attend):
         *before, rule, work, config = arguments

@@ -38,6 +38,11 @@ def scans(code: Code) -> list[Loop]:
     return [loop for loop in code.loops if any(name.endswith("i8") for name in loop.matrix_opcodes)]
 
 
+def _scans_first(code: Code) -> list[Loop]:
+    """An order that is the same in each dtype, even where a scan is about as long as a gather."""
+    return sorted(code.loops, key=lambda loop: loop not in scans(code))
+
+
 def faults(
     gpu: Gpu, key: ConfigKey, config: KernelConfig, code: Code, fp16: Code | None = None
 ) -> list[str]:
@@ -64,7 +69,7 @@ def faults(
     if fp16 is not None:
         found["LDS addresses that fp16 hoists"] = any(
             ours.lds_addresses > theirs.lds_addresses
-            for ours, theirs in zip(code.loops, fp16.loops, strict=False)
+            for ours, theirs in zip(_scans_first(code), _scans_first(fp16), strict=False)
         )
     return [fault for fault, present in found.items() if present]
 
