@@ -66,7 +66,8 @@ def test_logprobs_are_the_peers_within_rounding(serve_sglang, tmp_path, kind, dt
 
 
 def test_sparse_decode_under_graphs(serve_sglang, tmp_path):
-    model = checkpoint(tmp_path, "llama", torch.bfloat16, **SHAPE).float()
+    """In bf16, rounding would change so many draws as to hide the approximation."""
+    model = checkpoint(tmp_path, "qwen3", torch.float16, **SHAPE).float()
     server = serve_sglang(tmp_path, *ARGUMENTS, "--decode-log-interval=8", settings=SPARSE)
     batch = prompts(2040)  # generating completes a block
     ours = logprobs(follow(server, batch))

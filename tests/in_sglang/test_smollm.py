@@ -56,7 +56,7 @@ class OtherEnvironment(VllmServer):
 def test_sparse_decode_survives_page_reuse_and_is_vllms(
     serve_sglang, folder, model, encode, tmp_path
 ):
-    settings = {"sparse": "decode", "budget": 320, "local": 64, "exact_below": 0}
+    settings = {"sparse": "decode", "budget": 128, "local": 1, "exact_below": 0}
     # 513 tokens: the last chunk is one token, which must not select.
     prompt = encode(LEDGER + " In other news,")[-513:]
     server = serve_sglang(

@@ -143,7 +143,7 @@ def test_sampled_output_has_the_exact_distribution(serve, tmp_path):
 def test_short_contexts_and_bad_drafts_get_plain_steps(serve, tmp_path):
     """This model's drafts are mostly rejected."""
     model = checkpoint(tmp_path, "qwen3")
-    settings = json.dumps(LOSSLESS | {"exact_below": 400})
+    settings = json.dumps(LOSSLESS | {"exact_below": 400, "budget": 64, "sink": 0, "local": 1})
     server = serve(tmp_path, *ARGUMENTS, env={"NSA_ROCM": settings}, example="lossless.sh")
     assert_greedy(model, complete(server, prompts(380), 12))
     assert not counts(server).any()

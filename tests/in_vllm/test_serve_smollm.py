@@ -58,7 +58,7 @@ def test_greedy_output_equals_transformers(serve, model, encode, settings):
 
 
 def test_a_small_budget_selects(serve, model, encode):
-    settings = {"sparse": "decode", "budget": 320, "local": 64, "exact_below": 0}
+    settings = {"sparse": "decode", "budget": 128, "local": 1, "exact_below": 0}
     server = serve(MODEL, *ARGUMENTS, env={"NSA_ROCM": json.dumps(settings)})
     # 513 tokens: the last chunk is one token, which must not select.
     prompt = encode(LEDGER + " In other news,")[-513:]

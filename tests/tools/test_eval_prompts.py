@@ -211,14 +211,14 @@ def test_requests_are_measured_as_transformers_computes_them(tmp_path, monkeypat
     texts = "Hi", " ".join(paragraphs())[:1100]
     bodies = [{"messages": [{"role": "user", "content": text}]} for text in texts]
     write(tmp_path / "r.jsonl", [{"custom_id": "é\x1b[2J\n", "body": body} for body in bodies])
-    options = ["--prompts=r.jsonl", "--budgets=192", "--steps=6", "--baseline=NSA_ROCM"]
-    options += ["--settings", '{"local": 64, "exact_layers": 1}', "--", "--api-key", "hush"]
+    options = ["--prompts=r.jsonl", "--budgets=128", "--steps=6", "--baseline=NSA_ROCM"]
+    options += ["--settings", '{"local": 1, "exact_layers": 1}', "--", "--api-key", "hush"]
     assert main(["eval", "model", *options, "--dtype=float32", "--kv-cache-memory-bytes=64M"]) == 0
 
     prompt = encode(tokenizer, f"[user] {texts[1]}\n[assistant]")
     completion = Completion(prompt, greedy(model, prompt, 6), [])
     p = reference_logprobs(model, completion)
-    make_sparse(model, SparseConfig(192, local=64, exact_below=0), len(prompt), layers=[1])
+    make_sparse(model, SparseConfig(128, local=1, exact_below=0), len(prompt), layers=[1])
     kl = (p.exp() * (p - reference_logprobs(model, completion))).sum(-1)
     assert kl[1:].min() > 1e-4
 

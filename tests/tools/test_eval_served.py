@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.engine, pytest.mark.host]
 
 EXAMPLES = Path(__file__).parents[2] / "serving_examples"
 ARGUMENTS = ["--dtype=float32", "--kv-cache-memory-bytes=67108864"]
-OPTIONS = ["--lengths=512", "--budgets=192", "--documents=2", "--questions=2", "--steps=6"]
-OPTIONS += ["--settings", '{"local": 64, "exact_layers": 1}']
+OPTIONS = ["--lengths=512", "--budgets=64", "--documents=2", "--questions=2", "--steps=6"]
+OPTIONS += ["--settings", '{"sink": 0, "local": 1, "exact_layers": 1}']
 
 
 def run_example(script, *arguments, folder):
@@ -60,7 +60,7 @@ def assert_is_transformers(report, model, text):
     documents = [make_document(tokenizer, 512, f"0.{number}", 2) for number in range(2)]
     first = documents[0].questions[0]
     prompt = documents[0].tokens + first.tokens
-    config = SparseConfig(192, local=64, exact_below=0)
+    config = SparseConfig(64, sink=0, local=1, exact_below=0)
     passages = [
         Completion(passage.tokens + passage.sequel[:1], passage.sequel[1:], [])
         for passage in make_passages(tokenizer, text, 512, seed=0, count=2, sequel=8)
@@ -89,7 +89,7 @@ def test_eval_measures_what_transformers_computes(model, tmp_path):
     assert (exact["sparse_queries"], sparse["sparse_queries"]) == (0, steps)
     assert sparse["counted_queries"] == steps
     assert sparse["sparse_heads"] == steps * model.config.num_key_value_heads
-    assert sparse["sharing_queries"] == 0 and 128 / 600 < sparse["read_share"] < 1
+    assert sparse["sharing_queries"] == 0 and 64 / 600 < sparse["read_share"] < 1
     assert f"{steps} of {steps}  " in done.stdout
     assert (report["complete"], report["recommended"]) == (True, {"decode": None})
     assert (tmp_path / "nsa-rocm-eval/accuracy.png").read_bytes().startswith(b"\x89PNG")

@@ -33,18 +33,18 @@ def test_eval_confirms_the_output_unless_drafts_go_unverified(model, tmp_path, m
     class Server(forked.VllmServer):
         def __enter__(self):
             super().__enter__()
-            if self.log.name == "lossless-256.log":
+            if self.log.name == "lossless-64.log":
                 self.post("/collective_rpc", {"method": "accept_every_draft"})
             return self
 
     monkeypatch.setattr(lossless, "VllmServer", Server)
-    options = "--sparse lossless --lengths 640 --budgets 192 256 --documents 1 --questions 2"
-    options += ' --steps 24 --settings {"local":64} -- --dtype=float32 --kv-cache-memory-bytes=64M'
-    options += " --worker-extension-cls=support.worker_probe.Probe"
+    options = "--sparse lossless --lengths 640 --budgets 64 192 --documents 1 --questions 2"
+    options += ' --steps 24 --settings {"sink":0,"local":1} -- --dtype=float32'
+    options += " --kv-cache-memory-bytes=64M --worker-extension-cls=support.worker_probe.Probe"
     assert main(["eval", model, *options.split()]) == 0
 
     report = json.loads((tmp_path / "nsa-rocm-eval/results.json").read_text())
-    verified, unverified = report["lossless"]
+    unverified, verified = report["lossless"]
     assert report["complete"] and verified["drafted_tokens"] > verified["accepted_tokens"]
     assert verified["same_tokens"] == verified["tokens"] > 26
     assert [row["verdict"]["outcome"] for row in (verified, unverified)] == ["holds", "fails"]
