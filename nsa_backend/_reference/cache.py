@@ -52,6 +52,7 @@ def read_blocks(
     return read(cache._keys, cache._k_scale), read(cache._values, cache._v_scale)
 
 
+@torch.no_grad()  # as in the kernels, the cache takes the numbers and not their history
 def write(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     step = max(1, _ELEMENTS_AT_ONCE // (cache.kv_heads * cache.head_dim))
     for start in range(0, len(slots), step):

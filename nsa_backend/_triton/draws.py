@@ -110,7 +110,7 @@ class Drawing:
         partials = launcher.new_partials(config, q, self.target)
         if counters is not None and counters.numel() > 1:
             out = out._replace(counters=counters)
-            partials = partials._replace(dropped=torch.empty_like(partials.lse))
+            partials = partials._replace(dropped=new(torch.float32, len(partials.lse)))
 
         def run() -> None:
             total, merging = launcher.config("total"), launcher.config("merge")
