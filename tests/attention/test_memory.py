@@ -14,6 +14,7 @@ from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._core.method import method_of
 from nsa_backend._serving.layer import make_score_mod
 from nsa_backend._tools.harness.launches import recording
+from nsa_kernels.common.counters import COUNTERS
 from nsa_kernels.common.gpus import KNOWN_GPUS, gpu_of
 from support.batches import Batch
 
@@ -108,6 +109,36 @@ def test_a_step_allocates_no_more_than_was_reserved(
             plan.run(q, q, cache, score_mod)
     limits = Limits(len(q), requests * generating_len, max_len)
     assert launches and max_len < used.peak <= method.workspace_bytes(gpu, layer, limits)
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(32, 32, 64), (28, 4, 128), (71, 1, 64), (8, 2, 512)]
+)
+@pytest.mark.parametrize(("requests", "tokens"), [(1, 1), (3, 16), (256, 3)])
+def test_the_scratch_of_a_counted_draw_is_reserved_and_follows_no_length(
+    arch, heads, kv_heads, dim, requests, tokens
+):
+    """Meta tensors hold no numbers, so this is also what a step takes that draws every token."""
+
+    def tensor(*shape, dtype=torch.int32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    gpu, method, peaks = KNOWN_GPUS[arch], method_of(SparseConfig()), set()
+    layer, counters = LayerSpec(heads, kv_heads, (dim, dim)), tensor(len(COUNTERS)).long()
+    q = tensor(requests * tokens, heads, dim, dtype=torch.bfloat16)
+    for max_len in 1 << 13, 1 << 20:
+        tensors = tensor(requests, max_len // 64), tensor(requests + 1), tensor(requests)
+        with recording(gpu):
+            cache = PagedKVCache.allocate(8, 64, kv_heads, dim, q.dtype, "meta", method.config)
+            plan = method.plan(
+                BatchMetadata(*tensors, tokens, generating_len=tokens), layer, len(q)
+            )
+            with PeakBytes() as used:
+                plan.run(q, q, cache, make_score_mod(0.1), counters)
+        peaks.add(used.peak)
+    (peak,) = peaks
+    assert 0 < peak <= method.workspace_bytes(gpu, layer, Limits(len(q), len(q), 1 << 13))
 
 
 @pytest.mark.parametrize(

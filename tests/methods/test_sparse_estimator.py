@@ -140,7 +140,8 @@ def test_heavy_tokens_that_the_sketch_underrates_are_read_though_most_are_not(qu
         heavy = decode.logits.softmax(-1) > 4 / 1536
         read.append(drawn[:, 0][(heavy & (estimates < decode.logits - 2)).any(1)] > 0)
         assert (drawn > 0).float().mean() < 0.5
-    assert len(read := torch.cat(read)) > 100 and read.float().mean() > 0.98
+    read = torch.cat(read)
+    assert len(read) > 100 and read.float().mean() > 0.98
 
 
 def rope(x, position):
