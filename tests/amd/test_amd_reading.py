@@ -138,5 +138,8 @@ def test_addresses_are_followed_through_the_ir():
   %twist = extractelement <2 x i32> %both, i64 1"""
     paired = KERNEL.replace("%twist = mul i32 %low-bits, TWIST", "%one = " + paired)
     assert banks.loop_cycles(paired, "gfx942") == (2, 2)
+    reverse = "tail call i7 @llvm.bitreverse.i7(i7 %low-bits)"  # which permutes the multiples of 4
+    reverse = KERNEL.replace("mul i32 %low-bits, TWIST", reverse)
+    assert banks.loop_cycles(reverse, "gfx942") == (2, 2)
     opaque = KERNEL.replace("mul i32 %low-bits, TWIST", "call i32 @llvm.ctpop.i32(i32 %low-bits)")
     assert banks.loop_cycles(opaque, "gfx942") is None

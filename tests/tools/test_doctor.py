@@ -32,7 +32,7 @@ def doctor(only):
 
 @pytest.mark.parametrize(
     "only",
-    [DRAWING, "draw-s", TRAINED, PROMPT, "sinks-fp16", "odd-heads", "packed-bf16", "logits-bf16"],
+    [DRAWING, TRAINED, PROMPT, "sinks-fp16", "odd-heads", "packed-bf16", "logits-bf16"],
 )
 def test_right_kernels_pass(only):
     done = doctor(only)

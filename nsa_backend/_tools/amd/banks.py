@@ -166,6 +166,9 @@ class _Values:
             return _LANES * 0
         if opcode in _BINARY:
             return _BINARY[opcode](*map(self.of, parts))
+        if reverse := re.search(r"@llvm\.bitreverse\.i(\d+)\((.*)\)", text):
+            value, width = self.of(reverse[2]), int(reverse[1])
+            return np.sum([(value >> bit & 1) << width - 1 - bit for bit in range(width)], axis=0)
         if opcode in ("zext", "sext", "trunc", "freeze", "bitcast", "inttoptr", "ptrtoint"):
             value = self.of(text.removeprefix(opcode).partition(" to ")[0])
             return value & 1 if text.endswith("to i1") else -value if "sext i1 " in text else value
