@@ -26,6 +26,7 @@ WITH_TOKENIZER = ["--dtype=float32", "--max-num-batched-tokens=128", "--max-num-
 WITH_TOKENIZER += [f"--max-model-len={LIMIT}", "--kv-cache-memory-bytes=64M"]
 ARGUMENTS = [*WITH_TOKENIZER, "--skip-tokenizer-init"]
 LOSSLESS = {"sparse": "lossless", "drafts": 3, "budget": 256, "local": 2, "exact_below": 0}
+BAD_DRAFTS = LOSSLESS | {"budget": 64, "sink": 0, "local": 1}
 
 
 def counts(server):
@@ -123,7 +124,7 @@ def test_tensor_parallelism_on_an_fp8_cache(serve, tmp_path):
 def test_sampled_output_has_the_exact_distribution(serve, tmp_path):
     """It does not have it when verification is skipped."""
     model = checkpoint(tmp_path, "qwen3")
-    server = serve(tmp_path, *ARGUMENTS, PROBE, settings=LOSSLESS)
+    server = serve(tmp_path, *ARGUMENTS, PROBE, settings=BAD_DRAFTS)
     options = dict(temperature=0.3, top_p=0.9, frequency_penalty=0.5, presence_penalty=0.5)
     (document,) = prompts(580)
 
@@ -143,7 +144,7 @@ def test_sampled_output_has_the_exact_distribution(serve, tmp_path):
 def test_short_contexts_and_bad_drafts_get_plain_steps(serve, tmp_path):
     """This model's drafts are mostly rejected."""
     model = checkpoint(tmp_path, "qwen3")
-    settings = json.dumps(LOSSLESS | {"exact_below": 400, "budget": 64, "sink": 0, "local": 1})
+    settings = json.dumps(BAD_DRAFTS | {"exact_below": 400})
     server = serve(tmp_path, *ARGUMENTS, env={"NSA_ROCM": settings}, example="lossless.sh")
     assert_greedy(model, complete(server, prompts(380), 12))
     assert not counts(server).any()
