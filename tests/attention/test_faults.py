@@ -292,14 +292,15 @@ def test_sentinels_in_the_block_table_are_not_followed(path):
 
 def test_work_follows_live_lengths_not_the_maximum(kernels):
     """The same items, on the same grids, under a table for 8k tokens and one for 1M."""
-    batch, seen = Batch(kernels, [(1, 3000), (40, 500)], sparse=SMALL), []
+    batch, seen = Batch(kernels, [(1, 3000), (40, 500), (1, 200)], sparse=SMALL), []
     for max_len in 8192, 1 << 20:
         batch.table = torch.nn.functional.pad(
             batch.table, (0, max_len // 64 - batch.table.shape[1])
         )
         lists = [launch.work for launch in batch.plan().launches.values()]
         seen.append([(len(work.items), work.items[: work.counts[0]].tolist()) for work in lists])
-    assert seen[0] == seen[1] and all(items for _, items in seen[0])
+    assert seen[0] == seen[1]
+    assert sum(bool(items) for _, items in seen[0]) == 3  # prefill, decode and the draw
 
 
 def test_do_not_specialize_names_real_arguments():

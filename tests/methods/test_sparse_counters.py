@@ -14,7 +14,7 @@ from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.method import method_of
 from nsa_backend._serving import Layer, Meter, PlanCache, make_score_mod, selection_stats
 from nsa_backend._triton import draws as drawing
-from nsa_kernels.common.counters import MASS_BUCKETS, MASS_UNIT
+from nsa_kernels.common.counters import COUNTERS, MASS_BUCKETS, MASS_UNIT
 from nsa_kernels.common.schedule import DRAW
 from support import oracle
 from support.batches import Batch
@@ -63,7 +63,10 @@ def test_every_query_is_sparse_or_has_a_reason(path):
 def test_the_keys_that_a_large_group_skips_are_a_mean_over_its_teams(path):
     batch = Batch(path, [(1, 1500)], (20, 1), sparse=SMALL)
     batch.q /= 4
-    reading, draws = Meter().take([served(batch)[0]]), run_decode(batch)[1]
+    counters = batch.starts.new_zeros(len(COUNTERS), dtype=torch.int64)
+    plan, out = batch.plan(generating_len=1), torch.empty_like(batch.q)
+    plan.run(out, batch.q, batch.cache, make_score_mod(64**-0.5), counters)
+    reading, draws = dict(zip(COUNTERS, counters.tolist(), strict=True)), run_decode(batch)[1]
     assert reading["sparse_queries"] == 1 and sum(reading[name] for name in MASS_BUCKETS) == 20
     assert reading["decode_skipped_keys"] == pytest.approx(unread(draws), abs=2)
     assert unread(draws) > 100
