@@ -49,13 +49,13 @@ class Use(NamedTuple):
     dtype: str
     nth: int  # of the key's cases
 
-    def case(self, gpu: Gpu) -> Case:
-        return cases_for(gpu, self.key, self.dtype)[self.nth]
+    def case(self) -> Case:
+        return cases_for(self.key, self.dtype)[self.nth]
 
 
 def compile_one(gpu: Gpu, use: Use, config: KernelConfig, loaded: bool) -> Code | None:
     options = options_for(use.key, EVERY_OPTION) if loaded else ()
-    launch = launch_for(gpu, use.key, use.dtype, options, config, use.case(gpu))
+    launch = launch_for(gpu, use.key, use.dtype, options, config, use.case())
     try:
         kernel = offline.compile_launch(launch)
     except RuntimeError:  # the compiler gave up
@@ -169,9 +169,9 @@ def search_target(
     """Search one target, in new workers: Triton 3.6 keeps the fp8 casts of its first target."""
     gpu, rows, chosen = KNOWN_GPUS[arch], defaultdict(list), {}
     for key, dtype in shipped_config_keys(gpu):
-        cases = range(len(cases_for(gpu, key, dtype)))
+        cases = range(len(cases_for(key, dtype)))
         rows[shipped.table_key(key)] += [Use(key, dtype, nth) for nth in cases]
-    names = {row: f"{arch}-{uses[0].case(gpu).name}" for row, uses in rows.items()}
+    names = {row: f"{arch}-{uses[0].case().name}" for row, uses in rows.items()}
     wanted = [row for row in rows if any(re.search(pattern, names[row]) for pattern in only)]
 
     cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")

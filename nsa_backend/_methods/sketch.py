@@ -40,7 +40,7 @@ class SparseConfig:
 
     Attributes:
         budget: A token is drawn with a chance of its estimated weight times this. It is no cap:
-            a query reads more where its heads differ, or the sketches are noisy. If None, it is 1536.
+            a query reads more where its heads differ, or the sketches are noisy. None means 1536.
         sink: The blocks that hold this many first tokens are always kept.
         local: The blocks that hold this many last tokens up to the query are always kept.
         exact_below: A query with a shorter context than this attends to all of it.
@@ -174,8 +174,9 @@ class Sketch(Method[SparseConfig], config=SparseConfig):
     def describe(self) -> str:
         config, rule = self.config, self.config._rule
         text = (
-            f"sparse decode (approximate, drawn) at contexts of {rule.selects_from} tokens or more: "
-            f"{_describe_budget(rule.budget, rule.share)}, sink {config.sink}, local {config.local}"
+            f"sparse decode (approximate, drawn) at contexts of {rule.selects_from} tokens "
+            f"or more: {_describe_budget(rule.budget, rule.share)}, "
+            f"sink {config.sink}, local {config.local}"
         )
         if (prefill := config._prefill_rule) is None:
             return text

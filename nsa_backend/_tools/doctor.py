@@ -50,7 +50,7 @@ def _checks(gpu: Gpu) -> Iterator[Check]:
     for key in tuning.tuned_configs(gpu):
         launches += product([key], ["fp8"] if key.shape.cache_bytes == 1 else ["bf16", "fp16"])
     for key, dtype in dict.fromkeys(launches):
-        yield from (Check(case, key) for case in cases_for(gpu, key, dtype))
+        yield from (Check(case, key) for case in cases_for(key, dtype))
     key = config_keys_of(gpu, 128, "bf16", ("draw",))[0]
     drawing = case_for(key, "bf16")
     yield Check(replace(drawing, name="draw-softcap-alibi-sinks-bf16", logit_options=True), key)

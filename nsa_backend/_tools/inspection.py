@@ -79,7 +79,7 @@ def _config_subjects(gpu: Gpu, option_sets: list[str] | None, only: str) -> Subj
             continue
         if not option_sets and options and dtype == "fp16":  # bf16 makes the longer code
             continue
-        for case in cases_for(gpu, key, dtype):
+        for case in cases_for(key, dtype):
             if only in (name := "+".join([case.name, *options])):
                 subjects[name] = [launch_for(gpu, key, dtype, options, case=case)]
     return subjects

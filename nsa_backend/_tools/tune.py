@@ -16,7 +16,6 @@ import triton
 
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._triton import tuning
-from nsa_backend._triton.draws import draw_rows
 from nsa_backend._triton.widening import min_queries
 from nsa_kernels.common import shipped
 from nsa_kernels.common.gpus import Gpu, gpu_of
@@ -89,7 +88,7 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> Worklo
         lone, chunk = decodes(1, 128 * K + 3, queries), ((2 * K, 48 * K),)
         # How many tokens are drawn, and so which loop matters, depends on the spread of attention.
         drawing = replace(base, sparse=SparseConfig(), like_model=True)
-        key = ConfigKey("draw", shape, draw_rows(gpu, shape, group, queries))
+        key = ConfigKey("draw", shape, shipped.DRAW_ROWS)
         found.append((key, [replace(drawing, lengths=lengths) for lengths in (long, lone)]))
         for variant in "prompt", "prompt_scan":
             found.append(workload(variant, SparseConfig(prefill=True), chunk))

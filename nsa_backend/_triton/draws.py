@@ -16,8 +16,6 @@ from nsa_kernels.attention.merge import merge
 from nsa_kernels.attention.output import Output
 from nsa_kernels.common import shipped
 from nsa_kernels.common.draw_rule import TEAM, DrawRule
-from nsa_kernels.common.gpus import Gpu
-from nsa_kernels.common.kernel_config import Shape
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.work_list import LARGEST_TARGET
 from nsa_kernels.selection.draw import WORD_TOKENS, Lists, draw_and_attend, queries_per_job
@@ -33,12 +31,6 @@ ROUND_TOKENS = 16384
 
 LIST_BYTES = 112 << 20
 """The cap on the lists of drawn tokens. Past it, a program runs several items in turn."""
-
-
-def draw_rows(gpu: Gpu, shape: Shape, group: int, generating_len: int) -> int:
-    """The `ConfigKey.rows` of the draw, for requests of up to that many generating queries."""
-    wanted = triton.next_power_of_2(group) * generating_len if group <= TEAM.value else TEAM.value
-    return shipped.rows_holding(gpu, "draw", shape, wanted)
 
 
 class Drawing:
@@ -62,8 +54,7 @@ class Drawing:
         longest: int,
     ) -> None:
         self._launcher, self._rule = launcher, DrawRule(*map(constant, rule))
-        height = draw_rows(launcher.gpu, launcher.shape, layer.group, longest)
-        self.config = launcher.config("draw", height)
+        self.config = launcher.config("draw", shipped.DRAW_ROWS)
         per_job = queries_per_job(layer.group, longest, self.config)
         self.job_rows = per_job * min(layer.group, TEAM.value)
         teams = triton.cdiv(layer.group, TEAM.value)

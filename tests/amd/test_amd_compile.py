@@ -91,7 +91,7 @@ def test_every_shipped_config(arch, whole):
 
 def check_the_waves_of_the_draw(rows, key, dtype):
     """It holds the registers of both its loops, so only plain decode in 16 bits is held to 2."""
-    if key.rows == 16 and key.shape.width <= 128 and dtype == "bf16":
+    if key.shape.width <= 128 and dtype == "bf16":
         for group in 4, 8:
             assert rows[f"{name_of(key, dtype)}-g{group}"]["waves_per_simd"] >= 2
 

@@ -1,5 +1,7 @@
 """`vllm serve` on a GPU in its default mode, with torch.compile and graphs."""
 
+import argparse
+import inspect
 import json
 import os
 import re
@@ -99,7 +101,7 @@ def test_a_long_prompt_on_real_weights_and_tuned_configs(serve, tmp_path):
         for backend in ("nsa_rocm", PEER)
     ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    prompt = encode(tokenizer, "".join(paragraphs()))[:60000]
+    prompt = encode(tokenizer, "".join(paragraphs()) + inspect.getsource(argparse))[:60000]
     assert len(prompt) == 60000
 
     (answer,) = complete(servers[0].__enter__(), [prompt], 64)

@@ -113,7 +113,7 @@ def test_a_long_verify_step_is_no_prompt(path):
 def test_a_spared_request_is_exact_beside_others_that_select(path):
     """Each kind of request comes twice: a chunk and a decode, of which the second is spared."""
     config = replace(SMALL, budget=448)
-    batch = Batch(path, [(259, 800), (259, 800), (1, 700), (1, 700)], (2, 1), 32, sparse=config)
+    batch = Batch(path, [(259, 800), (259, 800), (1, 3000), (1, 3000)], (2, 1), 32, sparse=config)
     spared = torch.tensor([False, True, False, True], device=path.device)
     out, usual = batch.q.new_empty((2, *batch.q.shape))
     for into, flags in (out, spared), (usual, None):

@@ -77,15 +77,16 @@ def test_the_floor_of_a_sparse_call_counts_what_it_attends_to():
     assert roofline.operations(nsa) == (1024 + 16 * 64 + 512) * 512
 
 
-@pytest.mark.parametrize(("context", "of_smollm3"), [(63 * 1024, 0.039), (127 * 1024, 0.027)])
+@pytest.mark.parametrize(("context", "of_smollm3"), [(63 * 1024, 0.041), (127 * 1024, 0.028)])
 def test_a_group_of_four_reads_the_share_that_a_real_model_does(context, of_smollm3):
-    case = Case("", ((1, context),), 8, 2, 128, SparseConfig(), like_model=True)
+    case = Case("", ((32, context),), 4, 1, 128, SparseConfig(), like_model=True)
     ours = Ours(problem := Problem(case, torch.device("cpu")))
     (request,) = requests_of(ours.batch, ours.layer, ours.cache, problem.score_mod)
-    distance = torch.arange(context).flip(0)
-    logits = request.logits(problem.q, request.read_run(0, context)[0], distance)
-    chances = tokens.log_chances(request, problem.q, context - 1, logits, case.sparse._rule)
-    draws = {0: tokens.times_counted(chances, context - 1)}
+    distance, k, draws = torch.arange(context).flip(0), request.read_run(0, context)[0], {}
+    for nth, q in enumerate(problem.q.split(1)):  # each as if it were the last
+        logits = request.logits(q, k, distance)
+        chances = tokens.log_chances(request, q, context - 1, logits, case.sparse._rule)
+        draws[nth] = tokens.times_counted(chances, context - 1)
     assert share_read(draws) == pytest.approx(of_smollm3, rel=0.1)
 
 

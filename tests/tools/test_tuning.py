@@ -80,7 +80,7 @@ def test_no_config_that_tune_may_choose_is_refused_for_ptxas():
 def test_launches_use_the_table(kernels, table, monkeypatch):
     gpu, launched, attend = gpu_of(torch.device(kernels.device, 0)), [], launcher.attend
     tune.write_table(table, {(tuning.setup_of(gpu), DECODE): SMALL})
-    monkeypatch.setattr(launcher, "attend", lambda *a: launched.append(a[-2]) or attend(*a))
+    monkeypatch.setattr(launcher, "attend", lambda *a: launched.append(a[-1]) or attend(*a))
     Batch(kernels, [(1, 200)], dim=128).check()
     assert launched == [SMALL]
     assert tuning.describe(gpu) == f"1 tuned launch configs from {table}"
@@ -247,7 +247,7 @@ def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
         return {name: int(name.split()[0].split("x")[1]) for name in calls}
 
     def wrong_when_small(out, q, *rest):
-        attend(out, q * (2 if rest[-2].keys == 16 else 1), *rest)
+        attend(out, q * (2 if rest[-1].keys == 16 else 1), *rest)
 
     monkeypatch.setattr(candidates, "shapes", lambda gpu, key: shapes)
     monkeypatch.setattr(tune.offline, "precompile", lambda jobs: jobs)
@@ -282,7 +282,7 @@ def test_heads_are_read_from_the_model_and_divided_among_gpus(tmp_path):
     assert (case.heads, case.kv_heads, case.head_dim, case.dtype) == (4, 1, 96, torch.float16)
     keys = tune.workloads(KNOWN_GPUS["gfx942"], case, queries=5)
     shape = Shape(128, 128, 2, 1)
-    rows = dict(prefill=0, decode=32, widened=0, shared=0, draw=32)
+    rows = dict(prefill=0, decode=32, widened=0, shared=0, draw=16)
     rows |= dict(prompt=0, prompt_scan=0)
     assert list(keys) == [ConfigKey(variant, shape, count) for variant, count in rows.items()]
     with pytest.raises(ValueError, match="do not divide among 3"):

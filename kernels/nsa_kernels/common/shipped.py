@@ -8,6 +8,7 @@ import triton
 
 from nsa_kernels.variants import VARIANTS
 
+from .draw_rule import TEAM
 from .gpus import Gpu
 from .kernel_config import ConfigKey, KernelConfig, Shape
 
@@ -18,6 +19,8 @@ AMD_WIDTHS = (64, 128, 256, 512)
 # For checkpoints that were trained sparse: the rows of a tile for short runs of queries, and the
 # rows of a query block in long runs.
 SHORT_ROWS, QUERY_BLOCK_ROWS = 16, 64
+
+DRAW_ROWS = TEAM.value  # twice as many spill, and on an H200 take half as long again as two tiles
 
 _HOPPER_PREFILL = {
     # Narrow heads leave room for tiles that load during the products.
@@ -49,7 +52,7 @@ def row_choices(gpu: Gpu, variant: str, shape: Shape) -> tuple[int, ...]:
     if (rows := VARIANTS[variant].rows) == "decode":
         return tuple(height for height in (16, 32, 64) if height * shape.width <= 8192) or (16,)
     if rows == "group":
-        return (16, 32) if shape.width <= 256 else (16,)
+        return (DRAW_ROWS,)
     return (0,) if rows == "free" else (SHORT_ROWS, trained_rows(variant, short=False))
 
 
@@ -149,8 +152,6 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
     if variant.kernel == "draw":  # with two warps, Hopper's products take far fewer registers
         if shape.width > 256:
             return KernelConfig(rows, 2048, warps=4, stages=2, per_unit=2)
-        if rows * shape.width > 4096:
-            return KernelConfig(rows, 4096, warps=4, stages=3, per_unit=2)
         return KernelConfig(rows, 2048, warps=2, stages=4, per_unit=4)
     warps = {"summarise": 8, "choose": 8, "prefix": 8, "merge": 2}.get(variant.kernel, 4)
     return KernelConfig(warps=warps, stages=3)

@@ -159,7 +159,7 @@ def _toss_row(
     """Add a row of codes to each pass's words. `token` and `coin` are those of its first plane."""
     SLOTS: tl.constexpr = tile.planes * tile.queries
     INNER: tl.constexpr = _inner_heads(SLOTS, tile.heads)
-    tossed = ()
+    tossed = ()  # type: tuple
     for FIRST in tl.static_range(0, PLANES, tile.planes):
         # A product counts levels from 0, times 4 ** plane. The last plane's count from -2.
         plane = (FIRST + scorers.plane)[None, :]

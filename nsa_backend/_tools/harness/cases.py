@@ -20,7 +20,7 @@ K = 1024
 # Attention like SmolLM3-3B's: the spread of a head's logits, and the odds of the softmax outside
 # the forced tokens, at 128k and as a power of the context. With these, a group of 4 reads the share
 # of the keys that the model does.
-_MODEL_SPREAD, _MODEL_ODDS, _MODEL_GROWTH = 2.0, 0.24, 0.75
+_MODEL_SPREAD, _MODEL_ODDS, _MODEL_GROWTH = 2.0, 0.2, 0.5
 _SINK_KEY = 64.0  # which every cache holds exactly
 
 

@@ -12,7 +12,6 @@ from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._methods.trained import WIDEST_TRAINED_HEAD
-from nsa_backend._triton.draws import draw_rows
 from nsa_backend._triton.tuning import trying
 from nsa_backend._triton.widening import min_queries
 from nsa_kernels.common.gpus import Gpu
@@ -120,7 +119,7 @@ def case_for(key: ConfigKey, dtype: str) -> Case:
     return replace(case, lengths=((300, 1500),)) if tall else case
 
 
-def cases_for(gpu: Gpu, key: ConfigKey, dtype: str) -> list[Case]:
+def cases_for(key: ConfigKey, dtype: str) -> list[Case]:
     """`case_for`, and for the draw also plain decode, whose loop is other code than a full tile's.
 
     There a query takes several columns for each head. Such a case's name ends in its GQA group.
@@ -132,7 +131,6 @@ def cases_for(gpu: Gpu, key: ConfigKey, dtype: str) -> list[Case]:
     plain = [
         replace(full, name=f"{full.name}-g{group}", lengths=lengths, heads=group * full.kv_heads)
         for group in _DECODE_GROUPS
-        if draw_rows(gpu, key.shape, group, generating_len=1) == key.rows
     ]
     return [full, *plain]
 

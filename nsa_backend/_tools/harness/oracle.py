@@ -38,7 +38,7 @@ def attention_error(
         seen = (distance >= 0) & (distance < (case.window or len(key)))
         kept, times = seen, None
         if isinstance(blocks, dict):
-            times = _times_counted(blocks, token, *q.shape[1:3], len(key))
+            times = _times_counted(blocks, token, case.kv_heads, q.shape[2], len(key))
         elif blocks is not None:
             kept = seen & as_mask(blocks[token], len(key) // case.block + 1)[..., key // case.block]
         expected = _attention(problem, q, k, v, distance, kept, times)
