@@ -300,12 +300,12 @@ def test_the_default_run_sweeps_budgets_and_shares(evaluate, tmp_path, capsys):
     assert evaluate("--", "--max-model-len=5000", sizes=["--lengths=4160"]) == 0
     report = results(tmp_path)
     ran = [(row["budget"], row["budget_share"]) for row in report["rows"] if not row["same_as"]]
-    assert ran == [(None, None), (768, None), (1536, None), (3072, None)]
-    assert len(evaluate.started) == 4
+    assert ran == [(budget, None) for budget in (None, 1024, 1536, 2048, 4096)]
+    assert len(evaluate.started) == 5
     twins = [row["budget_share"] for row in report["rows"] if row["same_as"] == "decode-1536"]
     assert twins == [1 / 32, 1 / 16, 1 / 8]
     advice = [report[key]["decode"] for key in ("recommended", "recommended_share", "floor_holds")]
-    assert advice == [768, 1 / 32, True]
+    assert advice == [1024, 1 / 32, True]
     assert "decode-1/16 has the budgets of decode-1536" in capsys.readouterr().out
 
 

@@ -109,7 +109,7 @@ def _sizes(options: argparse.Namespace) -> tuple[list[int], list[float]]:
         return options.budgets, options.shares or []
     if LOSSLESS in options.sparse:  # its output is the same at any size
         return ([], options.shares) if options.shares else ([DEFAULT_BUDGET], [])
-    return ([], options.shares) if options.shares else (BUDGETS, SHARES)
+    return ([], options.shares) if options.shares else (sorted([*BUDGETS, DEFAULT_BUDGET]), SHARES)
 
 
 def _check_lengths(settings: list[Setting], shortest: int) -> None:

@@ -16,7 +16,7 @@ from .tasks import MAX_QUESTIONS
 
 LOSSLESS = "lossless"
 MODES = ("decode", "all", LOSSLESS)
-BUDGETS = [DEFAULT_BUDGET // 2, DEFAULT_BUDGET, 2 * DEFAULT_BUDGET]
+BUDGETS = [1024, 2048, 4096]
 SHARES = [1 / 32, 1 / 16, 1 / 8]
 _SWEPT = ("sparse", "budget", "budget_share", "exact_below")
 # Just past the budget, a query block that began before it and the end of that chunk may be exact.
