@@ -25,7 +25,13 @@ from nsa_backend._serving import (
 
 from ._entries import enter_layer
 from ._fusions import turn_off_fusions
-from ._layers import check_can_hold_summaries, check_can_select, is_chunked, layer_index
+from ._layers import (
+    check_can_hold_summaries,
+    check_can_select,
+    check_exact_target_attends_itself,
+    is_chunked,
+    layer_index,
+)
 from ._metadata import NSARocmMetadata
 from ._settings import server_config
 from ._support import check_server
@@ -90,8 +96,8 @@ class NSARocmImpl(AttentionImpl):
         if not self._config.drafts:  # which select a token at a time
             self._max_generating *= max_decode_query_len(vllm_config)
         self._max_len = vllm_config.model_config.max_model_len
-        built = vllm_config.compilation_config.static_forward_context.values()
-        self._built_before = sum(hasattr(module, "impl") for module in built)
+        self._modules = vllm_config.compilation_config.static_forward_context
+        self._built_before = sum(hasattr(module, "impl") for module in self._modules.values())
         self.layer: Layer | None = None
         # Weak, since vLLM frees the cache that it profiles with before it makes the real one.
         self._caches = WeakIdKeyDictionary()
@@ -115,6 +121,8 @@ class NSARocmImpl(AttentionImpl):
         index = layer_index(layer.layer_name, self._built_before)
         if (method := self._config.method_for(index, self._window)).selects:
             check_can_select(layer)
+            if (target := self.kv_sharing_target_layer_name) is not None:
+                check_exact_target_attends_itself(layer, self._modules[target])
         return method
 
     def _layer_for(self, layer: Any, query: torch.Tensor) -> Layer:

@@ -38,6 +38,20 @@ def check_can_select(layer: Any) -> None:
         )
 
 
+def check_exact_target_attends_itself(layer: Any, target: Any) -> None:
+    """Refuse a selecting layer that would also select for the exact one whose cache it reads.
+
+    With fast prefill, Gemma 4 replaces the `forward` of its last layer that has a cache by that of
+    a reader.
+    """
+    if "forward" in vars(target.impl) and not target.impl.method_for(target).selects:
+        raise ValueError(
+            f"--kv-sharing-fast-prefill runs {target.layer_name}, which exact_layers keeps exact, "
+            f"through {layer.layer_name}, which selects: leave the option out, or set "
+            "exact_layers so that it covers both layers or neither"
+        )
+
+
 def check_can_hold_summaries(layer: Any) -> None:
     """Refuse the layers that write their cache themselves, and so assume vLLM's own pages."""
     if getattr(layer, "sink_len", 0):

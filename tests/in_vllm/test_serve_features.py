@@ -1,6 +1,7 @@
 """Models and engine features in a real server on the CPU, with tiny seeded checkpoints."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -53,21 +54,33 @@ def test_models_match_transformers(serve, tmp_path, kind):
     assert_greedy(model, complete(server, prompts(200, 5, 70), 6))
 
 
+def sharing_caches(folder, *kinds):
+    """A Gemma 4 whose last two layers read the caches of the first two."""
+    layers = dict(num_hidden_layers=4, num_kv_shared_layers=2, global_head_dim=128)
+    layers |= MIXED_WINDOWS | {"layer_types": [f"{kind}_attention" for kind in kinds]}
+    inputs = dict(vocab_size_per_layer_input=512, hidden_size_per_layer_input=16)
+    model = checkpoint(folder, "gemma4_text", tie_word_embeddings=True, **layers, **inputs)
+    for layer in model.model.layers:  # with no scale on its logits, noise would draw every token
+        layer.self_attn.q_norm.weight.data /= 4
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.skipif(version("vllm").startswith("0.35"), reason="each layer attends for itself")
+def test_an_exact_layer_never_attends_through_one_that_selects(serve, tmp_path):
+    sharing_caches(tmp_path, "sliding", "full", "sliding", "full")
+    settings = SPARSE | {"exact_layers": 2}
+    with pytest.raises(ServerError, match=r"layers\.1\..* keeps exact, through .*layers\.3\."):
+        serve(tmp_path, *ARGUMENTS, "--kv-sharing-fast-prefill", settings=settings)
+
+
 @pytest.mark.parametrize("arguments", [[], ["--kv-sharing-fast-prefill"]], ids=["plain", "fast"])
 def test_a_layer_selects_from_a_cache_that_it_shares(serve, tmp_path, arguments):
-    """The last two layers read the caches of the first two, which are exact themselves.
+    """The layers that own the caches are exact.
 
     One long request generates while the other's prompt is computed, in chunks.
     """
-    layers = dict(num_hidden_layers=4, num_kv_shared_layers=2, global_head_dim=128)
-    layers |= MIXED_WINDOWS | {"layer_types": 2 * MIXED_WINDOWS["layer_types"]}
-    inputs = dict(vocab_size_per_layer_input=512, hidden_size_per_layer_input=16)
-    model = checkpoint(tmp_path, "gemma4_text", tie_word_embeddings=True, **layers, **inputs)
-    for (
-        layer
-    ) in model.model.layers:  # its logits have no scale, so the noise would draw every token
-        layer.self_attn.q_norm.weight.data /= 4
-    model.save_pretrained(tmp_path)
+    model = sharing_caches(tmp_path, "full", "sliding", "sliding", "full")
     server = serve(tmp_path, *ARGUMENTS, *arguments, settings=SPARSE | {"exact_layers": 2})
     assert_greedy(model, complete(server, prompts(200, 5), 6))
     selecting = complete(server, prompts(440, 440), 6)
