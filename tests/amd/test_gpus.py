@@ -57,7 +57,7 @@ def test_a_graph_forks_no_stream_on_amd(arch, monkeypatch):
     cuda, side = mock.MagicMock(), mock.Mock()
     cuda.is_current_stream_capturing.return_value = True
     monkeypatch.setattr(launcher, "torch", SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(launcher, "_side_stream", lambda device: side)
+    monkeypatch.setattr(launcher, "_side_stream", lambda device, nth: side)
     with standing_in(gpus.KNOWN_GPUS[arch], None), launcher.fork(CUDA) as second, second:
         pass
     assert side.wait_stream.called == cuda.stream.called == (arch == "sm90")

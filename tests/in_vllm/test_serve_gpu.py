@@ -228,7 +228,9 @@ def test_the_metrics_are_the_counts_under_graphs(serve, tmp_path):
     checkpoint(tmp_path, "llama", torch.bfloat16, **SHAPE)
     settings = metrics.SETTINGS | {"exact_layers": 0}
     server = serve(tmp_path, *ARGUMENTS, "--max-num-batched-tokens=384", settings=settings)
-    metrics.assert_metrics_are_the_counts(server, "vllm_xargs", heads=8, layers=2)
+    metrics.assert_metrics_are_the_counts(
+        server, "vllm_xargs", heads=8, layers=2, has_statistics=True
+    )
 
 
 def test_an_exact_request_under_graphs(serve, tmp_path):

@@ -119,7 +119,9 @@ def test_the_metrics_are_the_counts(serve, tmp_path, arguments, env, exact_layer
     checkpoint(tmp_path, "qwen3")
     settings = metrics.SETTINGS | {"exact_layers": exact_layers}
     server = serve(tmp_path, *ARGUMENTS, *arguments, settings=settings, env=env)
-    metrics.assert_metrics_are_the_counts(server, "vllm_xargs", heads=4, layers=2 - exact_layers)
+    metrics.assert_metrics_are_the_counts(
+        server, "vllm_xargs", 4, 2 - exact_layers, has_statistics=env is not AS_DEPLOYED
+    )
 
 
 def test_a_server_says_what_really_runs(serve, tmp_path):

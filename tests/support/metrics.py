@@ -5,7 +5,6 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from nsa_backend._tools.engines import VllmServer
 from support.models import complete, prompts
 
 SETTINGS = {"sparse": "all", "budget": 256, "local": 64, "prefill_budget": 384, "exact_below": 0}
@@ -30,11 +29,12 @@ def settled(server, done):
     return found
 
 
-def assert_metrics_are_the_counts(server, field, heads, layers):
+def assert_metrics_are_the_counts(server, field, heads, layers, has_statistics=False):
     """The server has `SETTINGS` and chunks of 384. `field` holds a request's extra options.
 
     The first prompt's second chunk has query blocks of 128 and 60, and then its exact end. The
-    second request passes the budget as it generates.
+    second request passes the budget as it generates. With `has_statistics`, the share read is also
+    compared with the workers' own, which vLLM gives only in its development mode.
     """
     wanted = {
         "sparse_queries_total": 316 - 128 + 3 + 2,
@@ -55,7 +55,7 @@ def assert_metrics_are_the_counts(server, field, heads, layers):
     def added(found):
         return {name: found[name] - before[name] for name in wanted}
 
-    counts, (long, crossing, spared) = server.counts(), prompts(700, 254, 300)
+    counts, (long, crossing, spared) = has_statistics and server.counts(), prompts(700, 254, 300)
     complete(server, [long], 4)
     complete(server, [crossing], 5)
     complete(server, [spared], 2, **{field: {"nsa_rocm_exact": True}})
@@ -63,7 +63,7 @@ def assert_metrics_are_the_counts(server, field, heads, layers):
     assert added(after) == pytest.approx(wanted)
     skipped = after["kv_tokens_skipped_total decode"] - before["kv_tokens_skipped_total decode"]
     assert 0 < skipped < 3 * 512 + 2 * 128  # those are the candidates, and some are drawn
-    if isinstance(server, VllmServer):  # SGLang's statistics are those of one worker
+    if has_statistics:
         read_share = server.counts().since(counts).read_share
         assert 1 - skipped / wanted["kv_tokens_total decode"] == pytest.approx(read_share)
     assert 0 < after["dropped_mass_sum"] < after["dropped_mass_count"]
