@@ -66,8 +66,9 @@ def sharing_caches(folder, *kinds):
     return model
 
 
-@pytest.mark.skipif(version("vllm").startswith("0.35"), reason="each layer attends for itself")
 def test_an_exact_layer_never_attends_through_one_that_selects(serve, tmp_path):
+    if version("vllm").startswith("0.35"):
+        pytest.skip("in this release each layer attends for itself")
     sharing_caches(tmp_path, "sliding", "full", "sliding", "full")
     settings = SPARSE | {"exact_layers": 2}
     with pytest.raises(ServerError, match=r"layers\.1\..* keeps exact, through .*layers\.3\."):
