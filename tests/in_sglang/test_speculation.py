@@ -101,6 +101,6 @@ def test_a_tree_of_n_grams_becomes_its_longest_path():
     tree = [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]
     padding = [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 0, 1]]
     drafts = np.array([5, 6, 7, 8, 9, 0, 0, 0]), np.array([tree, padding]).ravel()
-    tokens, masks = longest_paths(drafts, SimpleNamespace(draft_token_num=4))
+    tokens, masks = longest_paths(lambda worker: drafts, SimpleNamespace(draft_token_num=4))
     assert tokens.tolist() == [5, 7, 8, 0, 9, 0, 0, 0]
     assert (masks.reshape(2, 4, 4) == np.tri(4)).all()
