@@ -141,7 +141,7 @@ def paged_attention(
     Returns:
         [tokens, heads, v_head_dim]. Rows of a request of length 0, or of no request, are zero.
         With `return_lse`, a pair of that and the natural log-sum-exp, as [tokens, heads] float32.
-        It counts the sinks, and the tail of sparse decode. With no key and no sink, it is -inf.
+        It counts the sinks, and sparse decode estimates it. With no key and no sink, it is -inf.
     """
     if torch.compiler.is_dynamo_compiling():
         checks.check_kinds(cache, {"q": q}, {"out": out})

@@ -88,7 +88,7 @@ def workspace_bytes(
     row_lse = limits.tokens * layer.heads  # of a request's own keys
 
     others = [copy_bytes(layer, limits.tokens, max_len) if prefill_rule is None else 0]
-    for longest in (1, 2, 4, 8, 16, 32) if rule else ():  # each gives a job other sizes
+    for longest in (1, 2, 4, 8, 16) if rule else ():  # each gives a job other sizes
         assert rule is not None
         drawing = Drawing(launcher, layer, rule, limits.generating, limits.generating, longest)
         others.append(drawing.workspace_bytes())
