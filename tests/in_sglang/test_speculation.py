@@ -32,10 +32,15 @@ LONG, NEW = 440, 80  # the drafts complete two blocks, and later tokens select f
 
 
 def eagle_head(folder, model):
-    """The model's first layer, fed the embeddings alone. Some of its drafts are right."""
+    """The model's first layer, fed the embeddings alone. It is right where the second adds little.
+
+    A head has no input norm, so its projections scale the embeddings, whose norms are near 1.
+    """
     layer, size = model.model.layers[0].state_dict(), model.config.hidden_size
     weights = {f"layers.0.{name}": layer[name] for name in layer if "input_layernorm" not in name}
-    weights["fc.weight"] = torch.eye(size, 2 * size) * size**0.5
+    for name in (f"layers.0.self_attn.{part}_proj.weight" for part in "qkv"):
+        weights[name] = weights[name] * size**0.5
+    weights["fc.weight"] = torch.eye(size, 2 * size)
     folder.mkdir()
     save_file(weights, folder / "model.safetensors")
     changes = {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}
@@ -53,6 +58,8 @@ def verify_steps(server, prompt):
 @pytest.mark.parametrize("algorithm", ["NGRAM", "EAGLE"])
 def test_greedy_output_is_that_without_speculation(serve_sglang, tmp_path, algorithm, settings):
     model, batch = draftable(tmp_path, "llama"), prompts(60, LONG)
+    model.model.layers[1].mlp.down_proj.weight.data *= 0.1  # which the head cannot foresee
+    model.save_pretrained(tmp_path)
     options = ["--speculative-ngram-max-bfs-breadth=1"]
     if algorithm == "EAGLE":
         options = [*CHAIN, f"--speculative-draft-model-path={eagle_head(tmp_path / 'head', model)}"]
