@@ -1,9 +1,10 @@
-"""Measure sparse decode's KL from exact attention on a real model, for many settings in one run.
+"""Measure the KL of sparse attention from exact on a real model, for many settings in one run.
 
     python studies/draws.py MODEL --length 64512 --texts prose.txt --settings '{"budget": 1024}'
 
 A document is prefilled once. Each setting then decodes the same tokens over it: the text's own
 sequel, or the right answers to questions on planted codes. `eval` needs a server for each setting.
+A setting with "sparse": "all" prefills the document again, in chunks of 8k.
 The floor is the KL of another exact kernel, which only rounds differently.
 """
 
@@ -26,7 +27,7 @@ from nsa_backend._serving import EXACT, BatchMetadata, ServerConfig, make_score_
 from nsa_backend._tools.evaluation.similar_lines import make_similar_lines
 from nsa_backend._tools.evaluation.tasks import Document, make_document, make_passages
 from nsa_backend._tools.text import encode, read_text
-from nsa_kernels.common.counters import COUNTERS, MASS_BUCKETS, MASS_UNIT
+from nsa_kernels.common.counters import COUNTERS, HISTOGRAMS, MASS_UNIT
 
 PAGE, CHUNK, DRAFTS, TEMPERATURE = 64, 8192, 7, 0.6
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -76,6 +77,7 @@ class Model:
         firsts: Sequence[int],
         tables: torch.Tensor,
         settings: ServerConfig,
+        is_decode: bool,
         invariant: bool = False,
     ) -> torch.Tensor:
         """Run each request's tokens from its first position on, and return the hidden states."""
@@ -89,32 +91,32 @@ class Model:
         request = torch.arange(len(runs), device=DEVICE).repeat_interleave(tensor(sizes))
         self._slots = tables[request, position // PAGE] * PAGE + position % PAGE
         lengths = tensor(accumulate(sizes, initial=0)), tensor(ends), max(sizes)
-        self._batch = BatchMetadata(tables, *lengths, None, max(sizes), batch_invariant=invariant)
+        flags = tensor([is_decode] * len(runs)).bool(), max(sizes) if is_decode else 1
+        self._batch = BatchMetadata(tables, *lengths, *flags, batch_invariant=invariant)
         self._settings, self._plans = settings, dict[Any, Any]()
         tokens = tensor(token for run in runs for token in run)[None]
         model = self._model.base_model
         return model(tokens, position_ids=position[None], use_cache=False).last_hidden_state[0]
 
-    def prefill(self, tokens: list[int], branches: list[Branch]) -> None:
+    def prefill(self, tokens: list[int], branches: list[Branch], settings: ServerConfig) -> None:
         """Compute the document, and each branch's prompt in pages of its own."""
         self._branches, shared = branches, torch.arange(self._length // PAGE)
         own = max(len(prompt) + len(generated) for prompt, generated in branches) // PAGE + 1
         tails = len(shared) + torch.arange(len(branches) * own).view(-1, own)
         self._tables = torch.cat([shared.expand(len(tails), -1), tails], 1).int().to(DEVICE)
+        self.counters.zero_()
         for first in range(0, len(tokens), CHUNK):
-            self._forward(
-                [tokens[first : first + CHUNK]], [first], self._tables[:1], ServerConfig()
-            )
-        prompts = [branch.prompt for branch in branches]
-        self._forward(prompts, [len(tokens)] * len(prompts), self._tables, ServerConfig())
+            chunk = tokens[first : first + CHUNK]
+            self._forward([chunk], [first], self._tables[:1], settings, is_decode=False)
+        prompts, firsts = [branch.prompt for branch in branches], [len(tokens)] * len(branches)
+        self._forward(prompts, firsts, self._tables, settings, is_decode=False)
 
     def decode(self, settings: ServerConfig, invariant: bool = False) -> torch.Tensor:
         """The logprobs after each generated token. Each sees the K/V that those before it wrote."""
         runs = [branch.generated for branch in self._branches]
         firsts = [self._length + len(branch.prompt) for branch in self._branches]
-        self.counters.zero_()
         with mock.patch("nsa_backend._triton.dense.can_share", return_value=False):
-            hidden = self._forward(runs, firsts, self._tables, settings, invariant)
+            hidden = self._forward(runs, firsts, self._tables, settings, True, invariant)
         logits = self._model.get_output_embeddings()(hidden).float()
         return (logits / getattr(self._model.config, "logits_scaling", 1)).log_softmax(-1)
 
@@ -145,20 +147,30 @@ def documents(options: argparse.Namespace, tokenizer: Any) -> Iterator[tuple[str
 
 
 def measure(exact: torch.Tensor, found: torch.Tensor, counters: torch.Tensor) -> dict[str, float]:
+    """The figures of one run, which also takes its counts out of `counters`."""
     kl = (exact.exp() * (exact - found)).sum(-1)
     accepted = torch.minimum(*((x / TEMPERATURE).softmax(-1) for x in (exact, found))).sum(-1)
     counts = dict(zip(COUNTERS, counters.tolist(), strict=True))
     heads = counts["sparse_heads"] / max(counts["sparse_queries"], 1)
+    counters.zero_()
+
+    def read(phase: str) -> float:
+        return 1 - counts[f"{phase}_skipped_keys"] / max(counts[f"{phase}_keys"] * heads, 1)
+
+    def mean_of(histogram: str) -> float:
+        total, *buckets = (counts[name] for name in HISTOGRAMS[histogram])
+        return total / MASS_UNIT.value / max(sum(buckets), 1)
+
     return {
         "KL": kl.mean().item(),
         "first quarter": kl[: len(kl) // 4].mean().item(),
         "last quarter": kl[-len(kl) // 4 :].mean().item(),
         "same token": (exact.argmax(-1) == found.argmax(-1)).float().mean().item(),
         "tokens a round": 1 + accepted.unfold(0, DRAFTS, 1).cumprod(1).sum(1).mean().item(),
-        "read": 1 - counts["decode_skipped_keys"] / max(counts["decode_keys"] * heads, 1),
-        "dropped mass": counts["dropped_mass"]
-        / MASS_UNIT.value
-        / max(sum(counts[name] for name in MASS_BUCKETS), 1),
+        "read": read("decode"),
+        "dropped mass": mean_of("dropped_mass"),
+        "prefill read": read("prefill"),
+        "prefill dropped mass": mean_of("prefill_dropped_mass"),
     }
 
 
@@ -181,19 +193,25 @@ def main() -> None:
     options = parse_arguments()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = Model(options.model, options.length, options.steps)
+    usual = {"sparse": "decode", "exact_below": 0}
+    settings = [
+        (text, ServerConfig.load(usual | json.loads(text), None)) for text in options.settings
+    ]
+    settings.sort(key=lambda each: each[1].mode == "all")  # those replace the exact keys and values
     print(f"{options.model} at {options.length}")
     report = {"model": options.model, "length": options.length, "results": {}}
     for kind, of_kind in groupby(documents(options, tokenizer), key=itemgetter(0)):
         sums: dict[str, Counter] = defaultdict(Counter)
         for _, document in of_kind:
-            model.prefill(document.tokens, branches_of(document, tokenizer))
+            branches = branches_of(document, tokenizer)
+            model.prefill(document.tokens, branches, ServerConfig())
             exact = model.decode(ServerConfig())
             floor = model.decode(ServerConfig(), invariant=True)
             sums["floor"].update(measure(exact, floor, model.counters))
-            for text in options.settings:
-                given = {"sparse": "decode", "exact_below": 0, **json.loads(text)}
-                found = model.decode(ServerConfig.load(given, None))
-                sums[text].update(measure(exact, found, model.counters))
+            for text, setting in settings:
+                if setting.mode == "all":
+                    model.prefill(document.tokens, branches, setting)
+                sums[text].update(measure(exact, model.decode(setting), model.counters))
         report["results"][kind] = means = {
             text: {name: total / options.documents for name, total in row.items()}
             for text, row in sums.items()

@@ -1,67 +1,76 @@
-"""Plot sparse decode's KL against its speed-up, at the same budgets.
+"""Plot KL against speed-up at the same budgets, for sparse decode and for sparse prefill.
 
     python studies/tradeoff.py RESULTS PICTURE
 
 RESULTS is the file that `draws.py --json` wrote, with a setting for each budget. Each is timed as
-in `nsa-rocm bench`, beside FlashAttention 3.
+a row of `nsa-rocm bench`, beside FlashAttention 3: a step of 16 requests, or one whole prompt.
 """
 
 import argparse
 import json
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nsa_backend import SparseConfig
-from nsa_backend._tools.harness import measure, oracle
+from nsa_backend._serving import ServerConfig
+from nsa_backend._tools import bench
+from nsa_backend._tools.harness import measure
 from nsa_backend._tools.harness.baselines import find_baselines
-from nsa_backend._tools.harness.cases import Case, Problem, decodes
-from nsa_backend._tools.harness.draws import share_read
-from nsa_backend._tools.harness.ours import Ours
+from nsa_backend._tools.harness.cases import Case, decodes
 
-REQUESTS, BASELINE, DEFAULT = 16, "FLASH_ATTN_3", "{}"
+REQUESTS, CHUNK, BASELINE = 16, 8192, "FLASH_ATTN_3"
+
+
+def config_of(setting: str) -> SparseConfig:
+    return ServerConfig.load({"sparse": "decode"} | json.loads(setting), None).method.config
 
 
 def speed_up(length: int, setting: str) -> float:
-    sparse = SparseConfig(**json.loads(setting))
-    case = Case("", decodes(REQUESTS, length), sparse=sparse, like_model=True)
-    problem = Problem(case, torch.device("cuda", 0))
-    ours, theirs, out = Ours(problem), find_baselines()[0][BASELINE](problem), problem.new_output()
-    draws = ours.selected_blocks()
-    for run, counted in (ours, draws), (theirs, None):
-        run(out.fill_(torch.nan))
-        if not (error := oracle.attention_error(problem, out, counted)) <= oracle.TOLERANCE:
-            raise RuntimeError(f"an output at {setting} is wrong, by {error:.2g}")
-    calls = {"ours": partial(ours, out), "theirs": partial(theirs, out)}
-    times = measure.median_microseconds(calls, rounds=31)
-    ratio = times["theirs"] / times["ours"]
-    print(setting, f"reads {share_read(draws):.1%}", f"{ratio:.2f}x", sep=" | ", flush=True)
-    return ratio
+    sparse, prompt = config_of(setting), -(-length // CHUNK) * CHUNK
+    lengths = ((prompt, prompt),) if sparse.prefill else decodes(REQUESTS, length)
+    case = Case(setting, lengths, sparse=sparse, like_model=True, chunk=CHUNK * sparse.prefill)
+    row = bench.run_row(case, {BASELINE: find_baselines()[0][BASELINE]}, measure.ceilings())
+    print(bench.format_row(row, [BASELINE]), flush=True)
+    return row["microseconds"][BASELINE] / row["microseconds"][bench.OURS]  # a wrong one has none
 
 
-def draw(report: Mapping[str, Any], speeds: Mapping[str, float], title: str) -> Figure:
-    figure = Figure((7.5, 4.2), layout="constrained")
-    axes, settings = figure.subplots(), sorted(speeds, key=speeds.__getitem__)
+def draw_panel(axes: Axes, report: Mapping[str, Any], speeds: Mapping[str, float]) -> None:
+    settings = sorted(speeds, key=speeds.__getitem__)
     for kind, rows in report["results"].items():
         kls = [rows[setting]["KL"] for setting in settings]
         (line,) = axes.plot([speeds[setting] for setting in settings], kls, "o-", label=kind)
         floor = {"color": line.get_color(), "lw": 1, "ls": ":", "label": f"{kind}, rounding alone"}
         axes.axhline(rows["floor"]["KL"], **floor)
     for setting in settings:
+        config = config_of(setting)
         top = max(rows[setting]["KL"] for rows in report["results"].values())
-        budget = SparseConfig(**json.loads(setting))._rule.budget
-        label = f"default, {budget}" if setting == DEFAULT else str(budget)
+        label = str((config._prefill_rule or config._rule).budget)
+        label = f"default, {label}" if config == SparseConfig(prefill=config.prefill) else label
         axes.annotate(label, (speeds[setting], top), (2, 7), textcoords="offset points", ha="right")
     axes.set(xlim=(1, 1.1 * max(speeds.values())), ylim=(0, 1.15 * axes.get_ylim()[1]))
-    axes.set(xlabel="Speed of decode attention, as a multiple of FlashAttention 3's")
-    axes.set(ylabel="KL from exact, nats a token")
-    axes.set_title(title, size=11)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
+
+
+def draw(report: Mapping[str, Any], speeds: Mapping[str, float], title: str) -> Figure:
+    """A panel for each mode that `speeds` has."""
+    modes: dict[str, dict[str, float]] = {}
+    for setting, speed in speeds.items():
+        name = "Prefill, with sparse decode after it" if config_of(setting).prefill else "Decode"
+        modes.setdefault(name, {})[setting] = speed
+    figure = Figure((2.5 + 5 * len(modes), 4.2), layout="constrained")
+    (panels,) = figure.subplots(1, len(modes), squeeze=False)
+    for axes, (name, own) in zip(panels, modes.items(), strict=True):
+        draw_panel(axes, report, own)
+        axes.set_title(name, size=11)
+    panels[0].set(ylabel="KL from exact, nats a token")
+    panels[0].legend(frameon=False, loc="upper left")
+    figure.supxlabel("Speed of attention, as a multiple of FlashAttention 3's", size=10)
+    figure.suptitle(title, size=11)
     return figure
 
 

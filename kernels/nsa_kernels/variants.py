@@ -7,7 +7,7 @@ Each variant has launch configs of its own. Tuning tables store the names, so no
 from typing import Literal, NamedTuple
 
 PROMPT_END_LEN = 128
-"""This many last queries of a prefill chunk are exact, so a chunk no longer does not select."""
+"""This many last queries of a prefill chunk are exact, and so is all of a shorter chunk."""
 
 
 class StepShape(NamedTuple):
@@ -69,7 +69,7 @@ class Variant(NamedTuple):
     @property
     def by_width(self) -> bool:
         """Whether each head size has an AMD config of its own, as all that read keys do."""
-        return self.reads is not None or self.kernel in ("summarise", "pool", "total")
+        return self.reads is not None or self.kernel in ("summarise", "pool", *TOTALS)
 
     @property
     def prefill_only(self) -> bool:
@@ -77,6 +77,7 @@ class Variant(NamedTuple):
         return bool(self.steps) and _DECODES not in self.steps
 
 
+TOTALS = "total", "prompt_total"
 _DENSE, _TRAINED = ("exact", "sketch"), ("nsa", "infllm")
 _ALL = (*_DENSE, *_TRAINED, "given")
 _SEVERAL = (_DECODES, _SHORT_MIXED, _MIXED)  # the steps of several requests
@@ -105,10 +106,10 @@ VARIANTS = {variant.name: variant for variant in [
     Variant("draw", "Sparse decode: scans the sketches, draws tokens, and attends to them.",
             kernel="draw", methods=("sketch",), reads="sketches", rows="group",
             options=(*SCORE_OPTIONS, "sinks"), tuned=True),
-    Variant("prompt", "Sparse prefill: attention over each query block's top-k blocks.",
+    Variant("sparse_prefill", "Attention over the blocks that each query block drew.",
             kernel="attend", methods=("sketch",), reads="kv", steps=(_PROMPT, _MIXED),
             options=_SPARSE_OPTIONS, borrows="prefill", tuned=True),
-    Variant("prompt_scan", "Scores the blocks from their sketches, for sparse prefill.",
+    Variant("prompt_scan", "Weighs the blocks from their sketches, for sparse prefill.",
             kernel="prompt_scan", methods=("sketch",), reads="sketches", steps=(_PROMPT, _MIXED),
             options=SCORE_OPTIONS, tuned=True),
 
@@ -132,12 +133,15 @@ VARIANTS = {variant.name: variant for variant in [
     # These have no long loop of matrix products.
     Variant("total", "Estimates each head's softmax denominator, for sparse decode.",
             kernel="total", methods=("sketch",), options=(*SCORE_OPTIONS, "sinks")),
+    Variant("prompt_total", "The same for the sampled queries of sparse prefill.",
+            kernel="prompt_total", methods=("sketch",), steps=(_PROMPT, _MIXED),
+            options=(*SCORE_OPTIONS, "sinks"), borrows="total"),
     Variant("summarise", "Writes the sketch of each block that a step completes.",
             kernel="summarise", methods=("sketch",), steps=()),
     Variant("pool", "Writes the means of each block that a step completes.",
             kernel="pool", methods=_TRAINED, steps=()),
-    Variant("topk", "Takes the top-k blocks by the scores from sketches, for sparse prefill.",
-            kernel="topk", methods=("sketch",), steps=(_PROMPT, _MIXED), typed=False),
+    Variant("prompt_draw", "Draws the blocks by their weights, for sparse prefill.",
+            kernel="prompt_draw", methods=("sketch",), steps=(_PROMPT, _MIXED), typed=False),
     Variant("choose", "Takes each query's top-k blocks by the scores from means, and their union.",
             kernel="choose", methods=_TRAINED, typed=False),
     Variant("unite", "Takes the union of the blocks that the caller gave a query block's queries.",
@@ -157,8 +161,8 @@ VARIANTS = {variant.name: variant for variant in [
 ]}
 # fmt: on
 
-RETIRED_VARIANTS = ("scan", "selection")
-"""Those of sparse decode before `draw`. A tuning table's entries for them are kept, unused."""
+RETIRED_VARIANTS = ("scan", "selection", "prompt")
+"""Those of top-k from sketches. A tuning table's entries for them are kept, unused."""
 
 WARM_UP_STEPS = tuple(
     sorted({step for row in VARIANTS.values() for step in row.steps}, key=lambda step: step[::-1])

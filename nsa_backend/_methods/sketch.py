@@ -1,9 +1,10 @@
 """Sparse decode and sparse prefill, for checkpoints that were trained with dense attention.
 
 Each block of keys has a 2-bit sketch. A generating query estimates every token's weight from the
-sketches, and draws the tokens that it reads by those weights. Prompt tokens choose whole blocks.
+sketches, and draws the tokens that it reads by those weights. Prompt tokens draw whole blocks.
 """
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,18 +21,15 @@ from nsa_backend._core.method import Method, Plan
 from nsa_backend._core.summary import BLOCK_SIZE, Dims, SummaryFormat
 from nsa_backend._triton import dense
 from nsa_kernels.cache.sketch import Sketches, sketch_bytes, sketches
-from nsa_kernels.common.block_indices import TopK
 from nsa_kernels.common.counters import COUNTERS
-from nsa_kernels.common.draw_rule import DrawRule
+from nsa_kernels.common.draw_rule import QUERY_BLOCK, SHARE_UNIT, DrawRule
 from nsa_kernels.common.gpus import Gpu
-from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK, SHARE_UNIT
-from nsa_kernels.selection.prefill_scores import ANCHORS
 
 from .paths import path_for
 
 DEFAULT_PREFILL_SHARE = 1 / 8
 DEFAULT_BUDGET = 1536
-_LEAST_UNSET = {"budget": DEFAULT_BUDGET, "prefill_budget": 8192}
+DEFAULT_PREFILL_BUDGET = 16384
 
 
 @dataclass(frozen=True)
@@ -44,9 +42,9 @@ class SparseConfig:
         sink: The blocks that hold this many first tokens are always kept.
         local: The blocks that hold this many last tokens up to the query are always kept.
         exact_below: A query with a shorter context than this attends to all of it.
-        prefill: Whether prompt tokens select too. Each 128 of them share their choice.
-        prefill_budget: The most keys that those read. If None, it is twice `budget_share` of the
-            context, or else 1/8 of it, and at least 8192.
+        prefill: Whether prompt tokens select too. Each 128 of them share a draw of blocks.
+        prefill_budget: About the keys that those read, and no cap either. If None, it is twice
+            `budget_share` of the context, or else 1/8 of it, and at least 16384.
         budget_share: Makes the budget this share of a query's context, from 1/4096 to 1/2, where
             that is over 1536. Give this or `budget`, not both.
     """
@@ -63,15 +61,12 @@ class SparseConfig:
         require_tokens("sink", self.sink, 0)
         require_tokens("local", self.local, 1)
         require_count("exact_below", self.exact_below, 0)
-        for name, least in ("budget", 1), ("prefill_budget", ANCHORS.value):
+        for name in "budget", "prefill_budget":
             if (budget := getattr(self, name)) is not None:
-                require_tokens(name, budget, least * BLOCK_SIZE)
+                require_tokens(name, budget, BLOCK_SIZE)
                 if budget % BLOCK_SIZE:
                     raise ValueError(f"{name} must be a multiple of {BLOCK_SIZE}, not {budget}")
-        self._least_budget("budget")
-        if self.prefill is True:
-            self._least_budget("prefill_budget")
-        elif not (isinstance(self.prefill, Hashable) and self.prefill in {False, None}):
+        if not (isinstance(self.prefill, Hashable) and self.prefill in {True, False, None}):
             raise ValueError(f"prefill must be a bool, not {self.prefill!r}")
         if (share := self.budget_share) is None:
             return
@@ -81,50 +76,25 @@ class SparseConfig:
             raise ValueError("budget is a fixed size, so give it or budget_share, not both")
         object.__setattr__(self, "budget_share", float(share))  # JSON and ops take no other Real
 
-    @property
-    def _sink_blocks(self) -> int:
-        return -(-self.sink // BLOCK_SIZE)
-
-    def _least_budget(self, name: str) -> int:
-        """A fixed budget must hold the forced blocks. An unset one holds at least twice those."""
-        queries = 1 if name == "budget" else PREFILL_QUERY_BLOCK.value
-        local_blocks = -(-(self.local + queries - 2) // BLOCK_SIZE) + 1
-        forced = (self._sink_blocks + local_blocks) * BLOCK_SIZE
-        if (budget := getattr(self, name)) is None:
-            return max(_LEAST_UNSET[name], 2 * forced)
-        if budget < forced:
-            raise ValueError(
-                f"{name} {budget} cannot hold sink {self.sink} and local {self.local}, whose "
-                f"blocks take up to {forced} tokens: raise the budget, or lower them"
-            )
-        return budget
-
-    def _parts_of_context(self, name: str, share: float) -> int:
-        """The share in the kernels' units, or 0 if the budget is fixed."""
-        parts = min(round(share * SHARE_UNIT.value), SHARE_UNIT.value - 1)  # some block is dropped
-        return parts if getattr(self, name) is None else 0
+    def _draw_rule(self, fixed: int | None, least: int, share: float, queries: int) -> DrawRule:
+        """The rule for that many queries that share a draw. A `fixed` budget has no share."""
+        budget, parts = fixed or least, 0 if fixed else round(share * SHARE_UNIT.value)
+        sink_blocks = math.ceil(self.sink / BLOCK_SIZE)
+        most_forced = sink_blocks + math.ceil((self.local + queries - 2) / BLOCK_SIZE) + 1
+        selects_from = max(self.exact_below, budget + 1, most_forced * BLOCK_SIZE + 1)
+        return DrawRule(budget, parts, sink_blocks, self.local, selects_from)
 
     @cached_property
     def _rule(self) -> DrawRule:
-        budget = self._least_budget("budget")
-        share = self._parts_of_context("budget", self.budget_share or 0)
-        return DrawRule(
-            budget, share, self._sink_blocks, self.local, max(self.exact_below, budget + 1)
-        )
+        return self._draw_rule(self.budget, DEFAULT_BUDGET, self.budget_share or 0, queries=1)
 
     @cached_property
-    def _prefill_rule(self) -> TopK | None:
+    def _prefill_rule(self) -> DrawRule | None:
         if not self.prefill:
             return None
-        budget = self._least_budget("prefill_budget")
         share = 2 * self.budget_share if self.budget_share else DEFAULT_PREFILL_SHARE
-        return TopK(
-            block=BLOCK_SIZE,
-            topk=budget // BLOCK_SIZE,
-            sink_blocks=self._sink_blocks,
-            local=self.local,
-            selects_from=max(self.exact_below, budget + 1),
-            share=self._parts_of_context("prefill_budget", share),
+        return self._draw_rule(
+            self.prefill_budget, DEFAULT_PREFILL_BUDGET, share, QUERY_BLOCK.value
         )
 
 
@@ -180,5 +150,5 @@ class Sketch(Method[SparseConfig], config=SparseConfig):
         )
         if (prefill := config._prefill_rule) is None:
             return text
-        budget = _describe_budget(prefill.topk * prefill.block, prefill.share)
+        budget = _describe_budget(prefill.budget, prefill.share)
         return f"{text}; sparse prefill from {prefill.selects_from} tokens, {budget}"

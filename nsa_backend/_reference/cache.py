@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 
 from nsa_backend._core.cache import PagedKVCache
-from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.cache.means import QUARTERS
 
 from .sketch import sketch
@@ -35,21 +34,6 @@ def read_pages(cache: PagedKVCache, pages: torch.Tensor) -> tuple[torch.Tensor, 
         for runs in (cache._keys, cache._values)
     )
     return scaled(k, cache._k_scale).transpose(0, 1), scaled(v, cache._v_scale).transpose(0, 1)
-
-
-def read_blocks(
-    cache: PagedKVCache, page: torch.Tensor, block: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same for each head's own blocks of 64, which `page` and `block` [kv_heads, n] locate."""
-
-    def read(runs: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
-        blocks = runs.unflatten(1, (cache.page_size // BLOCK_SIZE, -1))
-        found = blocks[
-            page, block, :, :, torch.arange(cache.kv_heads, device=cache.device)[:, None]
-        ]
-        return scaled(found.flatten(4).flatten(1, 3), scale)
-
-    return read(cache._keys, cache._k_scale), read(cache._values, cache._v_scale)
 
 
 @torch.no_grad()  # as in the kernels, the cache takes the numbers and not their history

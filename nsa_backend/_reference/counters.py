@@ -4,10 +4,11 @@ from collections import Counter
 
 import torch
 
-from nsa_kernels.common.block_indices import TopK
-from nsa_kernels.common.counters import MASS_BUCKETS, MASS_EDGES, MASS_UNIT
+from nsa_backend._core.summary import BLOCK_SIZE
+from nsa_kernels.common.counters import HISTOGRAMS, MASS_EDGES, MASS_UNIT
 from nsa_kernels.common.draw_rule import TEAM
 
+from .draws import Drawn
 from .request import Request
 
 
@@ -23,21 +24,23 @@ def tally(request: Request, selecting: int) -> Counter[str]:
     return Counter({f"{reason}_queries": queries - selecting, f"{_phase(request)}_keys": keys})
 
 
-def query_block(position: torch.Tensor, rule: TopK, blind: torch.Tensor) -> Counter[str]:
-    """The counts of the prompt tokens at those positions, whose `blind` KV heads are exact."""
-    queries, heads, end = len(position), int((~blind).sum()), int(position[-1]) + 1
-    skipped = end + -end % rule.block - rule.topk_at(int(position[0]) + 1) * rule.block
-    counts = Counter(sparse_heads=heads * queries, guarded_heads=(len(blind) - heads) * queries)
-    counts["sparse_queries" if heads else "kept_exact_queries"] = queries
-    counts["prefill_skipped_keys"] = heads * queries * skipped
+def _histogram(name: str, dropped: torch.Tensor) -> Counter[str]:
+    shares, (total, *names) = dropped.flatten().nan_to_num(0), HISTOGRAMS[name]
+    buckets = torch.bucketize(shares, shares.new_tensor(MASS_EDGES))
+    counts = Counter(names[bucket] for bucket in buckets.tolist())
+    counts[total] = int((shares * MASS_UNIT.value).round().long().sum())
     return counts
 
 
-def draws(times: torch.Tensor, dropped: torch.Tensor) -> Counter[str]:
-    """The counts of one generating query, from the results of `attend_to_draws`."""
-    shares, of_teams = dropped.flatten().nan_to_num(0), times[:, :: TEAM.value]
-    buckets = torch.bucketize(shares, shares.new_tensor(MASS_EDGES))
-    counts = Counter(MASS_BUCKETS[bucket] for bucket in buckets.tolist())
-    counts["dropped_mass"] = int((shares * MASS_UNIT.value).round().long().sum())
+def of_blocks(drawn: Drawn) -> Counter[str]:
+    """The counts of one query block of prompt tokens."""
+    counts, queries = _histogram("prefill_dropped_mass", drawn.dropped), drawn.dropped.shape[2]
+    counts["prefill_skipped_keys"] = int((drawn.times == 0).sum()) * BLOCK_SIZE * queries
+    return counts + Counter(sparse_queries=queries, sparse_heads=queries * len(drawn.times))
+
+
+def of_tokens(drawn: Drawn) -> Counter[str]:
+    """The counts of one generating query."""
+    counts, of_teams = _histogram("dropped_mass", drawn.dropped), drawn.times[:, :: TEAM.value]
     counts["decode_skipped_keys"] = int((of_teams == 0).sum()) // of_teams.shape[1]
-    return counts + Counter(sparse_queries=1, sparse_heads=len(times))
+    return counts + Counter(sparse_queries=1, sparse_heads=len(drawn.times))

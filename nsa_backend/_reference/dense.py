@@ -8,18 +8,14 @@ import torch
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.layer_spec import LayerSpec
-from nsa_backend._core.summary import BLOCK_SIZE
-from nsa_kernels.common.block_indices import TopK
 from nsa_kernels.common.counters import COUNTERS
-from nsa_kernels.common.draw_rule import DrawRule
-from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
+from nsa_kernels.common.draw_rule import QUERY_BLOCK, DrawRule
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.variants import PROMPT_END_LEN
 
 from . import counters
+from .draws import draw_blocks, draw_tokens
 from .request import Attended, Request, lse_of_no_keys, requests_of
-from .tokens import attend_to_draws
-from .topk import best_blocks, candidates, prefill_scores
 
 
 @dataclass
@@ -28,7 +24,7 @@ class DensePlan:
     layer: LayerSpec
     tokens: int
     rule: DrawRule | None = None
-    prefill_rule: TopK | None = None
+    prefill_rule: DrawRule | None = None
 
     def run(
         self,
@@ -68,10 +64,9 @@ class DensePlan:
 
     def selecting(self, request: Request) -> list[range]:
         """The query blocks that select, as consecutive tokens of q."""
-        rule: DrawRule | TopK | None = self.rule
-        size, tokens = 1, request.tokens
+        rule, size, tokens = self.rule, 1, request.tokens
         if not request.generating:
-            rule, size = self.prefill_rule, PREFILL_QUERY_BLOCK.value
+            rule, size = self.prefill_rule, QUERY_BLOCK.value
             tokens = tokens[:-PROMPT_END_LEN]
         if rule is None or request.spared:
             return []
@@ -85,36 +80,8 @@ class DensePlan:
         position = tokens + request.to_position
         if request.generating:
             assert self.rule is not None
-            result, times, dropped = attend_to_draws(request, q, int(position), self.rule)
-            return result, counters.draws(times, dropped)
-        rule = self.prefill_rule
-        assert rule is not None
-        blind = request.is_blind(q[-1], candidates(int(position[0]), rule))
-        result = request.attend_to_blocks(q, position, choose_blocks(request, q, position, rule))
-        if blind.any():
-            exact_heads = blind.repeat_interleave(self.layer.group)
-            exact = request.attend_exactly(q, tokens)
-            result.out[:, exact_heads] = exact.out[:, exact_heads]
-            if result.lse is not None and exact.lse is not None:
-                result.lse[:, exact_heads] = exact.lse[:, exact_heads]
-        return result, counters.query_block(position, rule, blind)
-
-
-def block_scores(
-    request: Request, q: torch.Tensor, position: torch.Tensor, rule: TopK
-) -> torch.Tensor:
-    """The scores [kv_heads, blocks] for one query block's prompt tokens q [n, heads, dim]."""
-
-    def estimate(queries: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-        largest = request.estimated_products(q[queries], blocks).amax(-1)
-        distance = position[queries, None] - (blocks * BLOCK_SIZE + BLOCK_SIZE - 1)
-        return request.to_logits(largest, distance)
-
-    return prefill_scores(estimate, position, rule)
-
-
-def choose_blocks(
-    request: Request, q: torch.Tensor, position: torch.Tensor, rule: TopK
-) -> torch.Tensor:
-    """The best blocks [kv_heads, count] for those tokens, in ascending order."""
-    return best_blocks(block_scores(request, q, position, rule), rule.topk_at(int(position[0]) + 1))
+            drawn = draw_tokens(request, q, position, self.rule)
+            return drawn.attended, counters.of_tokens(drawn)
+        assert self.prefill_rule is not None
+        drawn = draw_blocks(request, q, position, self.prefill_rule)
+        return drawn.attended, counters.of_blocks(drawn)

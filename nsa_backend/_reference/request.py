@@ -1,4 +1,4 @@
-"""One request's attention in PyTorch: over its mask, or within given keys or blocks."""
+"""One request's attention in PyTorch: over its mask, or within given keys."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,12 +9,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.layer_spec import LayerSpec
-from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.common.draw_rule import GAIN
 from nsa_kernels.common.score_mod import ScoreMod
-from nsa_kernels.selection.guard import MAX_NOISE, STEP_SAMPLES
 
-from .cache import read_blocks, read_pages, scaled
+from .cache import read_pages, scaled
 from .sketch import noise, products
 
 _SCORES_AT_ONCE = 1 << 24
@@ -102,39 +100,21 @@ class Request:
         weights, row_lse = softmax(logits)
         return weighted(weights, v), row_lse.flatten(0, 1).T
 
-    def attend_to_blocks(
-        self, q: torch.Tensor, position: torch.Tensor, blocks: torch.Tensor
-    ) -> Attended:
-        """Attend within ascending `blocks` [kv_heads, count], which end with the queries' own."""
-        within = torch.arange(BLOCK_SIZE, device=q.device)
-        keys = (blocks[:, :, None] * BLOCK_SIZE + within).flatten(1)
-        end = keys.shape[1] - BLOCK_SIZE + int(position[-1]) % BLOCK_SIZE + 1
-        k, v = (x[:, :end] for x in read_blocks(self.cache, *self.places(blocks)))
-        distance = position[:, None] - keys[:, None, None, :end]
-        return self._attend(q, k, v, distance, distance[0, 0] >= 0)
-
     def places(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Where the summaries of those blocks are: the page, and the block within it."""
         per_page = self.cache.page_size // self.cache._summary.block
         return self._pages[blocks // per_page], blocks % per_page
 
-    def estimated_products(self, q: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-        """q . k [kv_heads, group, n, blocks, 64] as the sketches of those blocks have it."""
+    def estimated_logits(
+        self, q: torch.Tensor, blocks: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The two parts of `products` as logits, with the draw's margin and its gain."""
         sketches = self.cache._summary_rows[self.places(blocks)]
-        return scaled(products(q, sketches), self.cache._k_scale)
-
-    def raised_products(self, q: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-        """`estimated_products` for q [1, heads, dim], with the draw's gain and its margin."""
-        sketches, scale = self.cache._summary_rows[self.places(blocks)], self.cache._k_scale
-        variance = scaled(noise(q[0], sketches), scale).square()[:, :, None, :, None]
-        return scaled(products(q, sketches, GAIN.value), scale) + variance * self._score_mod.scale
-
-    def is_blind(self, q: torch.Tensor, candidates: range) -> torch.Tensor:
-        """For each KV head, whether the sketches are too noisy for the query [heads, dim]."""
-        odd = 2 * torch.arange(STEP_SAMPLES.value, device=q.device) + 1
-        blocks = candidates.start + odd * len(candidates) // (2 * len(odd))
-        found = noise(q, self.cache._summary_rows[self.places(blocks)]).mean(2).amax(1)
-        return scaled(found * self._score_mod.scale, self.cache._k_scale) > MAX_NOISE.value
+        centres, deviations, error = (
+            scaled(part * self._score_mod.scale, self.cache._k_scale)
+            for part in (*products(q, sketches), noise(q, sketches))
+        )
+        return centres + error.square(), deviations * GAIN.value
 
     def with_sinks(self, logits: torch.Tensor) -> torch.Tensor:
         """Append each head's attention sink, if the layer has them."""
@@ -153,9 +133,9 @@ class Request:
     def _per_head(self, values: torch.Tensor) -> torch.Tensor:
         return values.float().view(self.cache.kv_heads, -1, 1, 1)
 
-    def to_logits(self, products: torch.Tensor, distance: torch.Tensor) -> torch.Tensor:
+    def modified(self, logits: torch.Tensor, distance: torch.Tensor) -> torch.Tensor:
+        """Apply the softcap and ALiBi."""
         options = self._score_mod
-        logits = products * options.scale
         if options.softcap is not None:
             logits = options.softcap * torch.tanh(logits / options.softcap)
         if options.alibi_slopes is not None:
@@ -166,7 +146,8 @@ class Request:
     def logits(self, q: torch.Tensor, k: torch.Tensor, distance: torch.Tensor) -> torch.Tensor:
         """Takes q [n, heads, dim] and k [kv_heads, keys, dim]."""
         grouped = q.float().unflatten(1, (self.cache.kv_heads, -1))
-        return self.to_logits(torch.einsum("nhgd,hkd->hgnk", grouped, k), distance)
+        found = torch.einsum("nhgd,hkd->hgnk", grouped, k)
+        return self.modified(found * self._score_mod.scale, distance)
 
     def _attend(
         self,

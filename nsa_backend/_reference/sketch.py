@@ -3,7 +3,7 @@
 import torch
 
 from nsa_kernels.cache.sketch import CODE_ROWS, sketch_bytes
-from nsa_kernels.selection.sketch_scores import ROUNDING_ERROR
+from nsa_kernels.common.draw_rule import ROUNDING_ERROR
 
 _ROWS: int = CODE_ROWS.value
 _HALF_MAX = torch.finfo(torch.float16).max
@@ -47,11 +47,11 @@ def _parts(sketches: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
     return codes, mean.view(torch.float16).float(), step.view(torch.float32)
 
 
-def products(q: torch.Tensor, sketches: torch.Tensor, gain: float = 1.0) -> torch.Tensor:
-    """Estimate q . k for every token of some blocks.
+def products(q: torch.Tensor, sketches: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Estimate q . k for every token of some blocks: its mean's part, and its deviation's.
 
-    Takes q [n, heads, dim] and sketches [blocks, kv_heads, bytes], and gives
-    [kv_heads, group, n, blocks, 64]. `gain` scales the keys' deviations from their means.
+    Takes q [n, heads, dim] and sketches [blocks, kv_heads, bytes]. The first part is
+    [kv_heads, group, n, blocks], and the second has the 64 tokens as one more axis.
     """
     queries, _, dim = q.shape
     q = q.float().transpose(0, 1).reshape(sketches.shape[1], -1, dim)
@@ -63,12 +63,12 @@ def products(q: torch.Tensor, sketches: torch.Tensor, gain: float = 1.0) -> torc
     unit = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / 127)
     spread = torch.einsum("hgd,bhtd->hgbt", (rotated / unit + 0.5).floor(), level)
     centre = torch.einsum("hgd,bhd->hgb", _to_half(q).float(), mean)
-    estimates = centre[..., None] + spread * (gain * unit * step.permute(1, 2, 0))[..., None]
-    return estimates.unflatten(1, (-1, queries))
+    deviation = spread * (unit * step.permute(1, 2, 0))[..., None]
+    return centre.unflatten(1, (-1, queries)), deviation.unflatten(1, (-1, queries))
 
 
 def noise(q: torch.Tensor, sketches: torch.Tensor) -> torch.Tensor:
-    """The error [kv_heads, group, blocks] to expect of `products`, for q [heads, dim]."""
-    dim = q.shape[1]
-    step = _parts(sketches, dim)[2].permute(1, 2, 0) * _run(dim) ** 0.5
-    return ROUNDING_ERROR.value * step * q.float().norm(dim=1).view(len(step), -1, 1)
+    """The error [kv_heads, group, n, blocks] to expect of `products`."""
+    queries, _, dim = q.shape
+    step = _parts(sketches, dim)[2].permute(1, 2, 0)[:, None] * _run(dim) ** 0.5
+    return ROUNDING_ERROR.value * step * q.float().norm(dim=2).T.reshape(len(step), -1, queries, 1)

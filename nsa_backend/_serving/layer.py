@@ -193,7 +193,6 @@ def selection_stats(layers: Iterable[Layer]) -> dict[str, int]:
         "sparse_queries": min((count["sparse_queries"] for count in counts), default=0),
         "eligible_queries": min(eligible, default=0),
         "sparse_heads": sum(count["sparse_heads"] for count in counts),
-        "guarded_heads": sum(count["guarded_heads"] for count in counts),
         "sharing_queries": max((count["sharing_queries"] for count in counts), default=0),
         "decode_keys": sum(
             each["decode_keys"] * layer.kv_heads for layer, each in counters.items()

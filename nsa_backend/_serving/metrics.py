@@ -11,18 +11,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from nsa_backend._core.method import Method
-from nsa_kernels.common.counters import MASS_BUCKETS, MASS_EDGES, MASS_UNIT
+from nsa_kernels.common.counters import HISTOGRAMS, MASS_EDGES, MASS_UNIT
 
 from .layer import Layer, read_counters
 
 PERIOD = 5.0
 
 _HELP = {
-    "sparse_queries": "Queries that selected, as a mean over the sparse layers and KV heads.",
+    "sparse_queries": "Queries that selected, as a mean over the sparse layers.",
     "exact_queries": "Queries that stayed exact in the sparse layers, as the same mean.",
     "kv_tokens": "Tokens of K/V that exact attention reads for those queries, in one layer.",
-    "kv_tokens_skipped": "Tokens of K/V that those queries did not attend to, as the same mean.",
+    "kv_tokens_skipped": "Tokens of K/V that they skipped, as a mean over the KV heads too.",
     "dropped_mass": "Share of a head's attention that sparse decode estimated, and did not read.",
+    "prefill_dropped_mass": "The same share, for sparse prefill.",
 }
 
 # For a layer's counter, the metric that it adds to, and that series' labels.
@@ -32,13 +33,12 @@ _SERIES: dict[str, tuple[str, dict[str, str]]] = {
     "short_queries": ("exact_queries", {"reason": "short_context"}),
     "spared_queries": ("exact_queries", {"reason": "request"}),
     "sharing_queries": ("exact_queries", {"reason": "shared_prefix"}),
-    "guarded_heads": ("exact_queries", {"reason": "guard"}),
     "decode_keys": ("kv_tokens", {"phase": "decode"}),
     "prefill_keys": ("kv_tokens", {"phase": "prefill"}),
     "decode_skipped_keys": ("kv_tokens_skipped", {"phase": "decode"}),
     "prefill_skipped_keys": ("kv_tokens_skipped", {"phase": "prefill"}),
 }
-_OVER_KV_HEADS = "sparse_heads", "guarded_heads", "decode_skipped_keys", "prefill_skipped_keys"
+_OVER_KV_HEADS = "decode_skipped_keys", "prefill_skipped_keys"
 
 
 class Meter:
@@ -48,7 +48,7 @@ class Meter:
         self._taken: WeakKeyDictionary[Layer, dict[str, int]] = WeakKeyDictionary()
 
     def take(self, layers: Iterable[Layer]) -> dict[str, float]:
-        """What is new since the last call: the histogram's sums, and the other counters' means."""
+        """What is new since the last call: the histograms' sums, and the other counters' means."""
         counters, reading = read_counters(layers), defaultdict[str, float](float)
         for layer, counts in counters.items():
             taken = self._taken.setdefault(layer, dict.fromkeys(counts, 0))
@@ -56,11 +56,9 @@ class Meter:
                 # A step in flight adds all its keys to the skipped, and then takes its draws off.
                 new = max(count - taken[name], 0)
                 taken[name] += new
-                parts = len(counters) if name in _SERIES or name in _OVER_KV_HEADS else 1
+                parts = len(counters) if name in _SERIES else 1
                 parts *= layer.kv_heads if name in _OVER_KV_HEADS else 1
                 reading[name] += new / parts
-        if "sparse_heads" in reading:  # prefill's guard can leave a query partly sparse
-            reading["sparse_queries"] = reading.pop("sparse_heads")
         return dict(reading)
 
 
@@ -70,7 +68,7 @@ def _family(name: str, *labels: str) -> Any:
     from prometheus_client import Counter, Histogram
 
     arguments = f"nsa_rocm_{name}", _HELP[name], ["model_name", *labels]
-    if name == "dropped_mass":
+    if name in HISTOGRAMS:
         return Histogram(*arguments, buckets=MASS_EDGES)
     return Counter(*arguments)
 
@@ -79,18 +77,20 @@ class Metrics:
     """The series that a method's counters feed, in this process's Prometheus registry."""
 
     def __init__(self, method: Method, model_name: str) -> None:
-        self._series, self._histogram = {}, None
+        self._series = {}
         for counter in filter(_SERIES.__contains__, method.counters):
             name, labels = _SERIES[counter]
             self._series[counter] = _family(name, *labels).labels(model_name, *labels.values())
-        if "dropped_mass" in method.counters:
-            self._histogram = _family("dropped_mass").labels(model_name)
+        self._histograms = {
+            name: _family(name).labels(model_name) for name in HISTOGRAMS if name in method.counters
+        }
 
     def add(self, reading: Mapping[str, float], workers: float) -> None:
         """Add a reading from one of the `workers` that share the model's sparse layers."""
         for counter, series in self._series.items():
             series.inc(reading.get(counter, 0) / workers)
-        if self._histogram is not None:  # whose public method takes one observation at a time
-            self._histogram._sum.inc(reading.get("dropped_mass", 0) / MASS_UNIT.value)
-            for counter, bucket in zip(MASS_BUCKETS, self._histogram._buckets, strict=True):
+        for name, histogram in self._histograms.items():  # `observe` takes one value at a time
+            total, *buckets = HISTOGRAMS[name]
+            histogram._sum.inc(reading.get(total, 0) / MASS_UNIT.value)
+            for counter, bucket in zip(buckets, histogram._buckets, strict=True):
                 bucket.inc(reading.get(counter, 0))

@@ -31,8 +31,8 @@ FORMAT_VERSION = 1
 OURS = "nsa_rocm"
 _SECONDS_OF_ROUNDS = 0.5  # for one contender and call, so that a slow one gets fewer rounds
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_PROMPTS = SparseConfig(prefill=True)
 _sparse = partial(Case, sparse=SparseConfig(), like_model=True)
+_prompt = partial(Case, sparse=SparseConfig(prefill=True), like_model=True, chunk=8 * K)
 _nsa = partial(Case, heads=128, sparse=NSAConfig())
 _minicpm = partial(Case, kv_heads=2, sparse=InfLLMConfig())
 
@@ -69,11 +69,10 @@ CASES = (
     _sparse("sparse verify 16 x 128k, 4 tokens", decodes(16, 128 * K, queries=4)),
     Case("decode 32 x 1k after a shared 64k", decodes(32, 65 * K), shared=64 * K),
     _sparse("sparse 32 x 1k after a shared 64k", decodes(32, 65 * K), shared=64 * K),
+    *(_prompt(f"sparse prefill {n}k, in chunks of 8k", ((n * K, n * K),)) for n in (32, 64, 128)),
     *(
-        Case(
-            f"sparse prefill {n}k, in chunks of 8k", ((n * K, n * K),), sparse=_PROMPTS, chunk=8 * K
-        )
-        for n in (32, 64, 128)
+        _prompt(f"sparse prefill {n}k, 16/2 heads of 256", ((n * K, n * K),), 16, 2, 256)
+        for n in (64, 128)
     ),
     # The row that comes first is the one that flash-linear-attention tunes itself on.
     *(_nsa(f"NSA prefill {n}k", ((n * K, n * K),)) for n in (64, 16, 4, 1)),
@@ -157,7 +156,7 @@ def _run_case(
     }
 
 
-def _run_row(
+def run_row(
     case: Case, baselines: Mapping[str, Baseline], ceilings: roofline.Ceilings
 ) -> dict[str, Any]:
     """A prompt in chunks takes the sum of their times, and has the worst of their errors."""
@@ -183,7 +182,14 @@ def total(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             times[name] = sum(row["microseconds"][name] for row in rows)
     summed = "memory_limit_microseconds", "floor_microseconds", "exact_operations"
     sums = {key: sum(row[key] for row in rows) for key in summed}
-    results = {"microseconds": times, "relative_error": errors, "failures": failures}
+    results: dict[str, Any] = {
+        "microseconds": times,
+        "relative_error": errors,
+        "failures": failures,
+    }
+    if len(rows) > 1:  # the chunks of a prompt, each weighted by its keys
+        read = sum((row.get("share_read") or 1) * row["exact_operations"] for row in rows)
+        results["share_read"] = read / sums["exact_operations"]
     return {**rows[0], **results, **sums}
 
 
@@ -203,8 +209,8 @@ def format_header(baselines: list[str]) -> str:
 def format_row(row: Mapping[str, Any], baselines: list[str]) -> str:
     """A ratio is the baseline's time over ours. The share is the roofline's time over ours.
 
-    "Read" is the share of the keys that sparse decode drew. Each baseline that failed adds a line
-    with its reason.
+    "Read" is the share of the keys that sparse attention drew. Each baseline that failed adds a
+    line with its reason.
     """
     times, floor = row["microseconds"], row["floor_microseconds"]
     failures = row.get("failures", {})  # a stored row may have no such key
@@ -274,7 +280,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"{name} cannot run: {reason}")
     print(format_header(list(baselines)))
     for case in cases:
-        rows.append(_run_row(case, baselines, ceilings))
+        rows.append(run_row(case, baselines, ceilings))
         torch.cuda.empty_cache()
         print(format_row(rows[-1], list(baselines)), flush=True)
         write_json(options.json, report)

@@ -90,8 +90,9 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> Worklo
         drawing = replace(base, sparse=SparseConfig(), like_model=True)
         key = ConfigKey("draw", shape, shipped.DRAW_ROWS)
         found.append((key, [replace(drawing, lengths=lengths) for lengths in (long, lone)]))
-        for variant in "prompt", "prompt_scan":
-            found.append(workload(variant, SparseConfig(prefill=True), chunk))
+        for variant in "sparse_prefill", "prompt_scan":
+            key, (case,) = workload(variant, SparseConfig(prefill=True), chunk)
+            found.append((key, [replace(case, like_model=True)]))
     return dict(found)
 
 

@@ -1,7 +1,7 @@
 """The plan for dense checkpoints: exact attention, or selection by sketches.
 
     decode   [total -> draw -> merge]  decode -> merge
-    prefill  [prompt_scan -> topk ->] prefill or prompt -> merge  [prefill -> merge]
+    prefill  [the draw of blocks ->] prefill or sparse_prefill -> merge  [prefill -> merge]
 
 Those are the names of kernel variants. The steps in brackets run only where queries select. The
 last of them is for the end of each chunk, which is exact. Sparse decode is in `draws.py`. A step
@@ -22,8 +22,9 @@ from nsa_kernels.attention.output import Output
 from nsa_kernels.cache.sketch import BLOCK
 from nsa_kernels.common import schedule, shipped
 from nsa_kernels.common.addressing import Context, rows
-from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices, TopK
-from nsa_kernels.common.draw_rule import DrawRule
+from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices
+from nsa_kernels.common.counters import PREFILL_MASS
+from nsa_kernels.common.draw_rule import QUERY_BLOCK, DrawRule
 from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant
@@ -32,7 +33,6 @@ from nsa_kernels.common.schedule import (
     DECODE,
     DRAW,
     PREFILL,
-    PREFILL_QUERY_BLOCK,
     PREFILL_SCORE,
     PROMPT_END,
     SHARED,
@@ -43,7 +43,7 @@ from nsa_kernels.common.schedule import (
 )
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.work_list import UNBOUNDED
-from nsa_kernels.selection.prefill_scores import parts_of
+from nsa_kernels.selection.prefill_scan import parts_of
 from nsa_kernels.variants import PROMPT_END_LEN
 
 from .draws import Drawing
@@ -64,7 +64,7 @@ from .widening import Widening, can_widen, copy_bytes
 
 def _most_query_blocks(tokens: int) -> int:
     """The exact end of each chunk is no shorter than what rounds its query blocks up."""
-    return tokens // min(PREFILL_QUERY_BLOCK.value, PROMPT_END_LEN) + 1
+    return tokens // min(QUERY_BLOCK.value, PROMPT_END_LEN) + 1
 
 
 def workspace_bytes(
@@ -72,11 +72,11 @@ def workspace_bytes(
     layer: LayerSpec,
     limits: Limits,
     rule: DrawRule | None = None,
-    prefill_rule: TopK | None = None,
+    prefill_rule: DrawRule | None = None,
 ) -> int:
     """A bound on the temporary memory of a `DensePlan`, work lists aside."""
     launcher, max_len = Launcher(gpu, layer), limits.max_len
-    configs = list(map(launcher.config, ("prefill", "widened", "invariant", "prompt")))
+    configs = list(map(launcher.config, ("prefill", "widened", "invariant", "sparse_prefill")))
     heights = shipped.row_choices(gpu, "decode", launcher.shape)
 
     partials = max(map(launcher.partials_size, configs))
@@ -113,7 +113,7 @@ class DensePlan:
         layer: LayerSpec,
         tokens: int,
         rule: DrawRule | None = None,
-        prefill_rule: TopK | None = None,
+        prefill_rule: DrawRule | None = None,
     ) -> None:
         requests, paged = len(batch.seq_lens), batch.block_table is not None
         self._batch, self._layer, self._rule = batch, layer, rule
@@ -181,7 +181,7 @@ class DensePlan:
 
         if self._prefill_rule is not None:
             yield PREFILL_SCORE, config_of("prompt_scan"), self._query_blocks
-            config = config_of("prompt")
+            config = config_of("sparse_prefill")
             yield (
                 PREFILL,
                 config,
@@ -213,7 +213,7 @@ class DensePlan:
     ) -> ScheduleRequest:
         group, rule, rows, programs = self._layer.group, self._rule, config.rows, 1
         if stage == PREFILL_SCORE:  # a job is a query block, with several programs per KV head
-            rows, programs = PREFILL_QUERY_BLOCK.value * group, parts_of(group, config)
+            rows, programs = QUERY_BLOCK.value * group, parts_of(group, config)
         elif stage == DRAW:
             assert self.drawing is not None
             rows = self.drawing.job_rows
@@ -224,7 +224,7 @@ class DensePlan:
             rows=rows,
             keys=config.keys,
             reach=min((self._layer.window or UNBOUNDED) + rows // group, UNBOUNDED),
-            budget=own_rule.topk * own_rule.block if own_rule else 0,
+            budget=own_rule.budget if own_rule else 0,
             share=own_rule.share if own_rule else 0,
             selects_from=rule.selects_from if rule else 0,
             prompts_from=self._prefill_rule.selects_from if self._prefill_rule else 0,
@@ -259,7 +259,10 @@ class DensePlan:
             del draw  # and its workspace, which the stages below may need
         if PREFILL in launches:
             indices = self.select_for_prefill(q, cache, score_mod, sparse_count)
-            launcher.attend(launches[PREFILL], output, q, context, mask, score_mod, indices)
+            counted = output
+            if indices is not EVERY_BLOCK and sparse_count is not None and sparse_count.numel() > 1:
+                counted = output._replace(counters=sparse_count, histogram=PREFILL_MASS)
+            launcher.attend(launches[PREFILL], counted, q, context, mask, score_mod, indices)
         if self._widening is not None:
             copy = self._widening.copy_of(context, q.dtype)
             launcher.attend(launches[WIDENED], output, q, copy, mask, score_mod)

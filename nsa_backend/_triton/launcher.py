@@ -122,7 +122,7 @@ class Launcher:
 
     def partials_size(self, config: KernelConfig, items: int = 0) -> int:
         """The float32 elements that `attend` takes for the results of KV splits."""
-        return self.partial_rows(config, items) * (self.shape.value_dim + 1)
+        return self.partial_rows(config, items) * (self.shape.value_dim + 2)
 
     def attend(
         self,
@@ -137,6 +137,8 @@ class Launcher:
         """Run the attention kernel, and then merge the KV splits."""
         config, work, target = launch
         partials = self.new_partials(config, q, target, results=out.rows is not None)
+        if out.counters is not None:
+            partials = partials._replace(dropped=torch.empty_like(partials.lse))
         attend(out, q, context, mask, score_mod, indices, work, partials, config)
         if len(work.merge_items):
             merge(out, partials, context, work, config.rows, self.config("merge"))

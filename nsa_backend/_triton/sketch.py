@@ -1,4 +1,6 @@
-"""Sparse prefill's choice of blocks: its workspace, and its launches.
+"""Sparse prefill's draw of blocks: its workspace, and its launches.
+
+    prompt_total -> prompt_scan -> prompt_draw
 
 A workspace that follows the longest context could be huge, so it has a cap. Query blocks that do
 not fit under it are taken in further *rounds*.
@@ -15,17 +17,19 @@ from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_kernels.cache.sketch import Sketches
 from nsa_kernels.common.addressing import Context
-from nsa_kernels.common.block_indices import BlockIndices, TopK, indices_per_query_block
+from nsa_kernels.common.block_indices import BlockIndices
+from nsa_kernels.common.draw_rule import QUERY_BLOCK, SAMPLED_QUERIES, DrawRule
 from nsa_kernels.common.launch import constant
-from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
 from nsa_kernels.common.score_mod import ScoreMod
-from nsa_kernels.selection.prefill_scores import Estimates, parts_of, score_for_prefill
-from nsa_kernels.selection.prefill_topk import topk
+from nsa_kernels.selection.prefill_draw import draw_blocks
+from nsa_kernels.selection.prefill_scan import Weights, parts_of, weigh_blocks
+from nsa_kernels.selection.prefill_totals import find_prefill_totals
+from nsa_kernels.selection.totals import SUMS
 
 from .launcher import Launch, Launcher
 
-ESTIMATE_BYTES = 64 << 20
-"""The cap on prefill's block scores, unless a single query block needs more."""
+WEIGHT_BYTES = 64 << 20
+"""The cap on the blocks' weights, unless a single query block needs more."""
 
 
 class Inputs(NamedTuple):
@@ -43,34 +47,38 @@ def _rounds(lists: int, per_round: int) -> Iterator[range]:
 
 
 class BlockSelector:
-    """Chooses blocks for up to `lists` query blocks of prompt tokens."""
+    """Draws blocks for up to `lists` query blocks of prompt tokens."""
 
     def __init__(
-        self, launcher: Launcher, layer: LayerSpec, rule: TopK, max_len: int, lists: int
+        self, launcher: Launcher, layer: LayerSpec, rule: DrawRule, max_len: int, lists: int
     ) -> None:
-        self._launcher, self._rule, self._lists = launcher, rule, lists
-        # A multiple of 16, like any other, so that Triton compiles nothing new for this capacity.
-        self._shape = lists, layer.kv_heads, triton.cdiv(rule.topk_at(max_len), 16) * 16
-        parts = parts_of(layer.group, launcher.config("prompt_scan"))
+        self._launcher, self._rule = launcher, DrawRule(*map(constant, rule))
+        # A multiple of 16, like any other, so that Triton compiles nothing new for this width.
         width = triton.cdiv(max_len, 16 * BLOCK_SIZE) * 16
-        per_round = min(lists, max(1, ESTIMATE_BYTES // (4 * layer.kv_heads * parts * width)))
-        self._estimates_shape = per_round, layer.kv_heads, parts, width
+        self._shape = lists, layer.kv_heads, width
+        self._sums_shape = lists, layer.kv_heads, SAMPLED_QUERIES.value * layer.group, SUMS.value
+        parts = parts_of(layer.group, launcher.config("prompt_scan"))
+        per_round = min(lists, max(1, WEIGHT_BYTES // (4 * layer.kv_heads * parts * width)))
+        self._weights_shape = per_round, layer.kv_heads, parts, width
 
     def workspace_bytes(self) -> int:
         lists, kv_heads, capacity = self._shape
-        return 4 * (math.prod(self._estimates_shape) + lists * kv_heads * (2 * capacity + 1))
+        floats = math.prod(self._weights_shape) + math.prod(self._sums_shape)
+        return 4 * (floats + lists * kv_heads * (2 * capacity + 1))
 
     def select(self, scan: Launch, inputs: Inputs) -> BlockIndices:
         (config, work, _), (q, sketches, context, score_mod, counters) = scan, inputs
-        indices = indices_per_query_block(
-            self._rule, self._shape, PREFILL_QUERY_BLOCK.value, members=False, device=q.device
-        )
-        per_round, _, parts, width = self._estimates_shape
-        workspace = q.new_empty(self._estimates_shape, dtype=torch.float32)
-        estimates = Estimates(workspace, width, constant(parts))
-        for lists in _rounds(self._lists, per_round):
-            score_for_prefill(
-                estimates, q, sketches, context, score_mod, indices, work, lists, config
-            )
-            topk(indices, estimates, context, work, lists, counters, self._launcher.config("topk"))
+        lists, kv_heads, capacity = self._shape
+        blocks, cache_blocks = (q.new_empty(self._shape, dtype=torch.int32) for _ in range(2))
+        dropped = q.new_empty((lists, kv_heads), dtype=torch.int32)
+        indices = BlockIndices(blocks, cache_blocks, None, dropped, capacity, None, QUERY_BLOCK)
+        per_round, _, parts, width = self._weights_shape
+        sums = q.new_empty(self._sums_shape, dtype=torch.float32)
+        workspace = q.new_empty(self._weights_shape, dtype=torch.float32)
+        weights, rule = Weights(workspace, width, constant(parts)), self._rule
+        total, drawing = map(self._launcher.config, ("prompt_total", "prompt_draw"))
+        find_prefill_totals(sums, q, context, score_mod, rule, work, total)
+        for some in _rounds(lists, per_round):
+            weigh_blocks(weights, sums, q, sketches, context, score_mod, rule, work, some, config)
+            draw_blocks(indices, weights, context, rule, work, some, counters, drawing)
         return indices

@@ -20,7 +20,7 @@ from nsa_kernels.variants import RETIRED_VARIANTS, VARIANTS
 FORMAT_VERSION = 1
 VARIABLE = "NSA_ROCM_TUNING"
 TUNED_VARIANTS = tuple(name for name, variant in VARIANTS.items() if variant.tuned)
-_LEAST_KEYS = {"draw": 512, "prompt_scan": 64}  # the others take any that a table can hold
+_KEYS = {"draw": range(512, 4097), "prompt_scan": range(64, 4097), "sparse_prefill": range(65)}
 
 
 class _StoredConfig(msgspec.Struct, forbid_unknown_fields=True):
@@ -64,6 +64,11 @@ class Setup(NamedTuple):
 Table = dict[tuple[Setup, ConfigKey], KernelConfig]
 
 on_trial: dict[ConfigKey, KernelConfig] = {}
+
+
+def takes_keys(variant: str, config: KernelConfig) -> bool:
+    """Whether the variant's kernel can have a tile of that many keys."""
+    return variant not in _KEYS or config.keys in _KEYS[variant]
 
 
 def setup_of(gpu: Gpu) -> Setup:
@@ -134,7 +139,7 @@ def describe(gpu: Gpu) -> str:
         return _origin(gpu)
     return (
         f"{_origin(gpu)} (its entries for {' and '.join(sorted(set(unused)))} are unused, as "
-        "sparse decode is now the variant draw, which `nsa-rocm tune` can time)"
+        "draw and sparse_prefill replace them, which `nsa-rocm tune` can time)"
     )
 
 
@@ -196,8 +201,7 @@ def _parse_entry(entry: _Entry) -> tuple[tuple[Setup, ConfigKey], KernelConfig]:
     retired = name in RETIRED_VARIANTS
     choices = (config.rows,) if retired else shipped.row_choices(gpu, name, shape)
     rows = config.rows if config.rows in choices else 0  # with 0, the config chooses
-    least_keys = _LEAST_KEYS.get(name, 0)
-    if rows not in choices or config.rows < (rows or 16) or config.keys < least_keys:
+    if rows not in choices or config.rows < (rows or 16) or not takes_keys(name, config):
         raise ValueError(f"a {name} tile cannot be {config.rows} x {config.keys}")
     amd_option = config.waves or config.mfma or config.kpack or config.lds
     if config.max_registers if gpu.is_amd else amd_option:

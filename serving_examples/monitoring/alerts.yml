@@ -26,13 +26,16 @@ groups:
             Sparse decode gains little. If most generated queries are exact, their reason says why.
             Otherwise the draws are large, and may be slower than exact attention.
 
-      - alert: NsaRocmGuardKeepsHeadsExact
+      - alert: NsaRocmPrefillReadsManyKeys
         expr: |
-          sum by (model_name) (rate(nsa_rocm_exact_queries_total{reason="guard"}[10m]))
-            > sum by (model_name) (rate(nsa_rocm_sparse_queries_total[10m]))
+          1 - sum by (model_name) (rate(nsa_rocm_kv_tokens_skipped_total{phase="prefill"}[10m]))
+            / sum by (model_name) (rate(nsa_rocm_kv_tokens_total{phase="prefill"}[10m])) > 0.7
+          and sum by (model_name) (rate(nsa_rocm_prefill_dropped_mass_count[10m])) > 0
+          and sum by (model_name) (rate(nsa_rocm_sparse_queries_total[10m]))
+            > sum by (model_name) (rate(nsa_rocm_exact_queries_total{reason="prompt"}[10m]))
         for: 15m
         labels:
           severity: info
         annotations:
-          summary: "Prefill's guard keeps most KV heads of {{ $labels.model_name }} exact"
-          description: The answers are safe, but sparse prefill may be slower than exact.
+          summary: "Prefill in {{ $labels.model_name }} reads {{ $value | humanizePercentage }} of the keys"
+          description: The draws are large, so sparse prefill may be slower than exact.

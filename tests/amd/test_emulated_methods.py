@@ -158,9 +158,11 @@ def test_the_counters_are_those_of_the_pytorch_path(target, runs):
     assert theirs[skipped] > 1000 and abs(ours[skipped] - theirs[skipped]) <= 4
     ours[skipped] = theirs[skipped]
     assert ours[:mass].tolist() == theirs[:mass].tolist()
-    assert ours[mass].item() == pytest.approx(theirs[mass].item(), rel=0.02)
-    assert ours[mass + 1 :].sum() == 16 and (ours - theirs)[mass + 1 :].abs().sum() <= 2
-    assert working_variants(runs) >= SPARSE_DECODE | {"merge", "topk"}
+    histograms = (counters[mass:].view(2, -1) for counters in (ours, theirs))
+    for found, expected, rows in zip(*histograms, (2 * 8, 72 * 8), strict=True):
+        assert found[0].item() == pytest.approx(expected[0].item(), rel=0.02)
+        assert found[1:].sum() == rows and (found - expected)[1:].abs().sum() <= 2 + rows // 64
+    assert working_variants(runs) >= SPARSE_DECODE | {"merge", "prompt_draw"}
 
 
 def test_sparse_decode_in_packed_fp8_with_softcap_alibi_and_sinks(target, runs):
@@ -186,7 +188,8 @@ def test_sparse_prefill(target, runs):
     lengths = [(278, 698), (1, 300), (259, 1100)]
     batch = FarBatch(target, lengths, (4, 1), 64, sparse=PROMPTS, runs=True)
     check_prompts(batch)
-    assert working_variants(runs) >= {"summarise", "prompt_scan", "topk", "prompt", "prefill"}
+    drawing = {"prompt_total", "prompt_scan", "prompt_draw"}
+    assert working_variants(runs) >= {"summarise", *drawing, "sparse_prefill", "prefill"}
 
 
 def test_nsa(target, runs):

@@ -7,7 +7,7 @@ from conftest import TORCH
 from nsa_backend import NSAConfig, SparseConfig, merge_attention, paged_attention
 from support import oracle
 from support.batches import Batch
-from support.selections import run_decode
+from support.selections import run_decode, run_prefill
 
 
 def logits_of(batch, request):
@@ -104,12 +104,14 @@ def test_sparse_decode_counts_each_token_as_often_as_it_stands_for(path):
     assert_lse(lse, sums.double().log().expand(3, 4), path)
 
 
-def test_sparse_prefill_counts_the_keys_that_it_reads(path):
-    sparse = SparseConfig(256, local=2, exact_below=0, prefill=True, prefill_budget=512)
+def test_sparse_prefill_counts_each_block_as_often_as_it_was_drawn(path):
+    sparse = SparseConfig(256, local=2, exact_below=0, prefill=True, prefill_budget=64)
     batch = Batch(path, [(256, 1024)], heads=(1, 1), sparse=sparse)
     batch.q.zero_()
-    counted = batch.run(return_lse=True)[1].exp().round()[:, 0]
-    assert counted[:128].tolist() == list(range(385, 513)) and counted[-1] == 1024
+    counted, (drawn,) = batch.run(return_lse=True)[1].exp().round()[:, 0], run_prefill(batch)[1]
+    before = 64 * int(drawn[0, :-2].sum())
+    assert drawn.max() == 4 and counted[-1] == 1024
+    assert counted[:128].tolist() == list(range(before + 1, before + 129))
 
 
 @pytest.mark.parametrize(

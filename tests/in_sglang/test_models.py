@@ -80,7 +80,7 @@ def test_sparse_decode_is_the_oracles(serve_sglang, tmp_path, arguments, env):
 
 
 def test_sparse_prefill_is_the_oracles(serve_sglang, tmp_path):
-    model, sizes = checkpoint(tmp_path, "qwen3"), SELECTION | {"prefill_budget": 384}
+    model, sizes = checkpoint(tmp_path, "qwen3"), SELECTION | {"prefill_budget": 64}
     arguments = *ARGUMENTS, "--chunked-prefill-size=384"
     server = serve_sglang(tmp_path, *arguments, settings=SPARSE | sizes | {"sparse": "all"})
     completions = complete(server, prompts(700), 4)

@@ -42,7 +42,7 @@ MODELS = {
 def assert_one_layer_selected(stats, queries):
     """That many queries selected in one layer, with both KV heads."""
     counts = {"sparse_queries": queries, "eligible_queries": queries, "sparse_heads": 2 * queries}
-    counts |= {"sparse_layers": 1, "guarded_heads": 0, "sharing_queries": 0}
+    counts |= {"sparse_layers": 1, "sharing_queries": 0}
     assert stats.items() >= counts.items()
     assert 0 <= stats["decode_skipped_keys"] < stats["decode_keys"]
 

@@ -40,7 +40,7 @@ def test_sparse(serve, tmp_path):
 def test_sparse_prefill(serve, tmp_path):
     """The second chunk selects but for its end. The prompt's last token is a third, and exact."""
     model = checkpoint(tmp_path, "qwen3", num_key_value_heads=1)
-    selection = {"budget": 256, "prefill_budget": 384, "local": 2, "exact_below": 0}
+    selection = {"budget": 256, "prefill_budget": 64, "local": 2, "exact_below": 0}
     settings = {"sparse": "all", "exact_layers": 0, **selection}
     arguments = *ARGUMENTS, "--max-num-batched-tokens=384"
     server = serve(tmp_path, *arguments, settings=settings, env=INTERPRET)

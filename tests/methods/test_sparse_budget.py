@@ -11,7 +11,6 @@ import pytest
 
 from conftest import TORCH
 from methods.test_sparse import check_sparse
-from methods.test_sparse_prefill import check_prompts
 from nsa_backend import SparseConfig
 from nsa_backend._serving.provenance import describe
 from nsa_backend._serving.settings import ServerConfig
@@ -40,8 +39,9 @@ def flat_odds(context, budget):
         ({"budget_share": 1 / 4096}, 131072, 1536),
         ({"exact_below": 0}, 1536, None),
         ({"exact_below": 0}, 1537, 1536),
-        ({"local": 2048}, 8700, 4352),  # twice the forced blocks
-        ({"local": 2048}, 8710, 4352),
+        ({"local": 2048}, 8700, 1536),
+        ({"local": 9000}, 9152, None),  # the forced blocks may fill it
+        ({"budget": 64}, 12000, 64),
     ],
     ids=str,
 )
@@ -60,21 +60,30 @@ def test_the_chances_of_tokens_that_weigh_the_same(settings, context, budget):
 @pytest.mark.parametrize(
     ("settings", "before", "budget"),
     [
-        ({}, 8191, None),
-        ({}, 8192, 8192),
-        ({}, 65536, 8192),
-        ({}, 131072, 16384),
-        ({"budget": 2048}, 131072, 16384),
-        ({"prefill_budget": 8192}, 131072, 8192),
-        ({"budget_share": 0.25}, 32768, 16384),
-        ({"budget_share": 0.5}, 16384, 16320),  # one block is always dropped
+        ({}, 16383, None),
+        ({}, 16384, 16384),
+        ({}, 66000, 16384),
+        ({}, 300000, 37500),
+        ({"budget": 2048}, 140000, 17500),
+        ({"prefill_budget": 8192}, 140000, 8192),
+        ({"prefill_budget": 64}, 9000, 64),
+        ({"budget_share": 0.1}, 140000, 28000),
+        ({"budget_share": 0.5}, 70000, 70000),
     ],
     ids=str,
 )
-def test_the_tokens_that_prefill_reads(settings, before, budget):
-    config = SparseConfig(prefill=True, **settings)
-    _, lists = run_prefill(Batch(TORCH, [(129, before + 129)], (1, 1), 32, sparse=config))
-    assert [64 * blocks.shape[1] for blocks in lists] == ([budget] if budget else [])
+def test_the_chances_of_blocks_that_weigh_the_same(settings, before, budget):
+    """They are twice a token's at the same budget, within their limits."""
+    batch = Batch(
+        TORCH, [(129, before + 129)], (1, 1), 32, sparse=SparseConfig(prefill=True, **settings)
+    )
+    batch.q.zero_()
+    _, draws = run_prefill(batch)
+    assert len(draws) == bool(budget)
+    for drawn in draws:
+        free, odds = drawn[0, 1:-6], min(max(flat_odds(before, 2 * budget), 1), 64)
+        assert free[free > 0].unique().tolist() == [odds]
+        assert (free > 0).sum().item() == pytest.approx(len(free) / odds, abs=3)
 
 
 def test_each_query_of_a_batch_has_the_budget_of_its_own_context(path):
@@ -88,9 +97,14 @@ def test_each_query_of_a_batch_has_the_budget_of_its_own_context(path):
 
 
 def test_each_query_block_has_the_budget_of_its_own_context(path):
-    """The second of the chunk's query blocks keeps one more block than the first."""
+    """Past the floor, a share gives other chances than the floor would."""
     config = SparseConfig(prefill=True, budget_share=1 / 4)
-    check_prompts(Batch(path, [(258, 16384 + 386)], (1, 1), 32, sparse=config, runs=True))
+    batch = Batch(path, [(130, 50000)], (1, 1), 32, sparse=config)
+    batch.q[:] = 0
+    with_sinks = {"sinks": batch.q.new_tensor([11.5])}  # which take two thirds of the attention
+    assert run_prefill(batch, **with_sinks)[1][0].max() == 2
+    at_floor = oracle_sparse.Prefill(batch.q[:2], batch.k[0][:-128], SparseConfig(), **with_sinks)
+    assert at_floor.draws().max() > 2
 
 
 @pytest.mark.parametrize("share", [0, -0.1, 1 / 4097, 0.51, 16, True, "0.1", float("nan"), [0.1]])
@@ -125,24 +139,20 @@ def test_an_unset_budget_stays_unset_in_a_copy(duplicate):
     assert duplicate(share) == share
 
 
-def test_the_floor_of_an_unset_budget_follows_a_change_of_local():
-    assert replace(SparseConfig(local=4000), local=256) == SparseConfig()
-
-
 def test_the_words_that_name_stored_pages():
     """A change of these words makes servers compute their approximate pages again."""
-    config = ServerConfig.load({"sparse": "all", "local": 5000, "sink": 1}, None)
+    config = ServerConfig.load({"sparse": "all", "local": 17000, "sink": 1}, None)
     assert config.method.describe() == (
-        "sparse decode (approximate, drawn) at contexts of 10369 tokens or more: budget 10368, "
-        "sink 1, local 5000; sparse prefill from 10625 tokens, budget "
-        "12.50% of the context and at least 10624"
+        "sparse decode (approximate, drawn) at contexts of 17153 tokens or more: budget 1536, "
+        "sink 1, local 17000; sparse prefill from 17281 tokens, budget "
+        "12.50% of the context and at least 16384"
     )
 
 
 @pytest.mark.parametrize(
     ("sizes", "decode", "prefill"),
     [
-        ({}, "1536, sink", "12.50% of the context and at least 8192"),
+        ({}, "1536, sink", "12.50% of the context and at least 16384"),
         (
             {"budget_share": 0.125},
             "12.50% of the context and at least 1536",
@@ -159,4 +169,6 @@ def test_an_engines_settings_give_the_budgets_and_its_log_names_them(sizes, deco
     assert config == ServerConfig.load(None, json.dumps(settings))
     assert config.method.config == SparseConfig(prefill=True, **sizes)
     assert f"or more: budget {decode}" in describe(config)
-    assert f"from 8193 tokens, budget {prefill}" in describe(config)
+    assert f"from {sizes.get('prefill_budget', 16384) + 1} tokens, budget {prefill}" in describe(
+        config
+    )

@@ -7,20 +7,21 @@ import torch
 
 from attention.test_prefixes import own_from, share_small_prefixes
 from methods.test_sparse import SMALL, decodes
-from methods.test_sparse_guard import widen
 from nsa_backend import SparseConfig
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.method import method_of
 from nsa_backend._serving import Layer, Meter, PlanCache, make_score_mod, selection_stats
+from nsa_backend._triton import dense
 from nsa_backend._triton import draws as drawing
-from nsa_kernels.common.counters import COUNTERS, MASS_BUCKETS, MASS_UNIT
+from nsa_kernels.common.counters import COUNTERS, HISTOGRAMS, MASS_UNIT
 from nsa_kernels.common.schedule import DRAW
-from support import oracle
+from support import oracle, oracle_sparse
 from support.batches import Batch
-from support.selections import run_decode
+from support.selections import query_blocks, run_decode, run_prefill
 
-ALL = replace(SMALL, prefill=True, prefill_budget=448)
+ALL = replace(SMALL, prefill=True, prefill_budget=64, local=60)
+MASS_BUCKETS, PREFILL_BUCKETS = (names[1:] for names in HISTOGRAMS.values())
 EDGES = torch.tensor([0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7, 1], dtype=torch.float64)
 
 
@@ -35,7 +36,9 @@ def served(batch, steps=1, sinks=None, **flags):
 
 
 def without_mass(reading):
-    return {name: count for name, count in reading.items() if count and "mass" not in name}
+    """The counters that are not 0, less the histograms and `sparse_heads`, which has no series."""
+    kept = (name for name in reading if "mass" not in name and name != "sparse_heads")
+    return {name: reading[name] for name in kept if reading[name]}
 
 
 def unread(draws):
@@ -72,25 +75,24 @@ def test_the_keys_that_a_large_group_skips_are_a_mean_over_its_teams(path):
     assert unread(draws) > 100
 
 
-def test_query_blocks_and_a_guarded_head(path):
-    """Of 300 queries from position 400, 128 are too early, 44 select, and 128 end the chunk.
-
-    Decode has no guard, so both KV heads of its query are sparse.
-    """
-    batch = Batch(path, [(300, 700), (1, 800)], (2, 2), 32, sparse=ALL, runs=True)
-    widen(batch, kv_head=1)
-    reading = Meter().take([served(batch)[0]])
+def test_query_blocks_beside_a_decode(path):
+    """Of 300 queries from position 200, 128 are too early, 44 select, and 128 end the chunk."""
+    batch = Batch(path, [(300, 500), (1, 800)], (2, 2), 32, sparse=ALL)
+    batch.q /= 4
+    layer, (drawn,) = served(batch)[0], run_prefill(batch)[1]
+    reading = Meter().take([layer])
     assert without_mass(reading) == {
-        "sparse_queries": 44 / 2 + 1,
-        "guarded_heads": 44 / 2,
+        "sparse_queries": 44 + 1,
         "prompt_queries": 256,
         "kept_exact_queries": 128,
-        "prefill_keys": sum(range(401, 701)),
-        "prefill_skipped_keys": 44 * (576 - 448) / 2,
+        "prefill_keys": sum(range(201, 501)),
+        "prefill_skipped_keys": 44 * 64 * unread([drawn]),
         "decode_keys": 800,
         "decode_skipped_keys": unread(run_decode(batch)[1]),
     }
     assert sum(reading[name] for name in MASS_BUCKETS) == 2
+    assert sum(reading[name] for name in PREFILL_BUCKETS) == 44 * 2
+    assert selection_stats([layer])["eligible_queries"] == 44 + 1 + 128
 
 
 def test_requests_on_one_prefix_are_exact_and_counted_so(kernels, monkeypatch):
@@ -142,13 +144,35 @@ def test_the_histogram_is_of_the_oracles_dropped_mass(path, how, monkeypatch):
 
     pairs = zip(decodes(batch, sinks=sinks), draws, strict=True)
     shares = torch.cat([decode.dropped_mass(drawn) for (_, decode, _), drawn in pairs]).cpu()
-    reading = Meter().take([layer])
-    total = reading["dropped_mass"] / MASS_UNIT.value
-    assert total == pytest.approx(shares.sum().item(), rel=1e-3)
-    up_to = torch.tensor([reading[name] for name in MASS_BUCKETS]).cumsum(0)
+    assert len(shares) == 3 * 4
+    assert_histogram(Meter().take([layer]), "dropped_mass", shares)
+
+
+@pytest.mark.parametrize("how", ["kv-splits", "no-split"])
+def test_prefills_histogram_is_of_the_oracles_dropped_mass(path, how, monkeypatch):
+    """The second request is exact in the same launch, and is left out."""
+    config = replace(ALL, prefill_budget=256)
+    batch = Batch(path, [(140, 2500), (40, 200)], (4, 1), sparse=config, runs=True)
+    if how != "kv-splits":
+        monkeypatch.setattr(dense, "target_work_items", lambda *_: 1)
+    batch.q *= batch.q.new_tensor([0.1, 0.3, 0.5, 0.7])[:, None]
+    sinks = torch.linspace(3, 12, 4, device=path.device)
+    layer, out = served(batch, sinks=sinks)
+    uncounted, (drawn,) = run_prefill(batch, sinks=sinks)
+    oracle.assert_close(out, uncounted.double())
+
+    ((_, first, end),), (k, v) = query_blocks(batch), batch.stored(0)
+    prefill = oracle_sparse.Prefill(batch.q[: end - first], k[:end], config, sinks)
+    shares = prefill.attention(v, drawn)[1].flatten().cpu()
+    assert_histogram(Meter().take([layer]), "prefill_dropped_mass", shares)
+
+
+def assert_histogram(reading, name, shares):
+    assert reading[name] / MASS_UNIT.value == pytest.approx(shares.sum().item(), rel=1e-3)
+    up_to = torch.tensor([reading[bucket] for bucket in HISTOGRAMS[name][1:]]).cumsum(0)
     fewest, most = ((shares[:, None] <= EDGES * slack).sum(0) for slack in (0.999, 1.001))
     assert (fewest <= up_to).all() and (up_to <= most).all()
-    assert up_to[-1] == len(shares) == 3 * 4 and len(up_to.unique()) >= 4
+    assert up_to[-1] == len(shares) and len(up_to.unique()) >= 4
 
 
 def test_the_dropped_mass_tracks_the_true_one(quick):

@@ -1,6 +1,7 @@
-"""Selection in prefill for dense checkpoints, against the oracle's scores."""
+"""Sparse prefill, against the oracle's draws."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,43 +12,35 @@ from nsa_backend._serving import make_score_mod
 from nsa_backend._triton import sketch
 from support import oracle, oracle_sparse
 from support.batches import Batch
-from support.oracle_sparse import budget_at
 from support.selections import query_blocks, run_prefill
 
 # Generating queries keep everything here, so that the count is of prompt tokens alone.
-SMALL = SparseConfig(1 << 20, local=60, exact_below=0, prefill=True, prefill_budget=448)
-REAL = replace(SMALL, local=256, prefill_budget=2048)
+SMALL = SparseConfig(1 << 20, local=60, exact_below=449, prefill=True, prefill_budget=64)
+REAL = replace(SMALL, local=256, exact_below=2049, prefill_budget=1024)
 
 
-def check_prompts(batch, sinks=None, **scoring):
-    """The lists hold the oracle's best blocks, and the output is attention over just those."""
-    config, kv_heads, sparse = batch.sparse, batch.cache.kv_heads, 0
-    keep = [batch.q.new_ones(n, kv_heads, length, dtype=bool) for n, length in batch.lengths]
+def check_prompts(batch, **scoring):
+    """The draws are the oracle's, and the output is attention in which blocks count that often."""
     count = torch.zeros(1, dtype=torch.int64, device=batch.q.device)
-    out, lists = run_prefill(batch, sparse_count=count, sinks=sinks, **scoring)
-    for (request, first, end), listed in zip(query_blocks(batch), lists, strict=True):
-        k, _ = batch.stored(request)
-        own = slice(first - len(k), end - len(k))
-        q, size = batch.queries(request)[own], budget_at(config, first + 1, "prefill_budget") // 64
-        selects = ~oracle_sparse.is_blind(q[-1], k, config, first + 1)
-        scores = oracle_sparse.query_block_scores(q, k[:end], config, **scoring)[selects]
-        blocks = listed[selects, :size].long()
-        assert blocks.shape[1] == size and (blocks.diff() > 0).all()
-        chosen = torch.zeros_like(scores, dtype=bool).scatter_(1, blocks, True)
-        worst_in = scores.masked_fill(~chosen, torch.inf).amin(1)
-        # A number at the edge of a level can round the other way.
-        assert (worst_in >= 0.99 * scores.masked_fill(chosen, 0).amax(1)).all()
-        keep[request][own, selects, :end] = chosen.repeat_interleave(64, 1)[:, :end]
-        sparse += len(q) * bool(selects.any())
+    out, found = run_prefill(batch, sparse_count=count, **scoring)
+    expected = batch.expected(**scoring)
+    for (request, first, end), draws in zip(query_blocks(batch), found, strict=True):
+        k, v = batch.stored(request)
+        to_token = int(batch.starts[request + 1]) - len(k)
+        own = slice(first + to_token, end + to_token)
+        prefill = oracle_sparse.Prefill(batch.q[own], k[:end], batch.sparse, **scoring)
+        assert prefill.allows(draws).all()
+        expected[own] = prefill.attention(v, draws)[0]
 
-    oracle.assert_close(out, batch.expected(keep, sinks=sinks, **scoring))
-    assert count.item() == sparse and lists
+    assert max(draws.max() for draws in found) > 1 and min(draws.min() for draws in found) == 0
+    oracle.assert_close(out, expected)
+    assert count.item() == sum(end - first for _, first, end in query_blocks(batch)) > 0
     return out
 
 
 @pytest.mark.parametrize(("heads", "dim", "page"), [((4, 1), 128, 64), ((3, 1), 80, 192)])
 def test_a_mixed_batch(path, heads, dim, page):
-    """Chunks that cross the budget, lie past it, are short or are tiny, and a decode."""
+    """Chunks that cross `exact_below`, lie past it, are short or are tiny, and a decode."""
     small = [(278, 698), (1, 300), (259, 1100), (9, 900), (8, 800)]
     lengths = path.size(small, [(3000, 3000), (1, 3000), (643, 40000), (9, 9000), (8, 8000)])
     heads = path.size(heads, (2 * heads[0], 2))
@@ -57,8 +50,9 @@ def test_a_mixed_batch(path, heads, dim, page):
 
 
 def test_the_first_query_block_that_selects(path):
-    """Its first query is the first whose context is over the budget."""
-    batch = Batch(path, [(148, 595), (148, 596)], (1, 1), 32, sparse=SMALL, runs=True)
+    """Its first query is the first whose context is over the blocks that can be forced."""
+    batch = Batch(path, [(148, 467), (148, 468)], (1, 1), 32, sparse=replace(SMALL, exact_below=0))
+    batch.q[:] = 0
     assert [request for request, _, _ in query_blocks(batch)] == [1]
     check_prompts(batch)
 
@@ -78,18 +72,47 @@ def test_logit_options_in_an_fp8_cache(path, option):
 
 
 def test_several_rounds_of_scoring(kernels, monkeypatch):
-    monkeypatch.setattr(sketch, "ESTIMATE_BYTES", 1)
+    monkeypatch.setattr(sketch, "WEIGHT_BYTES", 1)
     check_prompts(Batch(kernels, [(258, 900), (138, 700)], (1, 1), 32, sparse=SMALL, runs=True))
 
 
-def test_a_key_that_the_last_query_seeks_is_found(path):
-    """The other queries of its query block attend to the first token, as most heads mostly do."""
-    batch = Batch(path, [(256, path.size(2000, 60000))], (1, 1), 64, sparse=SMALL)
+@pytest.mark.parametrize(("query", "head"), [(127, 3), (1, 0), (59, 1)])
+def test_a_key_that_one_sampled_row_seeks_is_certain(path, query, head):
+    """The other rows attend to the first token, as most heads mostly do."""
+    config = replace(SMALL, prefill_budget=4096)
+    batch = Batch(path, [(256, path.size(4400, 60000))], (4, 1), 64, sparse=config)
     batch.k[0][0] *= 3
-    batch.q[:] = batch.k[0][0] / 3
-    batch.q[127] = 4 * batch.k[0][700]
+    batch.q[:] = batch.k[0][0]
+    batch.q[query, head] = 2 * batch.k[0][700]
     batch.write()
-    torch.testing.assert_close(check_prompts(batch)[127], batch.v[0][700], atol=0.02, rtol=0)
+    out, (drawn,) = run_prefill(batch)
+    assert drawn[0, 700 // 64] == 1 and (drawn == 0).any()
+    torch.testing.assert_close(out[query, head], batch.v[0][700, 0], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=["16-bit", "fp8"])
+def test_a_head_whose_sketches_are_blind_reads_every_block(path, fp8):
+    """Two wide channels leave nothing of the others in a sketch, and the margin makes up for it."""
+    make = partial(fp8_batch, path, "e4m3") if fp8 else partial(Batch, path)
+    batch = make([(140, 830)], (2, 2), 32, sparse=SMALL)
+    batch.k[0][:, 1, :2] *= 30
+    batch.q[..., :2] = 0
+    batch.write()
+    oracle.assert_close(check_prompts(batch)[:, 1], batch.expected()[:, 1])
+
+
+def test_the_error_of_a_wide_head_falls_as_the_budget_grows(quick):
+    """Blocks differ in their keys and values, so dropping the lesser ones would leave a bias."""
+    errors = []
+    for budget in 256, 1024, 2048:
+        config = replace(SMALL, prefill_budget=budget)
+        batch = Batch(quick, [(640, 16384)], (2, 1), 32, sparse=config, runs=True)
+        batch.q /= 2
+        out, lse = batch.run(return_lse=True)
+        true_lse = batch.run(return_lse=True, sparse=None)[1]
+        assert (lse - true_lse).exp().mean().item() == pytest.approx(1, abs=0.1)
+        errors.append((out - batch.expected()).norm())
+    assert errors[0] > 1.5 * errors[1] > 1.8 * errors[2] > 0
 
 
 def test_the_last_128_queries_of_a_chunk_are_exact(path):

@@ -9,7 +9,7 @@ import torch
 from nsa_backend._tools.engines import ServerError, SglangServer
 from support.models import assert_greedy, complete, prompts, reference_logprobs
 
-SETTINGS = {"sparse": "all", "budget": 256, "local": 64, "prefill_budget": 384}
+SETTINGS = {"sparse": "all", "budget": 256, "local": 64, "prefill_budget": 64}
 SETTINGS |= {"exact_below": 0, "exact_layers": 0}
 
 

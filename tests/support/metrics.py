@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.models import complete, prompts
 
-SETTINGS = {"sparse": "all", "budget": 256, "local": 64, "prefill_budget": 384, "exact_below": 0}
+SETTINGS = {"sparse": "all", "budget": 256, "local": 64, "prefill_budget": 64, "exact_below": 0}
 
 
 def scrape(server):
@@ -42,10 +42,9 @@ def assert_metrics_are_the_counts(server, field, heads, layers, has_statistics=F
         "exact_queries_total short_context": 2,
         "exact_queries_total request": 300 + 1,
         "exact_queries_total shared_prefix": 0,
-        "exact_queries_total guard": 0,
         "kv_tokens_total prefill": sum(range(701)) + sum(range(255)) + sum(range(301)),
         "kv_tokens_total decode": 701 + 702 + 703 + 255 + 256 + 257 + 258 + 301,
-        "kv_tokens_skipped_total prefill": 128 * (512 - 384) + 60 * (576 - 384),
+        "prefill_dropped_mass_count": (316 - 128) * heads * layers,
         "dropped_mass_count": 5 * heads * layers,
     }
     # A first reading brings in whatever the engine ran as it warmed up.
@@ -63,6 +62,9 @@ def assert_metrics_are_the_counts(server, field, heads, layers, has_statistics=F
     assert added(after) == pytest.approx(wanted)
     skipped = after["kv_tokens_skipped_total decode"] - before["kv_tokens_skipped_total decode"]
     assert 0 < skipped < 3 * 512 + 2 * 128  # those are the candidates, and some are drawn
+    name = "kv_tokens_skipped_total prefill"
+    assert 0 < after[name] - before[name] < 128 * 256 + 60 * 384
+    assert 0 < after["prefill_dropped_mass_sum"] < after["prefill_dropped_mass_count"]
     if has_statistics:
         read_share = server.counts().since(counts).read_share
         assert 1 - skipped / wanted["kv_tokens_total decode"] == pytest.approx(read_share)

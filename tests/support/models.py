@@ -137,14 +137,13 @@ def make_sparse(model, config, prompt_len, layers=None, chunk=None):
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
         keep = torch.ones(len(q), k.shape[1], len(k), dtype=torch.bool)
         scale, window = options["scaling"], options.get("sliding_window")
-        for first, end in query_blocks:
-            keep[first:end, :, :end] = oracle_sparse.query_block_keeps(
-                q[first:end], k[:end], config, scale=scale
-            )
         if getattr(module, "use_rope", False):  # Llama 4's layers with RoPE are chunked
             part = torch.arange(len(k)) // module.config.attention_chunk_size
             keep &= (part[:, None] == part)[:, None]
         out = oracle.attention(q, k, v, scale, window, keep=keep)
+        for first, end in query_blocks:
+            prefill = oracle_sparse.Prefill(q[first:end], k[:end], config, scale=scale)
+            out[first:end] = prefill.attention(v)[0]
         for end in range(prompt_len + 1, len(q) + 1):
             if (layers is None or module.layer_idx in layers) and oracle_sparse.selects(
                 config, end

@@ -13,12 +13,8 @@ TEAM, EPOCH = 16, 32  # the heads that draw together, and the positions that hav
 
 
 def least_budget(config, name="budget"):
-    """A fixed budget, or else the floor: twice the most blocks that are forced, if that is more."""
-    if getattr(config, name) is not None:
-        return getattr(config, name)
-    floor, queries = (1536, 1) if name == "budget" else (8192, QUERY_BLOCK)
-    local_blocks = 1 + math.ceil((config.local + queries - 2) / BLOCK)
-    return max(floor, 2 * BLOCK * (math.ceil(config.sink / BLOCK) + local_blocks))
+    """A fixed budget, or else the floor."""
+    return getattr(config, name) or (1536 if name == "budget" else 16384)
 
 
 def _share(config, name):
@@ -26,18 +22,19 @@ def _share(config, name):
     share = config.budget_share or 0
     if name == "prefill_budget":
         share = 2 * share or 1 / 8
-    return min(round(share * 4096), 4095) / 4096 if getattr(config, name) is None else 0
+    return round(share * 4096) / 4096 if getattr(config, name) is None else 0
 
 
 def budget_at(config, context, name="budget"):
-    """A query's budget in tokens. That of prefill is whole blocks."""
-    share = _share(config, name)
-    grown = context * share if name == "budget" else int(context // BLOCK * share) * BLOCK
-    return max(least_budget(config, name), grown)
+    """A query's budget in tokens."""
+    return max(least_budget(config, name), context * _share(config, name))
 
 
 def selects(config, context, name="budget"):
-    return context >= config.exact_below and context > least_budget(config, name)
+    """Only in a context that is longer than its budget, and than the blocks that can be forced."""
+    local = config.local + (0 if name == "budget" else QUERY_BLOCK - 1)
+    forced = BLOCK * (math.ceil(config.sink / BLOCK) + math.ceil((local - 1) / BLOCK) + 1)
+    return context >= config.exact_below and context > max(least_budget(config, name), forced)
 
 
 def candidates(config, context):
@@ -95,11 +92,9 @@ def sketched_products(q, k, gain=1.0):
     return products, slack + dot(q.abs(), mean.abs()) / 1024
 
 
-def is_blind(q, k, config, context, scale=None):
-    """[kv_heads]: whether the candidates' sketches are too noisy for a prompt's q [heads, dim]."""
-    steps = _blocks(k[candidates(config, context)])[2].flatten(1)
-    step = steps[[int((nth + 0.5) / 64 * len(steps)) for nth in range(64)]].mean(0)
-    return 0.35 * step * _grouped(q, k).norm(dim=2).amax(1) * (scale or k.shape[2] ** -0.5) > 3
+def _noise(q, k):
+    """[kv_heads, group, blocks]: the error to expect of `sketched_products`."""
+    return 0.35 * _blocks(k)[2].flatten(1).T[:, None] * _grouped(q, k).norm(dim=2, keepdim=True)
 
 
 def _logits(products, distance, k, scale=None, softcap=None, alibi_slopes=None):
@@ -111,7 +106,30 @@ def _logits(products, distance, k, scale=None, softcap=None, alibi_slopes=None):
     return logits
 
 
-class Decode:
+class _Draw:
+    """What decode and prefill share. Each has `coins`, and `odds` of being drawn."""
+
+    def _wins(self, odds):
+        return self.coins * odds < 2**32
+
+    def draws(self, margin=True):
+        _, odds, _ = self.odds(margin)
+        return odds * self._wins(odds)
+
+    def allows(self, draws):
+        """For each token or block, whether the rule gives that draw, within rounding."""
+        least, _, most = self.odds()
+        drawn = (least <= draws) & (draws <= most) & self._wins(draws)
+        return torch.where(draws > 0, drawn, ~self._wins(most))
+
+
+def _coins(count, position, device):
+    return (
+        torch.arange(count, device=device) * 0x9E3779B9 + position // EPOCH * 0x6A09E667
+    ) % 2**32
+
+
+class Decode(_Draw):
     """One generating query, q [heads, dim]. Logits are [kv_heads, group, tokens].
 
     *Draws* are [kv_heads, teams, tokens]: how many times each token counts, which is 0 if unread.
@@ -126,12 +144,12 @@ class Decode:
         self.sinks = self.logits.new_full((*self.logits.shape[:2], 1), -torch.inf)
         if sinks is not None:
             self.sinks = sinks.double().view_as(self.sinks)
-        epoch = (len(k) - 1) // EPOCH
-        self.coins = (self.distance.flip(0) * 0x9E3779B9 + epoch * 0x6A09E667) % 2**32
+        self.coins = _coins(len(k), len(k) - 1, k.device)
 
-    def _log_totals(self):
-        logits, free = self.logits, self.free
-        samples = logits[..., sample_places(self.config, len(self.k))]
+    def log_totals(self, context):
+        """With the candidates of a query whose context is that long."""
+        logits, free = self.logits, candidates(self.config, context)
+        samples = logits[..., sample_places(self.config, context)]
         even, odd = (samples[..., first::2].logsumexp(-1, keepdim=True) for first in (0, 1))
         sampled = even.minimum(odd) + math.log((free.stop - free.start) / 128)
         terms = logits[..., : free.start], sampled, logits[..., free.stop :], self.sinks
@@ -141,28 +159,13 @@ class Decode:
         """1 over each token's chance, shaped like draws: the least within rounding, true, most."""
         k, scale = self.k[self.free], self.scoring.get("scale") or self.k.shape[2] ** -0.5
         products, slack = sketched_products(self.q, k, gain=1.2)
-        steps = _blocks(k)[2].flatten(1).T.repeat_interleave(BLOCK, 1)[:, None]
-        noise = 0.35 * steps * _grouped(self.q, k).norm(dim=2, keepdim=True)
-        products = products + margin * noise**2 * scale
-        bar = self._log_totals() - math.log(budget_at(self.config, len(self.k)))
+        products = products + margin * _noise(self.q, k).repeat_interleave(BLOCK, 2) ** 2 * scale
+        bar = self.log_totals(len(self.k)) - math.log(budget_at(self.config, len(self.k)))
         for side in 1, 0, -1:
             logits = _logits(products + side * slack, self.distance[self.free], k, **self.scoring)
             teams = torch.stack([team.amax(1) for team in (logits - bar).split(TEAM, 1)], 1)
             rarity = (-teams / math.log(2) - side * 1e-3).clamp(0, 14).long()
             yield pad(1 << rarity, (self.free.start, len(self.k) - self.free.stop), value=1)
-
-    def _wins(self, odds):
-        return self.coins * odds < 2**32
-
-    def draws(self, margin=True):
-        _, odds, _ = self.odds(margin)
-        return odds * self._wins(odds)
-
-    def allows(self, draws):
-        """For each token, whether the rule gives that draw, within rounding."""
-        least, _, most = self.odds()
-        drawn = (least <= draws) & (draws <= most) & self._wins(draws)
-        return torch.where(draws > 0, drawn, ~self._wins(most))
 
     def _of_heads(self, draws):
         return draws.repeat_interleave(TEAM, 1)[:, : self.logits.shape[1]].double()
@@ -193,27 +196,53 @@ def query_blocks(config, first, end):
     ]
 
 
-def query_block_scores(q, k, config, **scoring):
-    """Scores [kv_heads, blocks] for the query block q [n, heads, dim]. Forced is inf."""
-    n, (length, kv_heads, _) = len(q), k.shape
-    first = length - n
-    start, before = torch.arange(0, length, BLOCK, device=q.device), first // BLOCK
-    scores = k.new_zeros(kv_heads, len(start), dtype=torch.float64)
-    for sample in range(1, 17):
-        query = math.ceil(sample * n / 16) - 1
-        products = sketched_products(q[query], k[: before * BLOCK])[0].unflatten(2, (-1, BLOCK))
-        distance = first + query + 1 - BLOCK - start[:before]
-        mass = _logits(products.amax(-1), distance, k, **scoring).exp()
-        anchors = mass[..., [0, -4, -3, -2, -1]].sum(-1, keepdim=True)
-        scores[:, :before] += (mass / (mass + anchors)).sum(1)
-    free = candidates(config, first + 1)
-    return scores.masked_fill((start < free.start) | (start >= free.stop), torch.inf)
+class Prefill(_Draw):
+    """One query block of prompt tokens, q [n, heads, dim].
 
+    Its *draws* are [kv_heads, blocks]: how many times each block counts.
+    """
 
-def query_block_keeps(q, k, config, **scoring):
-    """[kv_heads, length] bool: the tokens that the query block q [n, heads, dim] may attend to."""
-    context = len(k) - len(q) + 1
-    count = budget_at(config, context, "prefill_budget") // BLOCK
-    best = query_block_scores(q, k, config, **scoring).topk(count).indices
-    kept = (best[:, :, None] == torch.arange(len(k), device=k.device) // BLOCK).any(1)
-    return kept | is_blind(q[-1], k, config, context, scoring.get("scale"))[:, None]
+    def __init__(self, q, k, config, sinks=None, **scoring):
+        self.q, self.k, self.config, self.sinks, self.scoring = q, k, config, sinks, scoring
+        self.first = len(k) - len(q)
+        self.free = candidates(config, self.first + 1)
+        self.coins = _coins(math.ceil(len(k) / BLOCK), self.first, k.device)
+
+    def _query(self, nth):
+        end = self.first + nth + 1
+        return Decode(self.q[nth], self.k[:end], self.config, self.sinks, **self.scoring)
+
+    def _weights(self, nth, margin):
+        """One query's weight [kv_heads, group, candidates] for each block: most, true, least."""
+        q, k, query = self.q[nth], self.k[self.free], self._query(nth)
+        scale = self.scoring.get("scale") or k.shape[2] ** -0.5
+        products, slack = sketched_products(q, k, gain=1.2)
+        flat = sketched_products(q, k, gain=0.0)[0] + math.log(BLOCK) / scale
+        distance = query.distance[self.free][BLOCK - 1 :: BLOCK]
+        for side in 1, 0, -1:
+            best = (products.maximum(flat) + side * slack).unflatten(2, (-1, BLOCK)).amax(-1)
+            logits = _logits(best + margin * _noise(q, k) ** 2 * scale, distance, k, **self.scoring)
+            yield (logits - query.log_totals(self.first + 1)).sigmoid()
+
+    def odds(self, margin=True):
+        """1 over each block's chance, shaped like draws: the least within rounding, true, most."""
+        n, group = len(self.q), self.q.shape[1] // self.k.shape[1]
+        sampled = [math.ceil((nth + 1) * n / (16 * group)) - 1 for nth in range(16 * group)]
+        weights = {nth: torch.stack([*self._weights(nth, margin)]) for nth in set(sampled)}
+        rows = [weights[query][:, :, nth % group] for nth, query in enumerate(sampled)]
+        budget = 2 * budget_at(self.config, self.first + 1, "prefill_budget") / BLOCK
+        forced = self.free.start // BLOCK, len(self.coins) - self.free.stop // BLOCK
+        for side, weight in zip((1, 0, -1), torch.stack(rows).mean(0), strict=True):
+            rarity = (-(weight * budget).log2() - side * 1e-3).clamp(0, 6).long()
+            yield pad(1 << rarity, forced, value=1)
+
+    def attention(self, v, draws=None):
+        """[n, heads, dim], by default over its own draws. Also each row's dropped mass."""
+        times = (self.draws() if draws is None else draws).repeat_interleave(BLOCK, 1)[:, None]
+        times = times.expand(-1, math.ceil(self.q.shape[1] / len(times) / TEAM), -1)
+        outs, dropped = [], []
+        for query in map(self._query, range(len(self.q))):
+            own = times[..., : len(query.k)]
+            outs.append(query.attention(v[: len(query.k)], own))
+            dropped.append(query.dropped_mass(own))
+        return torch.stack(outs), torch.stack(dropped)

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from nsa_backend._reference import dense as reference
-from nsa_backend._tools.harness.draws import read_draws
+from nsa_backend._tools.harness.draws import read_block_draws, read_draws
 from nsa_backend._triton import draws as drawing
 from nsa_backend._triton.dense import DensePlan
 from support import oracle_sparse
@@ -70,7 +70,7 @@ def run_decode(batch, **options):
     """The output, and the draws of each query that drew, as `oracle_sparse.Decode` has them."""
     with (
         _unreplayed(),
-        _calls(reference, "attend_to_draws") as drawn,
+        _calls(reference, "draw_tokens") as drawn,
         _calls(DensePlan, "inputs") as given,
         _calls(drawing, "draw_and_attend") as launched,
     ):
@@ -82,14 +82,15 @@ def run_decode(batch, **options):
 
 
 def run_prefill(batch, **options):
-    """The output, and a list of blocks [kv_heads, capacity] for each of `query_blocks`."""
+    """The output, and the draws of each of `query_blocks`, as `oracle_sparse.Prefill` has them."""
     with (
         _unreplayed(),
-        _calls(reference, "choose_blocks") as chosen,
+        _calls(reference, "draw_blocks") as chosen,
         _calls(DensePlan, "select_for_prefill") as listed,
     ):
         out = batch.run(**options)
     if batch.path.name == "torch":
-        return out, [blocks for _, blocks in chosen]
+        return out, [drawn.times for _, drawn in chosen]
     ((_, indices),) = listed
-    return out, list(indices.blocks[: len(query_blocks(batch))])
+    ends = [end for _, _, end in query_blocks(batch)]
+    return out, [read_block_draws(indices, nth, end).long() for nth, end in enumerate(ends)]

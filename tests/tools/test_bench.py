@@ -9,7 +9,7 @@ import torch
 
 from nsa_backend import NSAConfig, SparseConfig
 from nsa_backend._cli import main
-from nsa_backend._reference import tokens
+from nsa_backend._reference import draws as reference
 from nsa_backend._reference.request import requests_of
 from nsa_backend._tools import bench
 from nsa_backend._tools.harness import baselines, oracle, roofline
@@ -79,14 +79,13 @@ def test_the_floor_of_a_sparse_call_counts_what_it_attends_to():
 
 @pytest.mark.parametrize(("context", "of_smollm3"), [(63 * 1024, 0.041), (127 * 1024, 0.028)])
 def test_a_group_of_four_reads_the_share_that_a_real_model_does(context, of_smollm3):
-    case = Case("", ((32, context),), 4, 1, 128, SparseConfig(), like_model=True)
+    case = Case("", ((8, context),), 4, 1, 128, SparseConfig(), like_model=True)
     ours = Ours(problem := Problem(case, torch.device("cpu")))
     (request,) = requests_of(ours.batch, ours.layer, ours.cache, problem.score_mod)
-    distance, k, draws = torch.arange(context).flip(0), request.read_run(0, context)[0], {}
+    last, k, draws = torch.tensor([context - 1]), request.read_run(0, context)[0], {}
     for nth, q in enumerate(problem.q.split(1)):  # each as if it were the last
-        logits = request.logits(q, k, distance)
-        chances = tokens.log_chances(request, q, context - 1, logits, case.sparse._rule)
-        draws[nth] = tokens.times_counted(chances, context - 1)
+        chances = reference.token_chances(request, q, last, k, case.sparse._rule)
+        draws[nth] = reference.times_counted(chances, context - 1, most_rarity=14)
     assert share_read(draws) == pytest.approx(of_smollm3, rel=0.1)
 
 

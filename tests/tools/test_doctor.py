@@ -15,9 +15,9 @@ PROMPT = "prompt_scan-h128-bf16"
 CHECKED_BY = {
     "cache/means.py": TRAINED,
     "selection/mean_scores.py": TRAINED,
-    "selection/prefill_scores.py": PROMPT,
-    "selection/topk.py": PROMPT,
-    "selection/guard.py": PROMPT,
+    "selection/prefill_scan.py": PROMPT,
+    "selection/topk.py": TRAINED,
+    "common/block_indices.py": PROMPT,
     "attention/attend.py": "decode-h64-bf16-r16",
 }
 
@@ -58,7 +58,7 @@ def test_right_kernels_pass(only):
         ("selection/scan.py", "0.5, -1.5)", "-0.5, -1.5)", "WRONG draws"),
         ("selection/draw.py", "logits + (mark - 1)", "logits", "WRONG output"),
         ("selection/draw.py", "end += tl.sum(count)", "end += tl.sum(count) - 9", "WRONG output"),
-        ("selection/guard.py", "> MAX_NOISE", "< MAX_NOISE", "WRONG blocks"),
+        ("common/block_indices.py", " + (rarity << RARITY_SHIFT)", "", "WRONG draws"),
         (
             "selection/topk.py",
             "(bits & 0x7FFFFFFF) >> 1",
@@ -72,12 +72,7 @@ def test_right_kernels_pass(only):
             "(-products * qk_scale - row_lse",
             "WRONG blocks",
         ),
-        (
-            "selection/prefill_scores.py",
-            "anchor_lse[None, :] - logit",
-            "logit - anchor_lse",
-            "WRONG blocks",
-        ),
+        ("selection/prefill_scan.py", "total[None, :] - logit", "logit - total", "WRONG draws"),
         ("attention/attend.py", "tl.arange(0, ROWS)", "tl.arange(0, 3)", "FAILED"),
     ],
 )

@@ -21,7 +21,8 @@ from nsa_kernels.common.addressing import (
     scaled,
     widened,
 )
-from nsa_kernels.common.block_indices import BlockIndices, list_id_of
+from nsa_kernels.common.block_indices import RARITY_SHIFT, BlockIndices, list_id_of
+from nsa_kernels.common.counters import count_dropped_mass
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant, goes_to_ptxas, launch
@@ -69,6 +70,7 @@ class _KVRange(NamedTuple):
     selected: tl.tensor  # whether the item has block indices; None in a dense launch
     blocks: tl.tensor  # if `selected`, the same blocks by their number in the request
     members: tl.tensor  # for each block, a bit mask of the queries that keep it; or None for all
+    drawn: tl.tensor  # `selected` again if the blocks are drawn, and so have rarities; or None
     kv_head: tl.tensor
     begin: tl.tensor  # no key outside [begin, end) may be read
     end: tl.tensor
@@ -82,7 +84,7 @@ def _where_pointer(condition: tl.tensor, first: tl.tensor, second: tl.tensor) ->
 
 @triton.jit
 def _locate(kv: _KVRange, key: tl.tensor, valid: tl.tensor, context: Context) -> tuple:
-    """The page that holds `key`, and the token within it."""
+    """The page that holds `key`, the token within it, and its block's rarity."""
     PAGE: tl.constexpr = context.k.page_size
     BLOCK: tl.constexpr = context.block
     index, token = key // PAGE, key % PAGE
@@ -94,10 +96,13 @@ def _locate(kv: _KVRange, key: tl.tensor, valid: tl.tensor, context: Context) ->
         page = tl.load(kv.table + index)
     else:
         page = tl.load(kv.table + index, valid, other=0)
+    rarity = 0
+    if kv.drawn is not None:
+        rarity, page = page >> RARITY_SHIFT, page & (2**RARITY_SHIFT - 1)
     if kv.selected is not None and PAGE != BLOCK:
         token = tl.where(kv.selected, page % (PAGE // BLOCK) * BLOCK + key % BLOCK, token)
         page = tl.where(kv.selected, page // (PAGE // BLOCK), page)
-    return page, token
+    return page, token, rarity
 
 
 @triton.jit
@@ -116,6 +121,7 @@ def _qk(
 @triton.jit
 def _attend_tile(
     state: Softmax,
+    unread: tl.tensor,
     queries: _Queries,
     kv: _KVRange,
     context: Context,
@@ -123,23 +129,26 @@ def _attend_tile(
     start: tl.tensor,
     KEYS: tl.constexpr,
     KIND: tl.constexpr,
-) -> Softmax:
-    """Update the online softmax with the `KEYS` keys from `start`: QK, modifiers, mask, then PV."""
+) -> tuple:
+    """Update the online softmax with the `KEYS` keys from `start`: QK, modifiers, mask, then PV.
+
+    `unread` is the part of `row_sum` that drawn blocks add for the blocks that they stand for.
+    """
     PAGE: tl.constexpr = context.k.page_size
     BLOCK: tl.constexpr = context.block
     key = start + tl.arange(0, KEYS)
     valid = (key >= kv.begin) & (key < kv.end) if KIND == _MASKED else None
     if PAGE % KEYS == 0 and (kv.selected is None or KEYS <= BLOCK):
-        page, token = _locate(kv, start, None, context)
+        page, token, rarity = _locate(kv, start, None, context)
         token = tl.multiple_of(token, KEYS) + tl.arange(0, KEYS)
     else:
-        page, token = _locate(kv, key, valid, context)
+        page, token, rarity = _locate(kv, key, valid, context)
         page = page[:, None]
     scores = _qk(queries.tile, context, page, token, kv.kv_head, valid)
 
     qk_scale, row_mask = queries.qk_scale, None
     if context.means_per_key == 2:
-        pages, tokens = _locate(kv, key + 1, valid, context)
+        pages, tokens, _ = _locate(kv, key + 1, valid, context)
         scores += _qk(queries.tile, context, pages[:, None], tokens, kv.kv_head, valid)
         qk_scale /= 2
     if score_mod.softcap is not None:
@@ -166,10 +175,17 @@ def _attend_tile(
 
     v_pointers = cache_pointers(context.v, page, token, kv.kv_head)
     v = widened(load_tile(v_pointers, valid, context.v), queries.tile, context.widens_once)
+    tl.static_assert(KEYS <= BLOCK or kv.drawn is None)
+    bias = None if kv.drawn is None else rarity.to(tl.float32)
     if KIND == _UNSHIFTED:
-        return softmax_update_unshifted(state, scores, qk_scale, v)
+        updated = softmax_update_unshifted(state, scores, qk_scale, v, bias)
     else:
-        return softmax_update(state, scores, qk_scale, v, row_mask)
+        updated = softmax_update(state, scores, qk_scale, v, row_mask, bias)
+    if kv.drawn is not None:
+        rescale = 1.0 if KIND == _UNSHIFTED else tl.exp2(state.row_max - updated.row_max)
+        added = updated.row_sum - state.row_sum * rescale
+        unread = unread * rescale + added * (1 - tl.exp2(-bias))
+    return updated, unread
 
 
 @triton.constexpr_function
@@ -201,7 +217,7 @@ def _sampled_logits(
     token, head, _ = _rows_of(item, tl.arange(0, _SAMPLED_ROWS), kv.kv_head, context, sharers)
     tile, qk_scale = load_queries(q, token, head, context.k, scale, NARROW=False)
     valid = kv.begin < kv.end
-    page, token = _locate(kv, kv.begin, valid, context)
+    page, token, _ = _locate(kv, kv.begin, valid, context)
     # Each row loads the key, which then lies across the threads as q does.
     token, valid = token.broadcast_to(head.shape), valid.broadcast_to(head.shape)
     k = load_tile(cache_pointers(context.k, page, token, kv.kv_head), valid, context.k)
@@ -284,14 +300,15 @@ def attend_kernel(
         if indices.members is not None:
             members = indices.members + list_id * indices.capacity
             bit = 1 << (token - item.query_start) % indices.query_block
-    kv = _KVRange(table, selected, blocks, members, kv_head, tl.min(first), tl.max(last) + 1)
+    drawn = selected if indices.rule is None else None
+    kv = _KVRange(table, selected, blocks, members, drawn, kv_head, tl.min(first), tl.max(last) + 1)
     # Rows are narrowed together, so an overflow in one sharer would reach other requests.
     NARROW: tl.constexpr = sharers is None and not context.widens_once
     q_tile, qk_scale = load_queries(q, token, head, context.k, score_mod.scale, NARROW)
     window_start = first if mask.window > 0 else None
     queries = _Queries(q_tile, qk_scale, head, position, window_start, last, bit)
 
-    state = softmax_init(ROWS, context.v.padded_dim)
+    state, unread = softmax_init(ROWS, context.v.padded_dim), tl.zeros([ROWS], tl.float32)
 
     # Tiles [inner, outer) need no mask, and PEEL gives them a loop of their own.
     first_key = kv.begin
@@ -316,30 +333,41 @@ def attend_kernel(
         if _loop_guard(inner, outer, GUESS):
             for tile in range(inner, outer):
                 start = tile * KEYS
-                state = _attend_tile(state, queries, kv, context, score_mod, start, KEYS, KIND)
+                state, unread = _attend_tile(
+                    state, unread, queries, kv, context, score_mod, start, KEYS, KIND
+                )
                 state = _settled(state, GUESS)
             if KIND == _UNSHIFTED:
                 in_range, state = range_check(state, out.rows is not None)
                 outer = tl.where(in_range, outer, inner)  # or else the masked loop reruns them
+                unread = tl.where(in_range, unread, 0.0)
     if _loop_guard(begin, end - (outer - inner), GUESS):
         for edge in range(begin, end - (outer - inner)):
             start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
-            state = _attend_tile(state, queries, kv, context, score_mod, start, KEYS, _MASKED)
+            state, unread = _attend_tile(
+                state, unread, queries, kv, context, score_mod, start, KEYS, _MASKED
+            )
             state = _settled(state, GUESS)
 
     # Reload the item, so that the rows' addresses take no registers during the loops.
     tl.debug_barrier()
     item = load_item(work.items, index)
     token, head, position = item_rows(item, row, kv_head, context.group)
+    unread_shift = state.row_max
     if score_mod.sinks is not None:
         sink = tl.where(item.kv_split == 0, per_head(score_mod.sinks, head), -float("inf"))
         state = with_sink(state, sink)
     result, row_lse = softmax_finalize(state)
     result, valid = scaled(result, context.v), row < item.rows
+    dropped_mass = unread * tl.exp2(unread_shift - row_lse)
     if sharers is None and item.kv_splits == 1:
         store_output(out, context, token, head, result, row_lse, valid)
+        if out.counters is not None:
+            drew = valid & (item.list_index >= 0)
+            count_dropped_mass(out.counters + out.histogram, dropped_mass, drew)
     else:
-        store_partial(partials, item.partial * context.k.heads + kv_head, result, row_lse, valid)
+        slot = item.partial * context.k.heads + kv_head
+        store_partial(partials, slot, result, row_lse, valid, dropped_mass)
 
 
 def _is_fp8_on_amd(q: torch.Tensor, context: Context) -> bool:

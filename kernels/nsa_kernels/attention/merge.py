@@ -166,7 +166,7 @@ def merge_kernel(
     store_output(out, context, token, head, merged, merged_lse, valid)
     if out.counters is not None:
         dropped = _dropped_mass(partials, at, stride, item.kv_splits, merged_lse, valid)
-        count_dropped_mass(out.counters, dropped, valid)
+        count_dropped_mass(out.counters + out.histogram, dropped, valid & (item.list_index >= 0))
 
 
 def merge(

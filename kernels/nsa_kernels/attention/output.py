@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from nsa_kernels.common.addressing import Context, Rows, load_tile, row_pointers, store_tile
+from nsa_kernels.common.counters import DECODE_MASS
 from nsa_kernels.common.softmax import MIN_LOGIT
 
 
@@ -16,7 +17,8 @@ class Output(NamedTuple):
     lse: tl.tensor = None  # [tokens, heads] float32: the log-sum-exp, in base 2
     gates: Rows | None = None  # [tokens, heads, 1]: a factor on each row
     adds: tl.constexpr = tl.constexpr(False)  # whether to accumulate into `rows`
-    counters: tl.tensor = None  # a layer's `COUNTERS`, for what sparse decode left unread
+    counters: tl.tensor = None  # a layer's `COUNTERS`, for what a draw left unread
+    histogram: tl.constexpr = DECODE_MASS  # where among those the dropped mass goes
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """Block indices: the lists of KV blocks that selection writes and sparse attention reads.
 
 A *query block* is a run of neighbouring queries that share one ascending list for each KV head:
-one top-k for all of them, or the union of their own. A list ends with the blocks that hold those
-queries. So with the listed blocks laid end to end, a query moves back by the dropped blocks.
+one draw for all of them, or the union of their own top-k. A list ends with the blocks that hold
+those queries. So with the listed blocks laid end to end, a query moves back by the dropped blocks.
 """
 
 from typing import Any, NamedTuple
@@ -13,25 +13,24 @@ import triton.language as tl
 
 from .addressing import Context, pages_of
 from .launch import constant
-from .schedule import SHARE_UNIT
 from .work_list import Item
 
 MAX_QUERY_BLOCK = 32  # the bits of an entry of `members`
 
+RARITY_SHIFT = tl.constexpr(28)
+"""A drawn block counts 2 ** rarity times. That is kept in its entry of `cache_blocks` from this bit
+on, since a load of its own would make the attention loop a sixth longer.
+"""
+
 
 class TopK(NamedTuple):
-    """Which blocks a query keeps. The sketch, NSA and InfLLM-V2 differ only in their scores."""
+    """Which blocks a query keeps. NSA and InfLLM-V2 differ only in their scores."""
 
     block: int  # tokens per block
     topk: int  # the blocks that a query keeps, the forced ones included
     sink_blocks: int  # this many first blocks are *forced*: kept whatever they score
     local: int  # and so are those that hold this many last tokens
     selects_from: int  # a query with a shorter context keeps every block
-    share: int = 0  # if this many in `SHARE_UNIT` of its blocks are over `topk`, it keeps those
-
-    def topk_at(self, context: int) -> int:
-        """The blocks that a query keeps in a context of that many tokens."""
-        return max(self.topk, context // self.block * self.share // SHARE_UNIT.value)
 
 
 class BlockIndices(NamedTuple):
@@ -44,7 +43,7 @@ class BlockIndices(NamedTuple):
     # is exact and has no list.
     dropped: tl.tensor
     capacity: tl.tensor
-    rule: Any  # a `TopK` of constants
+    rule: Any  # a `TopK` of constants, or None if the blocks are drawn
     query_block: tl.constexpr  # queries per list
 
 
@@ -71,12 +70,6 @@ def candidates_end(position: tl.tensor, rule: TopK) -> tl.tensor:
 
 
 @triton.jit
-def topk_at(position: tl.tensor, rule: TopK) -> tl.tensor:
-    """`TopK.topk_at`, for the query at `position`."""
-    return tl.maximum((position + 1) // rule.block * rule.share // SHARE_UNIT, rule.topk)
-
-
-@triton.jit
 def list_id_of(item: Item, kv_head: tl.tensor, context: Context) -> tl.tensor:
     """The item's list, counted over [query blocks, kv_heads]."""
     return item.list_index.to(tl.int64) * context.k.heads + kv_head
@@ -91,6 +84,7 @@ def append_blocks(
     block: tl.tensor,
     selected: tl.tensor,
     always: tl.tensor,
+    rarity: tl.tensor = 0,
 ) -> tl.tensor:
     """Append at `end` the blocks [n] that are `selected` [rows, n] or `always`. Return the end."""
     BLOCK_KEYS: tl.constexpr = 1 if context.means_per_key else context.block
@@ -100,7 +94,8 @@ def append_blocks(
     page = tl.load(pages_of(context, item.request) + block // PAGE_BLOCKS, listed)
     place = tl.cumsum(listed.to(tl.int32)) - 1
     tl.store(indices.blocks + end + place, block, listed)
-    tl.store(indices.cache_blocks + end + place, page * PAGE_BLOCKS + block % PAGE_BLOCKS, listed)
+    entry = page * PAGE_BLOCKS + block % PAGE_BLOCKS + (rarity << RARITY_SHIFT)
+    tl.store(indices.cache_blocks + end + place, entry, listed)
     if indices.members is not None:
         tl.store(indices.members + end + place, members, listed)
     return end + tl.sum(listed.to(tl.int32))

@@ -1,4 +1,6 @@
-"""The rule of sparse decode: draw each token by its estimated weight, and correct for that chance.
+"""The rule of sparse attention: draw keys by their estimated weights, and correct for that chance.
+
+In decode, a query draws single tokens:
 
 1. The *forced* tokens, the first and the latest, are always read. The rest are *candidates*.
 2. A head's *total* estimates its softmax's denominator, from the forced tokens and even samples.
@@ -10,6 +12,13 @@
 
 This is importance sampling with Horvitz-Thompson weights, so both sums of the softmax are unbiased
 however wrong the estimates are. A bad estimate only adds variance.
+
+In prefill, a *query block* of neighbouring queries draws whole blocks of keys, so that attention
+runs in the dense loop. Only steps 3 and 4 differ:
+
+3. A block's estimate is that of its best token, or 64 times that of its mean key if this is more.
+   Its weight is estimate / (estimate + total), as a mean over some *sampled* rows of the queries.
+4. Its chance is its weight times twice the budget in blocks, rounded up likewise.
 """
 
 from typing import NamedTuple
@@ -17,10 +26,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .schedule import SHARE_UNIT
-
+SHARE_UNIT = tl.constexpr(4096)  # a share of the context is counted in parts of this
 TEAM = tl.constexpr(16)  # in a larger GQA group, each run of this many heads draws for itself
 MOST_RARITY = tl.constexpr(14)
+
+QUERY_BLOCK = tl.constexpr(128)
+SAMPLED_QUERIES = tl.constexpr(16)  # for each head. The heads of a GQA group sample different ones
+BLOCK_BUDGET_FACTOR = tl.constexpr(2)  # since about half of a model's weight is on forced tokens
+MOST_BLOCK_RARITY = tl.constexpr(6)
 
 # The samples are two halves, and the lesser counts. So one that hits a needle inflates no total.
 HALF_SAMPLES = tl.constexpr(128)
@@ -37,6 +50,7 @@ EPOCH = tl.constexpr(32)  # positions
 # average and by more for a key that stands out. GAIN undoes that. What is left is *noise*, and the
 # margin is its variance, which gives the least error if the noise is normal.
 GAIN = tl.constexpr(1.2)
+ROUNDING_ERROR = tl.constexpr(0.35)  # the noise in a logit is this times |q| * step * scale
 
 
 class DrawRule(NamedTuple):
@@ -59,6 +73,24 @@ def budget_at(position: tl.tensor, rule: DrawRule) -> tl.tensor:
 
 
 @triton.jit
-def coins(token: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """The coins of the tokens at those positions, for the query at `position`."""
-    return token.to(tl.uint32) * COIN_STEP + (position // EPOCH).to(tl.uint32) * EPOCH_STEP
+def first_local_block(position: tl.tensor, rule: DrawRule, BLOCK: tl.constexpr) -> tl.tensor:
+    """The block at which the candidates end, for the query at `position`."""
+    return (position + 1 - rule.local) // BLOCK
+
+
+@triton.jit
+def coins(nth: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """The coins of the context's `nth` tokens or blocks, for the query at `position`."""
+    return nth.to(tl.uint32) * COIN_STEP + (position // EPOCH).to(tl.uint32) * EPOCH_STEP
+
+
+@triton.jit
+def rarity_of(log_chance: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
+    """From the base-2 log of a chance. A chance of NaN is certain."""
+    return tl.minimum(tl.where(log_chance < 0, -log_chance, 0.0), MOST).to(tl.uint32)
+
+
+@triton.jit
+def wins(coin: tl.tensor, rarity: tl.tensor) -> tl.tensor:
+    """Whether the coin is under the chance 2 ** -rarity."""
+    return coin >> 1 >> (31 - rarity) == 0

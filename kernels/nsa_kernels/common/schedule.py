@@ -14,6 +14,7 @@ import triton.language as tl
 from nsa_kernels.variants import PROMPT_END_LEN
 
 from .counters import TALLY
+from .draw_rule import QUERY_BLOCK, SHARE_UNIT
 from .kernel_config import KernelConfig
 from .launch import launch
 from .prefixes import NO_PREFIXES, Prefixes, write_shared_items
@@ -39,9 +40,7 @@ DRAW = tl.constexpr(4)  # sparse decode, for generating queries that select
 PREFILL_SCORE = tl.constexpr(5)  # block scoring, for query blocks of prompt tokens that select
 SHARED = tl.constexpr(6)  # attention to the prefixes that requests of `DECODE` share
 
-PREFILL_QUERY_BLOCK = tl.constexpr(128)  # the prompt tokens that share one top-k
 END_QUERIES = tl.constexpr(PROMPT_END_LEN)
-SHARE_UNIT = tl.constexpr(4096)  # a share of the context is counted in parts of this
 
 
 class Batch(NamedTuple):
@@ -61,7 +60,7 @@ class SplitParams(NamedTuple):
     rows: int  # of a job
     keys: int  # of a tile
     reach: int  # the most keys that one exact job can see
-    budget: int = 0  # the keys that a query block of prompt tokens attends to, if it selects
+    budget: int = 0  # about the keys that a query block of prompt tokens reads, if it draws
     share: int = 0  # or this many in `SHARE_UNIT` of its context, if those are more
     selects_from: int = 0  # the shortest context at which a generating query selects, or 0
     prompts_from: int = 0  # the same for the first query of a query block of prompt tokens
@@ -122,8 +121,8 @@ def _request(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.const
             too_early = PARAMS.prompts_from - 1 - (seq_len - query_len)  # of its first queries
             before_end = tl.where(generating, 0, tl.maximum(query_len - END_QUERIES, 0))
             early = tl.minimum(tl.maximum(too_early, 0), before_end)
-            query_blocks = tl.cdiv(before_end, PREFILL_QUERY_BLOCK)
-            query_blocks -= tl.cdiv(early, PREFILL_QUERY_BLOCK)
+            query_blocks = tl.cdiv(before_end, QUERY_BLOCK)
+            query_blocks -= tl.cdiv(early, QUERY_BLOCK)
         if batch.spared is not None:
             spared = tl.load(batch.spared + request, real, other=0) != 0
             selecting = tl.where(spared, 0, selecting)
@@ -164,7 +163,7 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
         query_block = PARAMS.query_block
         lists = tl.where(in_stage & (seq_len > 0), tl.cdiv(query_len, PARAMS.query_block), 0)
     elif PARAMS.stage == PREFILL or PARAMS.stage == PREFILL_SCORE:
-        query_block = tl.where(query_blocks > 0, PREFILL_QUERY_BLOCK, tl.maximum(query_len, 1))
+        query_block = tl.where(query_blocks > 0, QUERY_BLOCK, tl.maximum(query_len, 1))
         lists = query_blocks
     elif PARAMS.stage == DRAW:  # a job has whole queries, or a part of one
         query_block, lists = query_len * 0 + max(PARAMS.rows // PARAMS.group, 1), query_len * 0
@@ -194,8 +193,8 @@ def _write_tally(tally: tl.tensor, batch: Batch, sizes: tl.tuple, PARAMS: tl.con
     for first in range(0, sizes[0], WIDTH):
         each = _request(batch, first + tl.arange(0, WIDTH), sizes, PARAMS)
         queries = tl.where(each.seq_len > 1, each.query_len, 0)
-        unfilled = (-queries + END_QUERIES) & (PREFILL_QUERY_BLOCK - 1)  # of the last query block
-        in_blocks = tl.maximum(each.query_blocks * PREFILL_QUERY_BLOCK - unfilled, 0)
+        unfilled = (-queries + END_QUERIES) & (QUERY_BLOCK - 1)  # of the last query block
+        in_blocks = tl.maximum(each.query_blocks * QUERY_BLOCK - unfilled, 0)
         exact = tl.where(each.spared, 0, queries - each.sharing - each.selecting - in_blocks)
         keys = queries.to(tl.int64) * (2 * each.seq_len - queries + 1) >> 1
         prompt += tl.where(each.generating, 0, exact)

@@ -73,15 +73,22 @@ def _accumulate_pv(acc: tl.tensor, weights: tl.tensor, v: tl.tensor) -> tl.tenso
 
 @triton.jit
 def softmax_update(
-    state: Softmax, scores: tl.tensor, qk_scale: tl.tensor, v: tl.tensor, row_mask: tl.tensor = None
+    state: Softmax,
+    scores: tl.tensor,
+    qk_scale: tl.tensor,
+    v: tl.tensor,
+    row_mask: tl.tensor = None,
+    bias: tl.tensor = None,
 ) -> Softmax:
     """The online-softmax update for one tile of keys, whose logits are `scores * qk_scale`.
 
-    `qk_scale` must be positive. Rows outside `row_mask` (if given) skip the tile, with no work per
-    key. No exponent is positive, so the bare hardware exp2 needs no range guard.
+    `qk_scale` must be positive. Rows outside `row_mask` skip the tile, and `bias` is added to all
+    its logits, both with no work per key. No exponent is positive, so the bare hardware exp2 needs
+    no range guard.
     """
-    row_max = tl.maximum(state.row_max, tl.max(scores, 1) * qk_scale)
-    offset = row_max
+    largest = tl.max(scores, 1) * qk_scale
+    row_max = tl.maximum(state.row_max, largest if bias is None else largest + bias)
+    offset = row_max if bias is None else row_max - bias
     if row_mask is not None:
         row_max = tl.where(row_mask, row_max, state.row_max)
         offset = tl.where(row_mask, offset, float("inf"))
@@ -93,14 +100,14 @@ def softmax_update(
 
 @triton.jit
 def softmax_update_unshifted(
-    state: Softmax, scores: tl.tensor, qk_scale: tl.tensor, v: tl.tensor
+    state: Softmax, scores: tl.tensor, qk_scale: tl.tensor, v: tl.tensor, bias: tl.tensor
 ) -> Softmax:
     """`softmax_update` without subtracting `row_max` or rescaling. `range_check` must follow.
 
     Softmax is invariant to a shift of its logits. `row_max` only keeps the weights in range, and
     bfloat16 and float32 have range to spare for the logits of most layers.
     """
-    weights = tl.exp2(scores * qk_scale)
+    weights = tl.exp2(scores * qk_scale if bias is None else scores * qk_scale + bias)
     acc = _accumulate_pv(state.acc, weights, v)
     return Softmax(state.row_max, state.row_sum + tl.sum(weights, 1), acc)
 

@@ -149,7 +149,7 @@ def _finish(
     if item.kv_splits == 1:
         store_output(out, context, token, head, result, row_lse, valid)
         if out.counters is not None:
-            count_dropped_mass(out.counters, dropped, valid)
+            count_dropped_mass(out.counters + out.histogram, dropped, valid)
     else:
         index = item.partial * context.k.heads + kv_head
         store_partial(partials, index, result, row_lse, valid, dropped)

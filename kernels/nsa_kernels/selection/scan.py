@@ -32,15 +32,18 @@ from nsa_kernels.common.draw_rule import (
     COIN_STEP,
     GAIN,
     MOST_RARITY,
+    ROUNDING_ERROR,
     TEAM,
     DrawRule,
     budget_at,
     coins,
+    rarity_of,
+    wins,
 )
 from nsa_kernels.common.score_mod import LOG2_E, ScoreMod, modified
 from nsa_kernels.common.work_list import Item, item_rows
 
-from .sketch_scores import ROUNDING_ERROR, planes_of
+from .codes import planes_of
 from .totals import CODE_SUM, FACTS, NORM, SCALE, Prepared, load_total, prepared_row
 
 PLANES = tl.constexpr(4)
@@ -138,9 +141,9 @@ def _products(
 
 @triton.jit
 def _tossed(word: tl.tensor, log_chance: tl.tensor, coin: tl.tensor) -> tl.tensor:
-    """Shift one more token's mark into the top of each word. A chance of NaN is certain."""
-    rarity = tl.minimum(tl.where(log_chance < 0, -log_chance, 0.0), MOST_RARITY).to(tl.uint32)
-    mark = tl.where(coin >> 1 >> (31 - rarity) == 0, rarity + 1, 0).to(word.dtype)
+    """Shift one more token's mark into the top of each word."""
+    rarity = rarity_of(log_chance, MOST_RARITY)
+    mark = tl.where(wins(coin, rarity), rarity + 1, 0).to(word.dtype)
     return word >> 4 | mark << (word.dtype.primitive_bitwidth - 4)
 
 

@@ -9,7 +9,6 @@ from nsa_kernels.common.block_indices import (
     append_blocks,
     candidates_end,
     list_id_of,
-    topk_at,
 )
 from nsa_kernels.common.work_list import Item, item_rows
 
@@ -76,20 +75,14 @@ def select_topk(
     """Write a query block's indices: the forced blocks, and the candidates that score highest.
 
     `scores` points to one row of scores for each query, and the list is the union of their top-k.
-    Without `members`, one row serves the whole query block. On a tie the lower block wins. Each
-    row keeps its full count of blocks, whatever the scores hold.
+    On a tie the lower block wins. Each row keeps its full count, whatever the scores hold.
     """
     rule = indices.rule
     ROWS: tl.constexpr = scores.shape[0]
     position = query_block_of(item, kv_head, context, ROWS)[1]
-    if indices.members is None:  # the one row stands for all the queries
-        queries = tl.cdiv(item.rows, context.group)
-        last = position + queries - 1
-    else:  # each row stands for one query, unless it is padding
-        queries = (tl.arange(0, ROWS) * context.group < item.rows).to(tl.int32)
-        last = position
-    end, visible = candidates_end(position, rule), last // rule.block + 1
-    k = tl.where(end > 0, end - visible + (topk_at(position, rule) - rule.sink_blocks), 0)
+    is_query = tl.arange(0, ROWS) * context.group < item.rows  # and not padding
+    end, visible = candidates_end(position, rule), position // rule.block + 1
+    k = tl.where(end > 0, end - visible + (rule.topk - rule.sink_blocks), 0)
     threshold, ties = _threshold(scores, k, rule.sink_blocks, end, STEP)
 
     list_id, blocks = list_id_of(item, kv_head, context), tl.max(visible)
@@ -104,11 +97,11 @@ def select_topk(
             selected |= (tied != 0) & (tl.cumsum(tied, 1) <= ties[:, None])
             ties -= tl.sum(tied, 1)
         if indices.members is not None:
-            selected &= queries[:, None] > 0
+            selected &= is_query[:, None]
         list_end = append_blocks(indices, context, item, list_end, block, selected, False)
 
     tl.store(indices.dropped + list_id, blocks - (list_end - list_id * indices.capacity))
     if sparse_count is not None:
         if kv_head == 0:
-            selecting = tl.sum(tl.where(end > 0, queries, 0).to(tl.int64))
+            selecting = tl.sum((is_query & (end > 0)).to(tl.int64))
             tl.atomic_add(sparse_count, selecting, sem="relaxed")

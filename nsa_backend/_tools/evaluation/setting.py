@@ -7,9 +7,7 @@ from functools import cached_property
 
 from nsa_backend._methods.sketch import DEFAULT_BUDGET
 from nsa_backend._serving.settings import ServerConfig
-from nsa_kernels.common.block_indices import TopK
-from nsa_kernels.common.draw_rule import DrawRule
-from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
+from nsa_kernels.common.draw_rule import QUERY_BLOCK, DrawRule
 from nsa_kernels.variants import PROMPT_END_LEN
 
 from .tasks import MAX_QUESTIONS
@@ -20,7 +18,7 @@ BUDGETS = [1024, 2048, 4096]
 SHARES = [1 / 32, 1 / 16, 1 / 8]
 _SWEPT = ("sparse", "budget", "budget_share", "exact_below")
 # Just past the budget, a query block that began before it and the end of that chunk may be exact.
-_RUN_UP = PREFILL_QUERY_BLOCK.value + PROMPT_END_LEN
+_RUN_UP = QUERY_BLOCK.value + PROMPT_END_LEN
 
 
 def format_share(share: float) -> str:
@@ -60,7 +58,7 @@ class Setting:
         return self.backend or self.server_settings
 
     @cached_property
-    def rules(self) -> tuple[DrawRule | None, TopK | None]:
+    def rules(self) -> tuple[DrawRule | None, DrawRule | None]:
         """How a server selects in decode and in prefill. None is exact."""
         if self.mode == "off":
             return None, None
@@ -77,11 +75,11 @@ class Setting:
         return MAX_QUESTIONS + 1 if self.mode == "off" else 1
 
     def budgets_at(self, context: int) -> list[int | None]:
-        """The budgets of decode and of prefill, in tokens. Only prefill's is a cap."""
+        """The budgets of decode and of prefill, in tokens."""
         decode, prefill = self.rules
         return [
             round(decode.budget_at(context)) if decode else None,
-            prefill.topk_at(context) * prefill.block if prefill else None,
+            round(prefill.budget_at(context)) if prefill else None,
         ]
 
     def is_under_floor(self, context: int) -> bool:
@@ -107,7 +105,7 @@ class Setting:
         end = max(longest.values()) + 1
         return (
             tuple(map(decode.budget_at, steps)) if decode else (),
-            tuple(map(prefill.topk_at, range(0, end, prefill.block))) if prefill else (),
+            tuple(map(prefill.budget_at, range(0, end, QUERY_BLOCK.value))) if prefill else (),
         )
 
 

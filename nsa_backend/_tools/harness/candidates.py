@@ -5,6 +5,7 @@ from functools import partial
 from itertools import filterfalse, product
 
 from nsa_backend._tools.amd.rules import is_tall, step_bytes
+from nsa_backend._triton.tuning import takes_keys
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.common.shipped import as_read, ptxas_may_miscompile
@@ -27,6 +28,7 @@ def shapes(gpu: Gpu, key: ConfigKey) -> list[KernelConfig]:
         configs = _amd_short(key._replace(rows=16))
     else:
         configs = _amd_tall(key) if is_tall(key) else _amd_short(key)
+    configs = filter(partial(takes_keys, key.variant), configs)
     return [config for config in configs if step_bytes(key, config) <= gpu.shared_bytes]
 
 

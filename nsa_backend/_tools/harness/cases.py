@@ -21,6 +21,9 @@ K = 1024
 # the forced tokens, at 128k and as a power of the context. With these, a group of 4 reads the share
 # of the keys that the model does.
 _MODEL_SPREAD, _MODEL_ODDS, _MODEL_GROWTH = 2.0, 0.2, 0.5
+# A query block reads for all its queries, so to it attention looks wider, and differs by the block.
+# With these, a prompt of 64k reads 29% of its keys, and one of 128k reads 20%.
+_PROMPT_ODDS, _BLOCK_SPREAD = 0.3, 1.0
 _SINK_KEY = 64.0  # which every cache holds exactly
 
 
@@ -127,12 +130,18 @@ class Problem:
         first_pages = self.block_table[:, 0]
         self.q *= _MODEL_SPREAD
         self.k[..., 0] = 0
+        odds, variance = _MODEL_ODDS, _MODEL_SPREAD**2
+        if not self.case.is_decode:
+            odds, variance = _PROMPT_ODDS, variance + _BLOCK_SPREAD**2
+            blocks = self.k[..., 1].unflatten(1, (-1, BLOCK_SIZE))
+            blocks.copy_(blocks[:, :, :1].clone())
+            self.q[..., 1] = _BLOCK_SPREAD / self.score_mod.scale
         self.k[first_pages, 0], self.v[first_pages, 0] = 0, 0
         self.k[first_pages, 0, :, 0] = _SINK_KEY
         lengths = [context for queries, context in self.case.lengths for _ in range(queries)]
         context = torch.tensor(lengths, dtype=torch.float32)
-        odds = _MODEL_ODDS * (context / (128 * K)) ** _MODEL_GROWTH
-        logits = ((context / odds).log() + _MODEL_SPREAD**2 / 2).to(self.q.device)
+        far = odds * (context / (128 * K)) ** _MODEL_GROWTH
+        logits = ((context / far).log() + variance / 2).to(self.q.device)
         self.q[..., 0] = logits[:, None] / (_SINK_KEY * self.score_mod.scale)
         if self.case.fp8:  # so that one reference serves a baseline that rounds its queries too
             self.q.copy_(self.q.to(torch.float8_e4m3fn))

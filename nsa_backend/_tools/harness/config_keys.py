@@ -17,7 +17,7 @@ from nsa_backend._triton.widening import min_queries
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.common.shipped import AMD_WIDTHS, SHORT_ROWS, row_choices, shipped_config
-from nsa_kernels.variants import VARIANTS, Variant
+from nsa_kernels.variants import TOTALS, VARIANTS, Variant
 
 from . import offline
 from .cases import Case
@@ -64,7 +64,7 @@ def _worth_compiling(variant: Variant, dim: int, dtype: str) -> bool:
         return dtype == "bf16"
     if dtype == "fp8" and variant.reads in ("mean_kv", "mean_k"):  # such a cache's means are fp16
         return dim == 128 and not variant.borrows
-    if variant.kernel in ("total", "draw"):  # bf16's longer code covers fp16
+    if variant.kernel in (*TOTALS, "draw"):  # bf16's longer code covers fp16
         return dim == 128 or dtype == "fp8"
     if variant.reads == "sketches":  # these are the same in any cache
         return dim == 128
@@ -115,7 +115,7 @@ def case_for(key: ConfigKey, dtype: str) -> Case:
     if variant.widens:
         return replace(case, lengths=((min_queries(group) + 9, 1500),))
     if case.sparse and variant.prefill_only:
-        case = replace(case, sparse=replace(_SELECTION, prefill=True, prefill_budget=768))
+        case = replace(case, sparse=replace(_SELECTION, prefill=True, prefill_budget=128))
     return replace(case, lengths=((300, 1500),)) if tall else case
 
 

@@ -1,17 +1,19 @@
-"""Read back what the kernels of sparse decode drew, and check it against the rule in PyTorch."""
+"""Read back what the kernels drew, and check it against the rule in PyTorch."""
 
+from functools import cache, partial
 from statistics import fmean
 
 import torch
 
 from nsa_backend._core.summary import BLOCK_SIZE
-from nsa_backend._reference import tokens
+from nsa_backend._reference import draws as reference
 from nsa_backend._reference.request import Request
 from nsa_backend._triton.dense import DensePlan
 from nsa_backend._triton.sketch import Inputs
 from nsa_kernels.attention.output import Output
 from nsa_kernels.common.addressing import rows
-from nsa_kernels.common.draw_rule import TEAM, DrawRule
+from nsa_kernels.common.block_indices import RARITY_SHIFT, BlockIndices
+from nsa_kernels.common.draw_rule import MOST_BLOCK_RARITY, MOST_RARITY, TEAM, DrawRule
 from nsa_kernels.common.schedule import DRAW
 from nsa_kernels.common.work_list import Item
 from nsa_kernels.selection.draw import WORD_TOKENS, Lists
@@ -56,19 +58,37 @@ def read_draws(plan: DensePlan, inputs: Inputs, out: torch.Tensor) -> Draws:
     return {token: times[..., : to_length[token]] for token, times in draws.items()}
 
 
+def read_block_draws(indices: BlockIndices, nth: int, context: int) -> torch.Tensor:
+    """How many times each block counts for the `nth` query block, as [kv_heads, blocks]."""
+    blocks = -(-context // BLOCK_SIZE)
+    times = indices.blocks.new_zeros(indices.blocks.shape[1], blocks)
+    for head, dropped in enumerate(indices.dropped[nth].tolist()):
+        listed = nth, head, slice(blocks - dropped)
+        times[head, indices.blocks[listed]] = 1 << (
+            indices.cache_blocks[listed] >> RARITY_SHIFT.value
+        )
+    return times
+
+
 def share_read(draws: Draws) -> float:
     """The mean share of its keys that a query drew. It is 1 if none drew, since all are exact."""
-    return fmean([(times > 0).float().mean().item() for times in draws.values()] or [1.0])
+    share_of = cache(lambda times: (times > 0).float().mean().item())  # a query block shares one
+    return fmean([*map(share_of, draws.values())] or [1.0])
 
 
 def draw_error(
-    request: Request, q: torch.Tensor, position: int, rule: DrawRule, found: torch.Tensor
+    request: Request, q: torch.Tensor, position: torch.Tensor, rule: DrawRule, found: torch.Tensor
 ) -> float:
-    """How far the base-2 log of a token's chance lies from one that explains its draw."""
-    k, distance = request.read_run(0, position + 1)[0], torch.arange(position, -1, -1).to(q.device)
-    chances = tokens.log_chances(request, q, position, request.logits(q, k, distance), rule)
-    chances = chances[:, :: TEAM.value, 0]
+    """How far the base-2 log of a chance lies from one that explains a query block's draw."""
+    k = request.read_run(0, int(position[-1]) + 1)[0]
+    if request.generating:
+        chances = reference.token_chances(request, q, position, k, rule)[:, :: TEAM.value, 0]
+    else:
+        chances = reference.block_chances(request, q, position, k, rule)
+        found = found[:, 0, ::BLOCK_SIZE]
+    most = MOST_RARITY if request.generating else MOST_BLOCK_RARITY
+    counted = partial(reference.times_counted, position=int(position[0]), most_rarity=most.value)
     edge = chances.round()
-    other_side = tokens.times_counted(torch.where(chances > edge, edge - 0.5, edge + 0.5), position)
+    other_side = counted(torch.where(chances > edge, edge - 0.5, edge + 0.5))
     error = torch.where(found == other_side, (chances - edge).abs(), torch.inf)
-    return torch.where(found == tokens.times_counted(chances, position), 0, error).max().item()
+    return torch.where(found == counted(chances), 0, error).max().item()

@@ -1,14 +1,12 @@
 """The roofline of a case: the longer of moving its bytes and doing its matrix products."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from nsa_backend._core.batch import GENERATING_LEN
 from nsa_backend._methods.trained import Trained
 from nsa_kernels.cache.means import QUARTERS
-from nsa_kernels.common.block_indices import TopK
-from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
+from nsa_kernels.common.draw_rule import QUERY_BLOCK
 
 from .cases import Case
 
@@ -34,27 +32,20 @@ class _Sparsity(NamedTuple):
     scored_means: int = 0  # likewise
 
 
-def _top_keys(rule: TopK, context: int) -> int:
-    return rule.topk_at(context) * rule.block
-
-
 def _sparsity(case: Case, drawn: float | None) -> _Sparsity | None:
     """None if the case reads every key."""
-    config = case.sparse
-    if config is None or drawn == 1:
+    if isinstance(method := case.method, Trained):
+        rule, means = method.scoring.rule, (0, QUARTERS.value) if method.quarters else (1, 0)
+        return _Sparsity(lambda _: rule.topk * rule.block, 1, method.branch_window, *means)
+    if drawn is None or drawn == 1:
         return None
-    if drawn is not None:
-        return _Sparsity(lambda context: round(drawn * context), 1)
-    if not isinstance(method := case.method, Trained):
-        return _Sparsity(partial(_top_keys, config._prefill_rule), PREFILL_QUERY_BLOCK.value)
-    means = (0, QUARTERS.value) if method.quarters else (1, 0)
-    return _Sparsity(partial(_top_keys, config._rule), 1, method.branch_window, *means)
+    return _Sparsity(lambda context: round(drawn * context), QUERY_BLOCK.value)
 
 
 def cache_bytes(case: Case, drawn: float | None = None) -> int:
     """What a call must read from the cache, if its choices overlap no more than they have to.
 
-    In sparse decode, `drawn` is the share of the keys that a query read.
+    Where queries draw, `drawn` is the share of the keys that a query read.
     """
     dims, tokens, summaries = _dims(case), sum(context for _, context in case.lengths), 0
     if (sparse := _sparsity(case, drawn)) and (summary := case.method.summary):
