@@ -27,6 +27,7 @@ from nsa_backend._serving import EXACT, BatchMetadata, ServerConfig, make_score_
 from nsa_backend._tools.evaluation.similar_lines import make_similar_lines
 from nsa_backend._tools.evaluation.tasks import Document, make_document, make_passages
 from nsa_backend._tools.text import encode, read_text
+from nsa_backend._triton.stages.cascade import Cascade
 from nsa_kernels.common.counters import COUNTERS, HISTOGRAMS, MASS_UNIT
 
 PAGE, CHUNK, DRAFTS, TEMPERATURE = 64, 8192, 7, 0.6
@@ -68,7 +69,7 @@ class Model:
         if method not in self._plans:
             self._plans[method] = method.plan(self._batch, LayerSpec.of(q, cache, None), len(q))
         out, counters = torch.empty_like(q), None if method is EXACT else self.counters
-        self._plans[method].run(out, q, cache, make_score_mod(options["scaling"]), counters)
+        self._plans[method].run(out, q, cache._view, make_score_mod(options["scaling"]), counters)
         return out[None], None
 
     def _forward(
@@ -115,7 +116,7 @@ class Model:
         """The logprobs after each generated token. Each sees the K/V that those before it wrote."""
         runs = [branch.generated for branch in self._branches]
         firsts = [self._length + len(branch.prompt) for branch in self._branches]
-        with mock.patch("nsa_backend._triton.dense.can_share", return_value=False):
+        with mock.patch.object(Cascade, "is_needed", return_value=False):
             hidden = self._forward(runs, firsts, self._tables, settings, True, invariant)
         logits = self._model.get_output_embeddings()(hidden).float()
         return (logits / getattr(self._model.config, "logits_scaling", 1)).log_softmax(-1)

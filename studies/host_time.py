@@ -48,7 +48,7 @@ def main() -> None:
         calls = call, partial(call, out=out), partial(baseline(problem), problem.new_output())
         times = [f"{microseconds(each):.0f}" for each in calls]
         call(out=out.fill_(torch.nan))
-        assert oracle.attention_error(problem, out, ours.selected_blocks()) <= oracle.TOLERANCE
+        assert oracle.attention_error(problem, out, oracle.selection_of(ours)) <= oracle.TOLERANCE
         print(case.name, *times, sep=" | ")
 
 

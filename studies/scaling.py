@@ -33,7 +33,7 @@ def cell(case: Case) -> str:
     before = torch.cuda.memory_allocated()
     ours(out)
     workspace = torch.cuda.max_memory_allocated() - before
-    error = oracle.attention_error(problem, out, ours.selected_blocks(), samples=2)
+    error = oracle.attention_error(problem, out, oracle.selection_of(ours), samples=2)
     if not error <= oracle.TOLERANCE:
         raise RuntimeError(f"{case.name} at {case.max_seq_len} is wrong, by {error:.2g}")
     time = measure.median_microseconds({"ours": partial(ours, out)}, rounds=9)["ours"]

@@ -147,6 +147,6 @@ def convert_cache(source: PagedKVCache, target: PagedKVCache | str) -> PagedKVCa
             with writing(target):
                 into.copy_(pages.reshape(into.shape))
     if to_summarise:
-        slots, block = target.pages * target.page_size, target._summary.block
+        slots, block = target.pages * target.page_size, target._view.block
         refresh_summaries(target, torch.arange(block - 1, slots, block, device=target.device))
     return target

@@ -9,6 +9,7 @@ import torch
 from nsa_backend._core.arguments import as_positive, require_tensor
 from nsa_backend._core.batch import GENERATING_LEN, BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
+from nsa_backend._core.cache_view import CacheView
 from nsa_backend._core.dtypes import FLOAT_DTYPES
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.method import Method, method_of
@@ -88,7 +89,7 @@ def refresh_summaries(cache: PagedKVCache, slots: torch.Tensor) -> None:
     checks.check_writable("cache", cache, ("summaries",), tied=False)
     if len(slots):
         with on_device(cache.device), writing(cache):
-            cache._method.summarise(cache, slots)
+            cache._method.summarise(cache._view, slots)
 
 
 def paged_attention(
@@ -199,21 +200,32 @@ def paged_attention(
         out.zero_()
         return (out, lse_of_no_keys(q, score_mod)) if return_lse else out
 
-    def attend() -> torch.Tensor | None:
-        any_length = method.selects and generating is not None
-        generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
-        step = replace(batch, max_query_len=max_query_len, generating_len=generating_len)
-        plan = method.plan(step, LayerSpec.of(q, cache, window), tokens)
-        inputs = {} if gates is None else {"gates": gates}
-        return plan.run(out, q, cache, score_mod, sparse_count, **inputs)
-
+    arguments = out, q, cache._view, score_mod, sparse_count, method, batch, max_query_len, window
+    inputs = {} if gates is None else {"gates": gates}
     with on_device(device):
         if return_lse:
-            return out, attend()
-        options = max_query_len, window, causal, score_mod.scale, score_mod.softcap
-        tensors = out, q, gates, sinks, alibi_slopes, sparse_count, *batch.tensors
-        _calls.run(attend, method, options, tensors + cache._launched, device)
+            return out, _attend(*arguments, **inputs)
+        _calls.run(_attend, arguments, method, device, **inputs)
     return out
+
+
+def _attend(
+    out: torch.Tensor,
+    q: torch.Tensor,
+    cache: CacheView,
+    score_mod: ScoreMod,
+    sparse_count: torch.Tensor | None,
+    method: Method,
+    batch: BatchMetadata,
+    max_query_len: int,
+    window: int | None,
+    **inputs: torch.Tensor,
+) -> torch.Tensor | None:
+    any_length = method.selects and batch.generating is not None
+    generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
+    batch = replace(batch, max_query_len=max_query_len, generating_len=generating_len)
+    plan = method.plan(batch, LayerSpec.of(q, cache, window), len(q))
+    return plan.run(out, q, cache, score_mod, sparse_count, **inputs)
 
 
 def _apart_from(out: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -135,7 +135,7 @@ def selection_attention(
     out, chosen = q.new_empty(*paged.q.shape[:2], v.shape[3]), block_indices.flatten(0, 1)
     method = Given(GivenConfig(block_size, count=chosen.shape[2]))
     with on_device(q.device):
-        plan = method.plan(batch, LayerSpec.of(paged.q, paged.cache), len(out))
-        lse = plan.run(out, paged.q, paged.cache, score_mod, block_indices=chosen)
+        plan = method.plan(batch, LayerSpec.of(paged.q, paged.cache._view), len(out))
+        lse = plan.run(out, paged.q, paged.cache._view, score_mod, block_indices=chosen)
     assert lse is not None
     return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2])

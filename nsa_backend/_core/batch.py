@@ -30,10 +30,3 @@ class BatchMetadata:
     with_lse: bool = False  # whether a plan must return the log-sum-exp
     exact: bool = False  # whether even the layers that can select attend to every key
     spared: torch.Tensor | None = None  # [requests] bool: the same, for single requests
-
-    @property
-    def tensors(self) -> tuple[torch.Tensor | None, ...]:
-        """Each field that can hold a tensor, with None where it does not."""
-        causal = None if isinstance(self.causal, bool) else self.causal
-        lengths = self.block_table, self.query_start, self.seq_lens
-        return *lengths, self.generating, causal, self.spans, self.spared

@@ -1,4 +1,4 @@
-"""Views over a paged KV cache. Nothing here copies one."""
+"""`PagedKVCache`, the public class that checks a cache's tensors. Nothing here copies a cache."""
 
 import copy
 from functools import cached_property
@@ -6,11 +6,9 @@ from itertools import combinations_with_replacement
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch.utils._pytree import tree_leaves
-
-from nsa_kernels.common.addressing import Paged, paged
 
 from .arguments import as_device, as_integer, as_positive, can_read, require_count, require_tensor
+from .cache_view import CacheView, plain_runs, sizes_of
 from .dtypes import FLOAT_DTYPES, FP8_DTYPES, HEAD_DIMS
 from .flat import Flat, flatten, unflatten
 from .method import Method, method_of
@@ -224,8 +222,8 @@ class PagedKVCache:
         summaries: torch.Tensor | None,
     ) -> None:
         """Take views [pages, token runs, token pack, kv_heads, dim runs, dim pack]."""
-        *geometry, self.head_dim = _sizes(keys)
-        *v_geometry, self.v_head_dim = _sizes(values)
+        *geometry, self.head_dim = sizes_of(keys)
+        *v_geometry, self.v_head_dim = sizes_of(values)
         if geometry != v_geometry:
             raise ValueError(f"k has [pages, page_size, kv_heads] {geometry}, but v {v_geometry}")
         if (keys.dtype, keys.device) != (values.dtype, values.device):
@@ -244,7 +242,8 @@ class PagedKVCache:
         if (sparse is None) != (summaries is None):
             raise ValueError("sparse and summaries come together; PagedKVCache.allocate makes both")
         if summaries is not None:
-            self._check_summaries(self._summary, summaries)
+            assert self._method.summary is not None
+            self._check_summaries(self._method.summary, summaries)
         self._flatten()
 
     def _check_summaries(self, summary: SummaryFormat, view: torch.Tensor) -> None:
@@ -299,49 +298,15 @@ class PagedKVCache:
         return found
 
     @cached_property
-    def _paged(self) -> tuple[Paged, Paged]:
-        return paged(self._keys, self._k_scale), paged(self._values, self._v_scale)
-
-    @cached_property
-    def _launched(self) -> tuple[torch.Tensor | None, ...]:
-        """The very tensors that the kernels are given, each once."""
-        views = [] if self.summaries is None else tree_leaves(self._summary_view)
-        tensors = self._keys, self._values, self._k_scale, self._v_scale
-        others = {id(view): view for view in views if isinstance(view, torch.Tensor)}
-        return *tensors, *(view for key, view in others.items() if key not in map(id, tensors))
-
-    @cached_property
     def _method(self) -> Method:
         """The method that writes this cache's summaries."""
         return method_of(self.sparse)
 
     @cached_property
-    def _summary(self) -> SummaryFormat:
-        assert self._method.summary is not None
-        return self._method.summary
-
-    @cached_property
-    def _summary_rows(self) -> torch.Tensor:
-        """The summaries in their own dtype: [pages, blocks of a page, kv_heads, elements]."""
-        assert self.summaries is not None
-        size = self._summary.row_bytes(self._dims, self.dtype)
-        return self.summaries[..., :size].view(self._summary.dtype(self.dtype))
-
-    @cached_property
-    def _summary_view(self) -> Any:
-        """The summaries as the method's kernels take them."""
+    def _view(self) -> CacheView:
+        """The cache as plans and kernels take it."""
         scales = self._k_scale, self._v_scale
-        return self._summary.kernel_view(self._summary_rows, self._dims, scales)
-
-
-def plain_runs(view: torch.Tensor) -> torch.Tensor:
-    """View [pages, page_size, kv_heads, dim] as a packed cache whose packs are of one."""
-    return view.unsqueeze(2).unsqueeze(5)
-
-
-def _sizes(runs: torch.Tensor) -> tuple[int, int, int, int]:
-    pages, token_runs, token_pack, heads, dim_runs, dim_pack = runs.shape
-    return pages, token_runs * token_pack, heads, dim_runs * dim_pack
+        return CacheView(self._keys, self._values, scales, self._method.summary, self.summaries)
 
 
 def _check_dtype(dtype: object) -> None:
@@ -361,7 +326,7 @@ def _as_head_dim(name: str, value: int) -> int:
 def _check_runs(name: str, runs: torch.Tensor) -> None:
     if runs.numel() == 0:
         raise ValueError(f"{name} is empty")
-    if (dim := _sizes(runs)[3]) not in HEAD_DIMS:
+    if (dim := sizes_of(runs)[3]) not in HEAD_DIMS:
         raise ValueError(f"{name} has heads of {dim}; sizes from 32 to 512 are supported")
     if sum((runs.shape[axis] - 1) * runs.stride(axis) for axis in (1, 2, 4, 5)) >= 2**31:
         raise ValueError(f"one head of one page of {name} spans 2**31 elements or more")

@@ -1,15 +1,13 @@
 """What a plan needs to know of an attention layer."""
 
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 
 from nsa_kernels.common.block_indices import TopK
 
+from .cache_view import CacheView
 from .summary import BLOCK_SIZE, Dims
-
-if TYPE_CHECKING:
-    from .cache import PagedKVCache
 
 
 class LayerSpec(NamedTuple):
@@ -28,16 +26,14 @@ class LayerSpec(NamedTuple):
     def of(
         cls,
         q: torch.Tensor,
-        cache: "PagedKVCache",
+        cache: CacheView,
         window: int | None = None,
         spans_in_window: bool = False,
     ) -> Self:
         """The layer that has these queries [tokens, heads, head_dim] and this cache."""
-        heads, kv_heads, dims, page_size = q.shape[1], cache.kv_heads, cache._dims, cache.page_size
-        query_bytes, cache_bytes = q.itemsize, cache.dtype.itemsize
-        return cls(
-            heads, kv_heads, dims, query_bytes, cache_bytes, page_size, window, spans_in_window
-        )
+        heads, dims = (q.shape[1], cache.kv_heads), (cache.head_dim, cache.v_head_dim)
+        element_bytes = q.itemsize, cache.dtype.itemsize
+        return cls(*heads, dims, *element_bytes, cache.page_size, window, spans_in_window)
 
     @property
     def group(self) -> int:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import torch
 
@@ -11,11 +11,9 @@ from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.score_mod import ScoreMod
 
 from .batch import BatchMetadata
+from .cache_view import CacheView
 from .layer_spec import LayerSpec, Limits
 from .summary import SummaryFormat
-
-if TYPE_CHECKING:
-    from .cache import PagedKVCache
 
 Config = TypeVar("Config")
 
@@ -30,7 +28,7 @@ class Plan(Protocol):
         self,
         out: torch.Tensor,
         q: torch.Tensor,
-        cache: "PagedKVCache",
+        cache: CacheView,
         score_mod: ScoreMod,
         sparse_count: torch.Tensor | None = None,
         **inputs: torch.Tensor,
@@ -60,9 +58,6 @@ class Method(ABC, Generic[Config]):
     name: ClassVar[str]
     """What the table of kernel variants and error messages call the method."""
 
-    has_dense_form: ClassVar[bool] = True
-    """Whether a checkpoint that was trained with the method can also run exact attention."""
-
     inputs: ClassVar[tuple[str, ...]] = ()
     """The tensors that a call takes beyond q, k and v."""
 
@@ -82,16 +77,6 @@ class Method(ABC, Generic[Config]):
         super().__init_subclass__(**options)
         if config is not None:
             METHODS[config] = cls
-
-    @classmethod
-    def recognises(cls, checkpoint: Any) -> bool:
-        """Whether the model with this transformers config was trained with the method."""
-        return False
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: Any, settings: Mapping[str, Any]) -> Self:
-        """Configure the method for a checkpoint that it recognises, and an operator's settings."""
-        raise NotImplementedError
 
     @property
     def summary(self) -> SummaryFormat | None:
@@ -114,7 +99,7 @@ class Method(ABC, Generic[Config]):
     def check_layer(self, score_mod: ScoreMod) -> None:
         """Raise `ValueError` if the method is not defined with a layer's score modifiers."""
 
-    def summarise(self, cache: "PagedKVCache", slots: torch.Tensor) -> None:
+    def summarise(self, cache: CacheView, slots: torch.Tensor) -> None:
         """Summarise each block whose last slot is in `slots`, from what the cache now holds."""
 
     @abstractmethod
@@ -130,6 +115,23 @@ class Method(ABC, Generic[Config]):
         return repr(self.config)
 
 
+class CheckpointMethod(Method[Config]):
+    """A method that checkpoints are trained with, and that a server finds from their configs."""
+
+    has_dense_form: ClassVar[bool] = True
+    """Whether such a checkpoint can also run exact attention."""
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, checkpoint: Any) -> bool:
+        """Whether the model with this transformers config was trained with the method."""
+
+    @classmethod
+    @abstractmethod
+    def from_checkpoint(cls, checkpoint: Any, settings: Mapping[str, Any]) -> Self:
+        """Configure the method for a checkpoint that it recognises, and an operator's settings."""
+
+
 def method_of(config: object) -> Method:
     """The method that a config stands for. A config of None stands for exact attention."""
     for kind in type(config).__mro__:
@@ -138,6 +140,7 @@ def method_of(config: object) -> Method:
     raise TypeError(f"sparse must be a SparseConfig or an NSAConfig, not {type(config).__name__}")
 
 
-def trained_with(checkpoint: Any) -> type[Method] | None:
+def trained_with(checkpoint: Any) -> type[CheckpointMethod] | None:
     """The method that the model with this transformers config was trained with, unless dense."""
-    return next((kind for kind in METHODS.values() if kind.recognises(checkpoint)), None)
+    kinds = (kind for kind in METHODS.values() if issubclass(kind, CheckpointMethod))
+    return next((kind for kind in kinds if kind.recognises(checkpoint)), None)

@@ -8,7 +8,9 @@ import triton
 
 from nsa_backend import _reference, _triton
 from nsa_backend._core.cache import PagedKVCache
+from nsa_backend._core.cache_view import CacheView
 from nsa_backend._core.dtypes import FP8_DTYPES
+from nsa_backend._core.method import Method
 from nsa_backend._triton.replay import Replays
 from nsa_kernels.common import gpus
 
@@ -17,7 +19,7 @@ _stores = Replays()
 
 def compiles_kernels(device: torch.device) -> bool:
     """Whether tensors on this device go to compiled kernels, which need warming up."""
-    return device.type == "cuda" or gpus.stand_in is not None
+    return device.type == "cuda" or gpus.gpu_of(device) != gpus.INTERPRETER
 
 
 def runs_kernels(device: torch.device) -> bool:
@@ -61,11 +63,14 @@ def check_runnable(dtype: torch.dtype, cache_dtype: torch.dtype, device: torch.d
         raise ValueError(f"{gpu.arch} does not compute in {cache_dtype}: use {native}")
 
 
+def _write(
+    method: Method, cache: CacheView, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor
+) -> None:
+    path_for(cache.device).write(cache, k, v, slots)
+    method.summarise(cache, slots)
+
+
 def store(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     """Write one token for each slot, and then summarise the blocks that this completed."""
-
-    def write() -> None:
-        path_for(cache.device).write(cache, k, v, slots)
-        cache._method.summarise(cache, slots)
-
-    _stores.run(write, cache._method, (), (k, v, slots, *cache._launched), cache.device)
+    method = cache._method
+    _stores.run(_write, (method, cache._view, k, v, slots), method, cache.device)

@@ -15,11 +15,11 @@ import torch
 
 from nsa_backend._core.arguments import require_count, require_tokens
 from nsa_backend._core.batch import BatchMetadata
-from nsa_backend._core.cache import PagedKVCache
+from nsa_backend._core.cache_view import CacheView
 from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._core.method import Method, Plan
 from nsa_backend._core.summary import BLOCK_SIZE, Dims, SummaryFormat
-from nsa_backend._triton import dense
+from nsa_backend._triton import SketchPlan
 from nsa_kernels.cache.sketch import Sketches, sketch_bytes, sketches
 from nsa_kernels.common.counters import COUNTERS
 from nsa_kernels.common.draw_rule import QUERY_BLOCK, SHARE_UNIT, DrawRule
@@ -129,17 +129,17 @@ class Sketch(Method[SparseConfig], config=SparseConfig):
         rules = self.config._rule, self.config._prefill_rule
         return min(rule.selects_from for rule in rules if rule)
 
-    def summarise(self, cache: PagedKVCache, slots: torch.Tensor) -> None:
+    def summarise(self, cache: CacheView, slots: torch.Tensor) -> None:
         path_for(cache.device).write_sketches(cache, slots)
 
     def plan(self, batch: BatchMetadata, layer: LayerSpec, tokens: int) -> Plan:
-        return path_for(batch.seq_lens.device).DensePlan(
+        return path_for(batch.seq_lens.device).SketchPlan(
             batch, layer, tokens, self.config._rule, self.config._prefill_rule
         )
 
     def workspace_bytes(self, gpu: Gpu, layer: LayerSpec, limits: Limits) -> int:
         config = self.config
-        return dense.workspace_bytes(gpu, layer, limits, config._rule, config._prefill_rule)
+        return SketchPlan.workspace_bytes(gpu, layer, limits, config._rule, config._prefill_rule)
 
     def describe(self) -> str:
         config, rule = self.config, self.config._rule

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch
 
 from nsa_backend._core.batch import BatchMetadata
-from nsa_backend._core.cache import PagedKVCache, plain_runs
+from nsa_backend._core.cache_view import CacheView, plain_runs
 from nsa_backend._core.layer_spec import LayerSpec, Limits, MeanScoring
-from nsa_backend._core.method import Config, Method, Plan
+from nsa_backend._core.method import CheckpointMethod, Config, Plan
 from nsa_backend._core.summary import Dims, SummaryFormat
-from nsa_backend._triton import trained
+from nsa_backend._triton import TrainedPlan
 from nsa_kernels.cache.means import QUARTERS
 from nsa_kernels.common.addressing import Paged, paged
 from nsa_kernels.common.gpus import Gpu
@@ -57,7 +57,7 @@ class MeansFormat(SummaryFormat):
         check_trained_heads(dims)
 
 
-class Trained(Method[Config]):
+class Trained(CheckpointMethod[Config]):
     only_launches = True
     quarters: ClassVar[bool]
     """Whether blocks are scored by their quarters, as in InfLLM-V2, or whole, as in NSA."""
@@ -92,11 +92,11 @@ class Trained(Method[Config]):
             if getattr(score_mod, name) is not None:
                 raise ValueError(f"NSA and InfLLM-V2 are not defined with {name}")
 
-    def summarise(self, cache: PagedKVCache, slots: torch.Tensor) -> None:
+    def summarise(self, cache: CacheView, slots: torch.Tensor) -> None:
         path_for(cache.device).write_means(cache, slots, self.quarters)
 
     def plan(self, batch: BatchMetadata, layer: LayerSpec, tokens: int) -> Plan:
         return path_for(batch.seq_lens.device).TrainedPlan(batch, layer, tokens, self.scoring)
 
     def workspace_bytes(self, gpu: Gpu, layer: LayerSpec, limits: Limits) -> int:
-        return trained.workspace_bytes(gpu, layer, limits, self.scoring)
+        return TrainedPlan.workspace_bytes(gpu, layer, limits, self.scoring)

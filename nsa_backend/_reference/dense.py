@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from nsa_backend._core.batch import BatchMetadata
-from nsa_backend._core.cache import PagedKVCache
+from nsa_backend._core.cache_view import CacheView
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_kernels.common.counters import COUNTERS
 from nsa_kernels.common.draw_rule import QUERY_BLOCK, DrawRule
@@ -19,7 +19,7 @@ from .request import Attended, Request, lse_of_no_keys, requests_of
 
 
 @dataclass
-class DensePlan:
+class SketchPlan:
     batch: BatchMetadata
     layer: LayerSpec
     tokens: int
@@ -30,7 +30,7 @@ class DensePlan:
         self,
         out: torch.Tensor,
         q: torch.Tensor,
-        cache: PagedKVCache,
+        cache: CacheView,
         score_mod: ScoreMod,
         sparse_count: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
@@ -85,3 +85,7 @@ class DensePlan:
         assert self.prefill_rule is not None
         drawn = draw_blocks(request, q, position, self.prefill_rule)
         return drawn.attended, counters.of_blocks(drawn)
+
+
+ExactPlan = SketchPlan
+"""With no rule, no query selects."""

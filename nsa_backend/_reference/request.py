@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from nsa_backend._core.batch import BatchMetadata
-from nsa_backend._core.cache import PagedKVCache
+from nsa_backend._core.cache_view import CacheView
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_kernels.common.draw_rule import GAIN
 from nsa_kernels.common.score_mod import ScoreMod
@@ -30,7 +30,7 @@ def lse_of_no_keys(q: torch.Tensor, score_mod: ScoreMod) -> torch.Tensor:
 
 
 def requests_of(
-    batch: BatchMetadata, layer: LayerSpec, cache: PagedKVCache, score_mod: ScoreMod
+    batch: BatchMetadata, layer: LayerSpec, cache: CacheView, score_mod: ScoreMod
 ) -> list["Request"]:
     """The batch's requests, without those that are padding."""
     count = len(batch.seq_lens)
@@ -46,7 +46,7 @@ class Request:
         batch: BatchMetadata,
         index: int,
         layer: LayerSpec,
-        cache: PagedKVCache,
+        cache: CacheView,
         score_mod: ScoreMod,
     ) -> None:
         self._batch, self._layer, self.cache, self._score_mod = batch, layer, cache, score_mod
@@ -102,16 +102,16 @@ class Request:
 
     def places(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Where the summaries of those blocks are: the page, and the block within it."""
-        per_page = self.cache.page_size // self.cache._summary.block
+        per_page = self.cache.page_size // self.cache.block
         return self._pages[blocks // per_page], blocks % per_page
 
     def estimated_logits(
         self, q: torch.Tensor, blocks: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The two parts of `products` as logits, with the draw's margin and its gain."""
-        sketches = self.cache._summary_rows[self.places(blocks)]
+        sketches = self.cache.summary_rows[self.places(blocks)]
         centres, deviations, error = (
-            scaled(part * self._score_mod.scale, self.cache._k_scale)
+            scaled(part * self._score_mod.scale, self.cache.k_scale)
             for part in (*products(q, sketches), noise(q, sketches))
         )
         return centres + error.square(), deviations * GAIN.value

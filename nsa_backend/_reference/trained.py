@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import max_pool1d, pad
 
 from nsa_backend._core.batch import BatchMetadata
-from nsa_backend._core.cache import PagedKVCache
+from nsa_backend._core.cache_view import CacheView
 from nsa_backend._core.layer_spec import LayerSpec, MeanScoring
 from nsa_kernels.cache.means import QUARTERS
 from nsa_kernels.common.block_indices import TopK
@@ -30,7 +30,7 @@ class TrainedPlan:
         self,
         out: torch.Tensor,
         q: torch.Tensor,
-        cache: PagedKVCache,
+        cache: CacheView,
         score_mod: ScoreMod,
         sparse_count: torch.Tensor | None = None,
         gates: torch.Tensor | None = None,
@@ -43,7 +43,7 @@ class TrainedPlan:
                 queries, position = q[tokens], tokens + request.to_position
                 length = int(position[-1]) + 1
                 complete = torch.arange(length // rule.block, device=q.device)
-                means = cache._summary_rows[request.places(complete)]
+                means = cache.summary_rows[request.places(complete)]
                 compressed, ranked = compress(
                     queries, position, means, cache, score_mod.scale, self.scoring
                 )
@@ -72,7 +72,7 @@ class GivenPlan:
         self,
         out: torch.Tensor,
         q: torch.Tensor,
-        cache: PagedKVCache,
+        cache: CacheView,
         score_mod: ScoreMod,
         sparse_count: None = None,
         *,
@@ -95,7 +95,7 @@ def compress(
     q: torch.Tensor,
     position: torch.Tensor,
     means: torch.Tensor,
-    cache: PagedKVCache,
+    cache: CacheView,
     scale: float,
     scoring: MeanScoring,
 ) -> tuple[torch.Tensor | None, torch.Tensor]:
@@ -104,7 +104,7 @@ def compress(
     grouped = q.float().unflatten(1, (cache.kv_heads, -1))
 
     def logits_of(keys: torch.Tensor) -> torch.Tensor:
-        return torch.einsum("nhgd,hkd->hgnk", grouped, scaled(keys, cache._k_scale)) * scale
+        return torch.einsum("nhgd,hkd->hgnk", grouped, scaled(keys, cache.k_scale)) * scale
 
     complete = torch.arange(means.shape[1], device=q.device) < (position[:, None] + 1) // rule.block
     whole = logits_of(means[..., :dim]).masked_fill_(~complete, -torch.inf)
@@ -113,7 +113,7 @@ def compress(
         compressed, scores = None, _window_scores(whole, parts)
     else:
         weights = softmax(whole)[0]
-        compressed = weighted(weights, scaled(means[..., dim:], cache._v_scale))
+        compressed = weighted(weights, scaled(means[..., dim:], cache.v_scale))
         scores = weights.sum(1)
     blocks = int(position[-1]) // rule.block + 1
     return compressed, ranks(pad(scores, (0, blocks - scores.shape[2])), position, rule)

@@ -4,13 +4,13 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
+from nsa_backend._core.cache_view import CacheView
 from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._core.method import Method, Plan
 from nsa_backend._methods.exact import EXACT
@@ -98,7 +98,7 @@ class Layer:
     @staticmethod
     def summarise(cache: PagedKVCache, slots: torch.Tensor) -> None:
         """Summarise the blocks that end in `slots`, whose keys the engine has stored itself."""
-        cache._method.summarise(cache, slots)
+        cache._method.summarise(cache._view, slots)
 
     def attend(
         self,
@@ -109,14 +109,12 @@ class Layer:
         **inputs: torch.Tensor,
     ) -> None:
         """Attend with q [tokens, heads, head_dim] into `out`, given the method's `inputs`."""
-        spec = LayerSpec.of(q, cache, self.window, self.spans_in_window)
+        view = cache._view
+        spec = LayerSpec.of(q, view, self.window, self.spans_in_window)
         shared, self.kv_heads = plans.plan_for(self, spec, len(q)), spec.kv_heads
-        self._warm_up(out, q, cache, plans.batch, spec, inputs)
-        run = partial(shared.plan.run, out, q, cache, self.score_mod, self.sparse_count, **inputs)
-        scale, softcap, slopes, sinks, alibi_sqrt = self.score_mod
-        tensors = out, q, slopes, sinks, self.sparse_count, *inputs.values(), *plans.batch.tensors
-        options = scale, softcap, alibi_sqrt.value
-        shared.replays.run(run, self.method, options, tensors + cache._launched, q.device)
+        self._warm_up(out, q, view, plans.batch, spec, inputs)
+        arguments = out, q, view, self.score_mod, self.sparse_count
+        shared.replays.run(shared.plan.run, arguments, self.method, q.device, **inputs)
 
     def attend_uncached(
         self,
@@ -150,7 +148,7 @@ class Layer:
         self,
         out: torch.Tensor,
         q: torch.Tensor,
-        cache: PagedKVCache,
+        cache: CacheView,
         batch: BatchMetadata,
         spec: LayerSpec,
         inputs: dict[str, torch.Tensor],

@@ -136,7 +136,7 @@ def _run_case(
     drawn, right = None, []
     for name in graphs:
         with _noting_failure(name, failures):
-            blocks = getattr(runs[name], "selected_blocks", lambda: None)()
+            blocks = oracle.selection_of(runs[name])
             errors[name] = oracle.attention_error(problem, outputs[name], blocks)
             if errors[name] <= getattr(runs[name], "tolerance", oracle.TOLERANCE):
                 right.append(name)

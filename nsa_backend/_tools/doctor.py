@@ -14,7 +14,7 @@ import triton
 
 from nsa_backend._methods.paths import runs_kernels
 from nsa_backend._triton import tuning
-from nsa_backend._triton.widening import min_queries
+from nsa_backend._triton.stages.dequantize import min_queries
 from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, Shape
 from nsa_kernels.variants import PROMPT_END_LEN, VARIANTS

@@ -16,9 +16,9 @@ import triton
 
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._triton import tuning
-from nsa_backend._triton.widening import min_queries
+from nsa_backend._triton.stages.dequantize import min_queries
 from nsa_kernels.common import shipped
-from nsa_kernels.common.gpus import Gpu, gpu_of
+from nsa_kernels.common.gpus import Gpu, gpu_of, overriding
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.variants import RETIRED_VARIANTS, VARIANTS
 
@@ -99,7 +99,7 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> Worklo
 def is_right(key: ConfigKey, config: KernelConfig, work: Sequence[Ours]) -> bool:
     """Whether a config compiles, fits the GPU and agrees with the reference."""
     try:
-        with tuning.trying({key: config}):
+        with overriding(configs={key: config}):
             return not any(oracle.wrong_stages(oracle.stage_errors(ours)) for ours in work)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
@@ -113,7 +113,7 @@ def _microseconds(
     """Each config's time, as the geometric mean over the work."""
 
     def call(ours: Ours, out: torch.Tensor, config: KernelConfig) -> None:
-        with tuning.trying({key: config}):
+        with overriding(configs={key: config}):
             ours(out)
 
     times = []

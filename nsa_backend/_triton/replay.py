@@ -10,20 +10,23 @@ A replay repeats no PyTorch operation, so it serves only the methods that say `o
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
 import triton
 
+from nsa_backend._core.batch import BatchMetadata
+from nsa_backend._core.cache_view import CacheView, layout_of
 from nsa_backend._core.method import Method
-from nsa_kernels.common import gpus
+from nsa_kernels.common.gpus import StandIn, gpu_of
 from nsa_kernels.common.launch import observer
 
-from . import tuning
-
 _MOST_SIGNATURES = 64
+_PLAIN = frozenset({NoneType, bool, int, float})
 _WORKSPACE, _ABSOLUTE = -2, -1  # in a replay's addresses, the two places after the arguments'
 _ALIGNMENT = 512  # of PyTorch's own allocations
 
@@ -153,49 +156,68 @@ class _Recorder:
 
 def _eager_stream(device: torch.device) -> int | None:
     """The GPU's current stream, or None where launches are not worth recording or cannot be."""
-    if device.type != "cuda" or gpus.stand_in or torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return None
     return triton.runtime.driver.active.get_current_stream(device.index)
 
 
+def _describe(arguments: Iterable[Any], signature: list[Any], tensors: list[torch.Tensor]) -> None:
+    """Add each argument to the signature, and its tensors to `tensors`.
+
+    Any other object is a part of the signature itself. So a tensor that lies hidden in one is
+    never mistaken for another.
+    """
+    for argument in arguments:
+        if (kind := type(argument)) in _PLAIN:
+            signature.append(argument)
+        elif isinstance(argument, torch.Tensor):
+            signature.append(layout_of(argument))
+            tensors.append(argument)
+        elif kind is CacheView:
+            signature.append(argument.layout)
+            tensors += argument.tensors
+        elif isinstance(argument, tuple):
+            _describe(argument, signature, tensors)
+        elif kind is BatchMetadata:
+            _describe(vars(argument).values(), signature, tensors)
+        else:
+            signature.append(argument)
+
+
 class Replays:
-    """The recordings of one kind of call, by signature."""
+    """The recordings of one function's calls, by signature."""
 
     def __init__(self) -> None:
         self._recordings: dict[Hashable, _Recording | None] = {}  # None if it came only once
 
     def run(
         self,
-        call: Callable[[], object],
+        function: Callable[..., object],
+        arguments: tuple[Any, ...],
         method: Method,
-        options: Hashable,
-        tensors: Sequence[torch.Tensor | None],
         device: torch.device,
+        **inputs: torch.Tensor,
     ) -> None:
-        """Make the call on the current GPU, or replay an earlier one that had its signature.
+        """Call the function on the current GPU, or replay an earlier call that had its signature.
 
-        Args:
-            method: Whose code the call runs.
-            options: All else that the launches depend on.
-            tensors: Every tensor that the call is given, with None for one that is left out.
+        The function runs the code of `method`. All that differs between calls is in its arguments.
         """
-        if not method.only_launches or tuning.on_trial or (stream := _eager_stream(device)) is None:
-            call()
+        stream = _eager_stream(device) if method.only_launches else None
+        if stream is None or isinstance(gpu_of(device), StandIn):
+            function(*arguments, **inputs)
             return
-        layouts = [
-            None if each is None else (each.shape, each.stride(), each.dtype, each.data_ptr() & 15)
-            for each in tensors
-        ]
-        signature, recordings = (method, options, device, *layouts), self._recordings
+        parts: list[Any] = [device, *inputs]
+        tensors: list[torch.Tensor] = []
+        _describe((*arguments, *inputs.values()), parts, tensors)
+        signature, recordings = tuple(parts), self._recordings
         if (recording := recordings.get(signature)) is not None:
-            recording.replay(
-                [each.data_ptr() for each in tensors if each is not None], device, stream
-            )
+            recording.replay([each.data_ptr() for each in tensors], device, stream)
         elif signature in recordings:
-            recorder = _Recorder([each for each in tensors if each is not None])
-            recordings[signature] = recorder.record(call)
+            recordings[signature] = _Recorder(tensors).record(
+                partial(function, *arguments, **inputs)
+            )
         else:
             if len(recordings) >= _MOST_SIGNATURES:
                 recordings.clear()
             recordings[signature] = None
-            call()
+            function(*arguments, **inputs)

@@ -1,8 +1,6 @@
 """The tuning table, and the lookup of a launch config: from that table, or else as shipped."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -12,8 +10,8 @@ import triton
 from msgspec import Meta
 
 from nsa_backend._core.files import read_json
-from nsa_kernels.common import gpus, kernel_config, shipped
-from nsa_kernels.common.gpus import Gpu
+from nsa_kernels.common import kernel_config, shipped
+from nsa_kernels.common.gpus import Gpu, StandIn
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, KeyedConfig, Shape
 from nsa_kernels.variants import RETIRED_VARIANTS, VARIANTS
 
@@ -63,8 +61,6 @@ class Setup(NamedTuple):
 
 Table = dict[tuple[Setup, ConfigKey], KernelConfig]
 
-on_trial: dict[ConfigKey, KernelConfig] = {}
-
 
 def takes_keys(variant: str, config: KernelConfig) -> bool:
     """Whether the variant's kernel can have a tile of that many keys."""
@@ -76,25 +72,15 @@ def setup_of(gpu: Gpu) -> Setup:
 
 
 def config_for(gpu: Gpu, key: ConfigKey, paged: bool = True) -> KernelConfig:
-    config = on_trial.get(key) or tuned_configs(gpu).get(key) or shipped.shipped_config(gpu, key)
+    stand_in = gpu if isinstance(gpu, StandIn) else None
+    on_trial = stand_in.configs.get(key) if stand_in else None
+    config = on_trial or tuned_configs(gpu).get(key) or shipped.shipped_config(gpu, key)
     if not paged:
         config = shipped.without_block_table(gpu, key, config)
-    if gpus.stand_in is not None:
+    if stand_in and stand_in.launch:
         config = KeyedConfig(*config)
-        config.key = key
+        config.key, config.launch = key, stand_in.launch
     return config
-
-
-@contextmanager
-def trying(configs: Mapping[ConfigKey, KernelConfig]) -> Iterator[None]:
-    """Launch with these configs, whatever the tables say."""
-    before = on_trial.copy()
-    on_trial.update(configs)
-    try:
-        yield
-    finally:
-        on_trial.clear()
-        on_trial.update(before)
 
 
 def table_path() -> Path | None:

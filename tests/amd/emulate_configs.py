@@ -7,7 +7,6 @@ can, and each case runs once in a process.
 from contextlib import nullcontext
 from functools import cache
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import torch
@@ -99,7 +98,7 @@ def rows_at_work_in(case):
     def batch(lengths, heads, **options):
         """PyTorch fills the cache, which is quicker, unless the case is for a kernel that does."""
         fills = case.rows == SHORT_ROWS and not case.in_fp8
-        with nullcontext() if fills else mock.patch.object(gpus, "stand_in", None):
+        with nullcontext() if fills else gpus.overriding(gpu=None, launch=None):
             return FarBatch(target, lengths, heads, case.dim, **options, **cache_options)
 
     with emulating(case.arch, units=1) as runs:

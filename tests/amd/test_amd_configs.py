@@ -9,9 +9,8 @@ from methods.test_sparse import SMALL, check_sparse
 from methods.test_trained import check_trained
 from nsa_backend import NSAConfig
 from nsa_backend._tools.harness.config_keys import config_keys_of
-from nsa_backend._triton.tuning import trying
 from nsa_kernels.common import shipped
-from nsa_kernels.common.gpus import KNOWN_GPUS
+from nsa_kernels.common.gpus import KNOWN_GPUS, overriding
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.common.softmax import rounded_by_hand
 from nsa_kernels.variants import VARIANTS
@@ -34,7 +33,7 @@ def test_the_tiles_of_the_table(kernels, variant, rows, config):
     lengths = [(150, 210)] if variant == "prefill" else [(queries, 650), (1, 70)]
     sparse = SMALL if variant == "draw" else None
     batch = Batch(kernels, lengths, (group, 1), dim, sparse=sparse)
-    with trying({ConfigKey(variant, Shape(dim, dim, 2, 2), rows): config}):
+    with overriding(configs={ConfigKey(variant, Shape(dim, dim, 2, 2), rows): config}):
         check_sparse(batch) if sparse else batch.check()
 
 
@@ -55,7 +54,7 @@ def test_the_tiles_for_trained_methods(kernels, arch, dim):
     batch = Batch(
         kernels, [(1, 400), (6, 390)], (16, 1), dim, sparse=NSAConfig(64, 4, 70), runs=True
     )
-    with trying(configs):
+    with overriding(configs=configs):
         check_trained(batch)
 
 

@@ -16,8 +16,9 @@ from methods.test_sparse_prefill import SMALL as PROMPTS
 from methods.test_sparse_prefill import check_prompts
 from methods.test_trained import INFLLM, NSA, check_trained
 from nsa_backend._core.layer_spec import LayerSpec
-from nsa_backend._reference.dense import DensePlan
-from nsa_backend._triton import draws
+from nsa_backend._reference.dense import SketchPlan
+from nsa_backend._triton.stage import Step
+from nsa_backend._triton.stages import sparse_decode
 from nsa_kernels.common.counters import COUNTERS
 from nsa_kernels.common.score_mod import ScoreMod
 from support import oracle
@@ -51,7 +52,7 @@ def run_step(batch, **options):
     """Run a step with options that only engines have, and without a warm-up's many compilations."""
     out = poisoned(batch.q.shape, batch.q.dtype, "cpu")
     logits = ScoreMod(batch.cache.head_dim**-0.5, None, None, None)
-    batch.plan(**options).run(out, batch.q, batch.cache, logits)
+    batch.plan(**options).run(out, batch.q, batch.cache._view, logits)
     return out
 
 
@@ -149,11 +150,11 @@ def test_the_counters_are_those_of_the_pytorch_path(target, runs):
     config, lengths = replace(ALL, budget=1024), [(1, 2900), (1, 200), (1, 1100), (200, 700)]
     batch = Batch(target, lengths, (8, 2), 128, sparse=config)
     spec, rules = LayerSpec.of(batch.q, batch.cache, None), (config._rule, config._prefill_rule)
-    plans = batch.plan(), DensePlan(batch.metadata(), spec, len(batch.q), *rules)
+    plans = batch.plan(), SketchPlan(batch.metadata(), spec, len(batch.q), *rules)
     ours, theirs = torch.zeros(2, len(COUNTERS), dtype=torch.int64)
     for plan, counters in zip(plans, (ours, theirs), strict=True):
         logits = ScoreMod(128**-0.5, None, None, None)
-        plan.run(torch.empty_like(batch.q), batch.q, batch.cache, logits, counters)
+        plan.run(torch.empty_like(batch.q), batch.q, batch.cache._view, logits, counters)
     mass, skipped = map(COUNTERS.index, ("dropped_mass", "decode_skipped_keys"))
     assert theirs[skipped] > 1000 and abs(ours[skipped] - theirs[skipped]) <= 4
     ours[skipped] = theirs[skipped]
@@ -178,8 +179,8 @@ def test_sparse_decode_in_packed_fp8_with_softcap_alibi_and_sinks(target, runs):
 def test_a_sparse_verify_step(target, runs, monkeypatch):
     """Its queries share a scan, of two rounds. The last request crosses the budget."""
     batch = FarBatch(target, [(4, 2370), (1, 200), (3, 386)], (8, 2), 128, sparse=SMALL)
-    monkeypatch.setattr(draws, "ROUND_TOKENS", 2048)
-    monkeypatch.setattr(draws, "target_work_items", lambda *_: 1)
+    monkeypatch.setattr(sparse_decode, "ROUND_TOKENS", 2048)
+    monkeypatch.setattr(Step, "items_to_fill", lambda *_: 1)
     check_sparse(batch)
     assert working_variants(runs) >= SPARSE_DECODE
 

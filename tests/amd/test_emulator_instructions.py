@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.kernel_config import KeyedConfig
 from nsa_kernels.common.launch import launch
 from support.emulator import dispatch
@@ -94,8 +95,8 @@ def test_mfma_lays_matrices_out_as_the_compiler_expects(arch, dtype, size):
     a, b = torch.randint(-9, 10, (2, 64, 64), generator=torch.Generator().manual_seed(0))
     out = torch.zeros(64, 64, dtype=torch.int32 if dtype == torch.int8 else torch.float32)
     config = KeyedConfig(mfma=size)
-    config.key = None
     with emulating(arch) as runs:
+        config.key, config.launch = None, gpu_of(torch.device("cpu")).launch
         launch(product_kernel, (1,), config, a.to(dtype), b.to(dtype), out, 64)
     assert any(f"_{size}x{size}x" in opcode for opcode in runs[0].executed)
     assert torch.equal(out.long(), a @ b)
@@ -108,8 +109,8 @@ def test_a_histogram_and_its_prefix_sum_are_pytorchs(arch, warps):
     values = torch.randint(64, (512,), generator=torch.Generator().manual_seed(0)).int()
     counts, at_least = torch.zeros(2, 64, dtype=torch.int32)
     config = KeyedConfig(warps=warps)
-    config.key = None
     with emulating(arch) as runs:
+        config.key, config.launch = None, gpu_of(torch.device("cpu")).launch
         launch(counting_kernel, (1,), config, values, counts, at_least, 512, 64)
     assert runs[0].executed["ds_add_u32"] == warps
     expected = torch.bincount(values, minlength=64)

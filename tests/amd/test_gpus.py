@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from nsa_backend._methods.paths import check_runnable
-from nsa_backend._tools.harness.launches import standing_in
-from nsa_backend._triton import launcher
+from nsa_backend._triton import streams
 from nsa_kernels.common import gpus
 
 CUDA = torch.device("cuda", 0)
@@ -56,8 +55,8 @@ def test_a_supported_gpu_passes_in_silence(plug_in, arch):
 def test_a_graph_forks_no_stream_on_amd(arch, monkeypatch):
     cuda, side = mock.MagicMock(), mock.Mock()
     cuda.is_current_stream_capturing.return_value = True
-    monkeypatch.setattr(launcher, "torch", SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(launcher, "_side_stream", lambda device, nth: side)
-    with standing_in(gpus.KNOWN_GPUS[arch], None), launcher.fork(CUDA) as second, second:
+    monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(streams, "_side_stream", lambda device, nth: side)
+    with gpus.overriding(gpu=gpus.KNOWN_GPUS[arch]), streams.fork(CUDA) as second, second:
         pass
     assert side.wait_stream.called == cuda.stream.called == (arch == "sm90")

@@ -21,7 +21,7 @@ from nsa_backend._core.method import method_of
 from nsa_backend._methods import paths
 from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._serving.layer import Layer, PlanCache
-from nsa_backend._triton import widening
+from nsa_backend._triton.stages import dequantize
 from nsa_kernels.common import schedule
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.variants import WARM_UP_STEPS
@@ -217,8 +217,8 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatc
     """What a step compiles follows from its stages' cuts, so this needs no GPU."""
     seen = []
 
-    def record(batch, tokens, jobs, *rest, **options):
-        seen.append(tuple(params for params, *_ in jobs))
+    def record(routing, jobs, config):
+        seen.append((routing.selects_from, routing.prompts_from, *(params for params, *_ in jobs)))
         return [None] * len(jobs)
 
     def kinds(steps):
@@ -231,7 +231,7 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatc
 
     monkeypatch.setattr(paths, "runs_kernels", lambda device: True)
     monkeypatch.setattr(schedule, "plan", record)
-    monkeypatch.setattr(widening, "place", mock.Mock())
+    monkeypatch.setattr(dequantize, "place", mock.Mock())
     longest = [*range(1, 140), 511, 512, 2047, 2048]
     assert kinds(WARM_UP_STEPS) == kinds(itertools.product((1, 2, 9), longest))
 
@@ -297,7 +297,7 @@ def test_work_follows_live_lengths_not_the_maximum(kernels):
         batch.table = torch.nn.functional.pad(
             batch.table, (0, max_len // 64 - batch.table.shape[1])
         )
-        lists = [launch.work for launch in batch.plan().launches.values()]
+        lists = [launch.work for stage in batch.plan().stages for launch in stage.launches]
         seen.append([(len(work.items), work.items[: work.counts[0]].tolist()) for work in lists])
     assert seen[0] == seen[1]
     assert sum(bool(items) for _, items in seen[0]) == 3  # prefill, decode and the draw

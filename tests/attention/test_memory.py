@@ -106,7 +106,7 @@ def test_a_step_allocates_no_more_than_was_reserved(
         cache = PagedKVCache.allocate(8, 64, 8, 128, dtype, "meta", config)
         plan = method.plan(batch, layer, len(q))
         with PeakBytes() as used:
-            plan.run(q, q, cache, score_mod)
+            plan.run(q, q, cache._view, score_mod)
     limits = Limits(len(q), requests * generating_len, max_len)
     assert launches and max_len < used.peak <= method.workspace_bytes(gpu, layer, limits)
 
@@ -135,7 +135,7 @@ def test_the_scratch_of_a_counted_draw_is_reserved_and_follows_no_length(
                 BatchMetadata(*tensors, tokens, generating_len=tokens), layer, len(q)
             )
             with PeakBytes() as used:
-                plan.run(q, q, cache, make_score_mod(0.1), counters)
+                plan.run(q, q, cache._view, make_score_mod(0.1), counters)
         peaks.add(used.peak)
     (peak,) = peaks
     assert 0 < peak <= method.workspace_bytes(gpu, layer, Limits(len(q), len(q), 1 << 13))

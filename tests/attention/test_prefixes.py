@@ -11,9 +11,11 @@ from attention.test_properties import draw_batch
 from nsa_backend import paged_attention
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.layer_spec import LayerSpec
-from nsa_backend._triton import DensePlan, prefixes
+from nsa_backend._triton import ExactPlan
+from nsa_backend._triton.stages import cascade
+from nsa_backend._triton.stages.cascade import Cascade
 from nsa_kernels.common.prefixes import LEVELS
-from nsa_kernels.common.schedule import DECODE, SHARED
+from nsa_kernels.common.schedule import SHARED_PREFIXES, SHORT_RUNS
 from nsa_kernels.common.work_list import Item
 from support import oracle
 from support.batches import Batch
@@ -28,12 +30,21 @@ def two_levels(batch):
     return batch
 
 
+def cascade_of(plan):
+    return plan.stage(Cascade) or plan.stages[0].exact
+
+
 def own_from(batch, **options):
-    return batch.plan(**options)._sharing.prefixes.own_from.tolist()
+    return cascade_of(batch.plan(**options)).prefixes.own_from.tolist()
 
 
-def items_of(plan, stage):
-    work = plan.launches[stage].work
+def launches_of(plan):
+    """By the queries that they take."""
+    return {each.request.params.takes: each for stage in plan.stages for each in stage.launches}
+
+
+def items_of(plan, takes):
+    work = launches_of(plan)[takes.value].work
     count = int(work.counts[0])
     assert count <= len(work.items)
     return [Item(*row) for row in work.items[:count].tolist()]
@@ -41,7 +52,7 @@ def items_of(plan, stage):
 
 def share_small_prefixes(monkeypatch):
     """Small prefixes are shared too, on a GPU of any size."""
-    monkeypatch.setattr(prefixes, "_SPARED_PER_UNIT", 1)
+    monkeypatch.setattr(cascade, "_SPARED_PER_UNIT", 1)
 
 
 @pytest.fixture
@@ -53,9 +64,9 @@ def test_each_segment_of_a_tree_is_read_once(kernels, any_gain):
     batch = two_levels(Batch(kernels, TWO_LEVELS))
     batch.check()
     plan = batch.plan()
-    own = {item.request: item.first_key for item in items_of(plan, DECODE)}
+    own = {item.request: item.first_key for item in items_of(plan, SHORT_RUNS)}
     assert list(own.values()) == [1536, 512, 1536, 0, 512, 1536]
-    shared = [item for item in items_of(plan, SHARED) if item.kv_split == 0]
+    shared = [item for item in items_of(plan, SHARED_PREFIXES) if item.kv_split == 0]
     found = [(item.first_key, item.seq_len, item.query_len) for item in shared]
     assert found == [(0, 512, 8), (512, 1536, 4)]
 
@@ -63,7 +74,7 @@ def test_each_segment_of_a_tree_is_read_once(kernels, any_gain):
 @pytest.mark.parametrize("seed", range(14))
 def test_random_trees(kernels, any_gain, monkeypatch, seed):
     """Each request follows an earlier one for some pages, or for none. Some are prompts."""
-    monkeypatch.setattr(prefixes, "_JOBS_PER_ITEM", 16)
+    monkeypatch.setattr(cascade, "_JOBS_PER_ITEM", 16)
     draw, longest = random.Random(seed), kernels.size(500, 9000)
     page, requests = draw.choice([16, 48, 64, 128]), draw.randint(3, kernels.size(7, 150))
     contexts = [draw.randint(longest // 2, longest) for _ in range(requests)]
@@ -84,7 +95,7 @@ def test_sharers_that_fill_several_tiles_and_straddle_them(kernels, any_gain):
     batch = Batch(kernels, [(1 + request % 3, 270) for request in range(12)], heads=(7, 1), dim=32)
     for request in range(1, 12):
         batch.share(request, 0, slice(4))
-    assert {item.first_row for item in items_of(batch.plan(), SHARED)} > {0}
+    assert {item.first_row for item in items_of(batch.plan(), SHARED_PREFIXES)} > {0}
     batch.check(**per_head(kernels, "alibi", heads=7), **per_head(kernels, "sinks", heads=7))
 
 
@@ -141,7 +152,7 @@ def planned(path, table, contexts, layer):
     lengths = torch.tensor(contexts, dtype=torch.int32, device=path.device)
     starts = torch.arange(len(contexts) + 1, dtype=torch.int32, device=path.device)
     batch = BatchMetadata(table.int().to(path.device), starts, lengths, 1, generating_len=1)
-    return DensePlan(batch, layer, len(contexts))
+    return ExactPlan(batch, layer, len(contexts))
 
 
 def test_a_short_system_prompt_goes_with_the_documents_after_it(kernels):
@@ -150,8 +161,10 @@ def test_a_short_system_prompt_goes_with_the_documents_after_it(kernels):
     table[:8, :512] = table[:2, :512].repeat(4, 1)
     table[:, :2] = 0
     plan = planned(kernels, table, [32800] * 9, LayerSpec(4, 1, (128, 128)))
-    assert plan._sharing.prefixes.own_from.tolist() == [32768] * 8 + [0]
-    segments = {(item.request, item.first_key, item.seq_len) for item in items_of(plan, SHARED)}
+    assert cascade_of(plan).prefixes.own_from.tolist() == [32768] * 8 + [0]
+    segments = {
+        (item.request, item.first_key, item.seq_len) for item in items_of(plan, SHARED_PREFIXES)
+    }
     assert segments == {(0, 0, 32768), (1, 0, 32768)}
 
 
@@ -161,17 +174,17 @@ def test_a_bushy_tree_fits_the_work_list(kernels, any_gain, requests):
     bits = torch.arange(requests)[:, None] >> torch.arange(7, -1, -1)
     table = bits * 8 + torch.arange(8)
     plan = planned(kernels, table, [8 * 64] * requests, LayerSpec(4, 1, (64, 64)))
-    jobs = [item for item in items_of(plan, SHARED) if item.kv_split == 0]
-    assert 0 < len(jobs) <= plan._sharing.max_jobs
+    jobs = [item for item in items_of(plan, SHARED_PREFIXES) if item.kv_split == 0]
+    assert 0 < len(jobs) <= cascade_of(plan).shared.request.max_jobs
 
-    sharers, reads, levels = plan._sharing.prefixes.sharers[:, 0].tolist(), Counter(), Counter()
+    sharers, reads, levels = cascade_of(plan).prefixes.sharers[:, 0].tolist(), Counter(), Counter()
     for job in (job for job in jobs if job.first_row == 0):
         for request in sharers[job.query_start : job.query_start + job.query_len]:
             reads[request] += job.seq_len - job.first_key
             levels[request] += 1
             pages = job.seq_len // 64
             assert torch.equal(table[request, :pages], table[job.request, :pages])
-    assert [reads[n] for n in range(requests)] == plan._sharing.prefixes.own_from.tolist()
+    assert [reads[n] for n in range(requests)] == cascade_of(plan).prefixes.own_from.tolist()
     assert max(levels.values()) <= LEVELS.value
 
 

@@ -7,12 +7,14 @@ import random
 import pytest
 import torch
 
-from nsa_backend._core.batch import MAX_CONTEXT
-from nsa_backend._triton import launcher
+from nsa_backend._core.batch import MAX_CONTEXT, BatchMetadata
+from nsa_backend._core.layer_spec import LayerSpec
+from nsa_backend._triton.stage import Step
+from nsa_backend._triton.stages.decode import Decode
 from nsa_kernels.common import schedule
 from nsa_kernels.common.gpus import KNOWN_GPUS, gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
-from nsa_kernels.common.schedule import DECODE, Batch, ScheduleRequest, SplitParams
+from nsa_kernels.common.schedule import SHORT_RUNS, Routing, ScheduleRequest, SplitParams
 from nsa_kernels.common.work_list import UNBOUNDED, Item
 from support import batches
 
@@ -23,12 +25,10 @@ def planned(path, contexts, target):
     """The items of a decode step, which must fit their work list."""
     lengths = torch.tensor(contexts, dtype=torch.int32, device=path.device)
     starts = torch.arange(len(contexts) + 1, dtype=torch.int32, device=path.device)
-    params = SplitParams(DECODE.value, group=4, rows=16, keys=KEYS, reach=UNBOUNDED)
+    params = SplitParams(SHORT_RUNS.value, group=4, rows=16, keys=KEYS, reach=UNBOUNDED)
     request = ScheduleRequest(params, max_jobs=len(contexts), target=target)
-    batch = Batch(starts, lengths, generating=None, spared=None)
-    (work,) = schedule.plan(
-        batch, len(contexts), [request], short_len=4, generating_len=1, config=KernelConfig()
-    )
+    routing = Routing(starts, lengths, len(contexts), short_len=4)
+    (work,) = schedule.plan(routing, [request], KernelConfig())
     items, merges = work.counts.tolist()
     assert items <= len(work.items) and merges <= len(work.merge_items)
     return [Item(*row) for row in work.items[:items].tolist()]
@@ -45,22 +45,19 @@ def test_equal_requests_lose_no_kv_split(kernels, requests, target, tiles):
 @pytest.mark.parametrize("window", [None, 700], ids=["may-share", "window"])
 def test_any_number_of_equal_decodes_fills_the_gpu(kernels, share, window):
     """The requests are that share of the work items that fill it, so they do not divide them."""
-    config = batches.Batch(kernels, [(1, 1)]).plan().launches[DECODE].config
-    full = launcher.target_work_items(
-        gpu_of(torch.empty(0, device=kernels.device).device), config, 2
-    )
+    config = batches.Batch(kernels, [(1, 1)]).plan().stage(Decode).attention.config
+    full = gpu_of(torch.empty(0, device=kernels.device).device).units * config.per_unit // 2
     batch = batches.Batch(kernels, [(1, 800)] * math.ceil(share * full))
-    assert full <= batch.plan(window).launches[DECODE].work.counts[0] <= 2 * full
+    assert full <= batch.plan(window).stage(Decode).attention.work.counts[0] <= 2 * full
     batch.check(window=window)
 
 
 def test_kv_splits_times_tiles_fit_32_bits():
     """With the most programs and the smallest tile that a tuning table may ask for."""
     config = KernelConfig(keys=16, per_unit=32)
-    assert (
-        launcher.target_work_items(KNOWN_GPUS["gfx942"], config, 1) * (MAX_CONTEXT // config.keys)
-        < 2**31
-    )
+    batch = BatchMetadata(None, torch.zeros(2), torch.zeros(1), 1)
+    step = Step(KNOWN_GPUS["gfx942"], batch, LayerSpec(1, 1, (64, 64)), tokens=1)
+    assert step.items_to_fill(config) * (MAX_CONTEXT // config.keys) < 2**31
 
 
 @pytest.mark.parametrize("seed", range(12))

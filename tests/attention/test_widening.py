@@ -9,8 +9,10 @@ from api.test_lse import assert_lse, logits_of, seen_by
 from attention.test_features import expected_with, fp8_batch, per_head, run_layer
 from attention.test_prefixes import items_of, share_small_prefixes
 from methods.test_sparse import SMALL, check_sparse
-from nsa_backend._triton import widening
-from nsa_kernels.common.schedule import DECODE, PREFILL, SHARED, WIDENED
+from nsa_backend._serving import make_score_mod
+from nsa_backend._triton.stages import dequantize
+from nsa_backend._triton.stages.dequantize import Dequantize
+from nsa_kernels.common.schedule import COPIED_RUNS, LONG_RUNS, SHARED_PREFIXES, SHORT_RUNS
 from support import oracle
 from support.batches import LAYOUTS, Batch
 
@@ -21,8 +23,8 @@ DIMS = [(32, 32), (64, 64), (80, 80), (128, 128), (192, 128), (256, 256)]
 
 def copy_short_runs(monkeypatch):
     """Runs of `LONG` queries are copied, which suits the interpreter and the emulator."""
-    monkeypatch.setattr(widening, "_MIN_QUERIES", LONG)
-    monkeypatch.setattr(widening, "_MIN_ROWS", LONG)
+    monkeypatch.setattr(dequantize, "_MIN_QUERIES", LONG)
+    monkeypatch.setattr(dequantize, "_MIN_ROWS", LONG)
 
 
 @pytest.fixture
@@ -33,7 +35,7 @@ def short_runs(monkeypatch):
 def limit_copy(monkeypatch, batch, pages):
     cache = batch.cache
     page_bytes = 64 * cache.kv_heads * (cache.head_dim + cache.v_head_dim) * 2
-    monkeypatch.setattr(widening, "_MOST_BYTES", pages * page_bytes)
+    monkeypatch.setattr(dequantize, "_MOST_BYTES", pages * page_bytes)
 
 
 def requests_in(plan, stage):
@@ -44,7 +46,7 @@ def requests_in(plan, stage):
 def test_only_long_runs_are_copied(kernels, short_runs):
     batch = fp8_batch(kernels, "e4m3", MIXED)
     batch.check()
-    stages = [requests_in(batch.plan(), stage) for stage in (WIDENED, PREFILL, DECODE)]
+    stages = [requests_in(batch.plan(), stage) for stage in (COPIED_RUNS, LONG_RUNS, SHORT_RUNS)]
     assert stages == [[1, 3], [2], [0, 4]]
 
 
@@ -52,7 +54,7 @@ def test_only_long_runs_are_copied(kernels, short_runs):
 def test_a_run_is_long_at_512_queries_and_2048_rows(kernels, group, least):
     lengths = [(least - 1, least - 1), (least, least)]
     batch = fp8_batch(kernels, "e4m3", lengths, (group, 1), dim=32)
-    assert requests_in(batch.plan(), WIDENED) == [1]
+    assert requests_in(batch.plan(), COPIED_RUNS) == [1]
 
 
 def test_a_chunk_among_decodes_with_the_shipped_limits(kernels):
@@ -60,7 +62,7 @@ def test_a_chunk_among_decodes_with_the_shipped_limits(kernels):
     lengths, heads = [(1, 700), (chunk, context)], kernels.size((4, 1), (32, 8))
     batch = fp8_batch(kernels, "e4m3", lengths, heads, kernels.size(32, 128))
     batch.check()
-    assert requests_in(batch.plan(), WIDENED) == [1]
+    assert requests_in(batch.plan(), COPIED_RUNS) == [1]
 
 
 @pytest.mark.parametrize(
@@ -71,8 +73,8 @@ def test_what_does_not_fit_is_read_in_place(kernels, short_runs, monkeypatch, pa
     batch = fp8_batch(kernels, "e4m3", [(LONG, 129), (LONG, 400), (LONG, 128), (LONG, 64)], (2, 1))
     limit_copy(monkeypatch, batch, pages)
     batch.check()
-    assert requests_in(batch.plan(), WIDENED) == copied
-    assert requests_in(batch.plan(), PREFILL) == sorted({0, 1, 2, 3} - set(copied))
+    assert requests_in(batch.plan(), COPIED_RUNS) == copied
+    assert requests_in(batch.plan(), LONG_RUNS) == sorted({0, 1, 2, 3} - set(copied))
 
 
 def check_every_number(path, flavour):
@@ -84,7 +86,9 @@ def check_every_number(path, flavour):
     for view in cache.k, cache.v:
         view.view(torch.uint8)[page, token] = finite.repeat(60)[: 100 * 128].view(100, 2, 64)
     plan = batch.plan()
-    copy = plan._widening.copy_of(plan._context(cache), path.dtype)
+    copy = plan.stage(Dequantize).copy_contexts(
+        plan.call(batch.q, batch.q, cache._view, make_score_mod(1))
+    )
     for wide, view in (copy.k, cache.k), (copy.v, cache.v):
         found = wide.base.squeeze((2, 5)).flatten(0, 1)[:100]
         assert found.dtype == path.dtype and torch.equal(found.float(), view.float()[page, token])
@@ -109,14 +113,14 @@ def test_random_batches(kernels, short_runs, monkeypatch, seed):
     limit_copy(monkeypatch, batch, rng.choice([1, 4]) * (longest // 64 + 1))
     options = per_head(kernels, rng.choice(["softcap", "sinks", "alibi"]), heads[0])
     batch.check(**options)
-    assert requests_in(batch.plan(), WIDENED)
+    assert requests_in(batch.plan(), COPIED_RUNS)
 
 
 def test_more_requests_than_the_scheduler_takes_at_once(kernels, short_runs):
     lengths = [(LONG, 70), *[(0, 1)] * 256, (LONG, 130)]
     batch = fp8_batch(kernels, "e4m3", lengths, (1, 1), dim=32)
     batch.check()
-    assert batch.plan()._widening.placement.first_pages[[0, 1, 257]].tolist() == [0, -1, 2]
+    assert batch.plan().stage(Dequantize).placement.first_pages[[0, 1, 257]].tolist() == [0, -1, 2]
 
 
 def test_the_lse(kernels, short_runs):
@@ -138,7 +142,7 @@ def test_requests_that_are_not_causal(kernels, short_runs):
 def test_beside_sparse_decode(kernels, short_runs):
     batch = fp8_batch(kernels, "e4m3", [(1, 900), (LONG, 300)], sparse=SMALL)
     check_sparse(batch)
-    assert requests_in(batch.plan(), WIDENED) == [1]
+    assert requests_in(batch.plan(), COPIED_RUNS) == [1]
 
 
 def test_chunks_and_decodes_on_one_shared_prefix(kernels, short_runs, monkeypatch):
@@ -149,10 +153,10 @@ def test_chunks_and_decodes_on_one_shared_prefix(kernels, short_runs, monkeypatc
         batch.share(request, 0, slice(528 // 48))
     batch.check()
     plan = batch.plan()
-    assert requests_in(plan, WIDENED) == [1, 3] and items_of(plan, SHARED)
+    assert requests_in(plan, COPIED_RUNS) == [1, 3] and items_of(plan, SHARED_PREFIXES)
 
 
 def test_where_no_copy_is_made(kernels, short_runs):
     batch = fp8_batch(kernels, "e4m3", MIXED)
     plans = batch.plan(window=100), batch.plan(batch_invariant=True), Batch(kernels, MIXED).plan()
-    assert not any(WIDENED in plan.launches for plan in plans)
+    assert not any(plan.stage(Dequantize) for plan in plans)

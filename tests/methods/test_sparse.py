@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from nsa_backend import SparseConfig, refresh_summaries, write_kv
-from nsa_backend._triton import draws as drawing
-from nsa_kernels.common.schedule import DRAW
+from nsa_backend._triton.stage import Step
+from nsa_backend._triton.stages import sparse_decode as drawing
+from nsa_backend._triton.stages.sparse_decode import SparseDecode
 from support import oracle, oracle_sparse
 from support.batches import Batch
 from support.selections import generating_queries, run_decode
@@ -56,16 +57,20 @@ def test_several_rounds_in_few_programs(kernels, monkeypatch):
     """A round is one tile, the last round is a partial one, and a program runs items in turn."""
     batch = Batch(kernels, [(2, 4500), (1, 100), (1, 600)], sparse=SMALL)
     plan = partial(batch.plan, generating_len=2)
-    monkeypatch.setattr(drawing, "ROUND_TOKENS", plan().drawing.config.keys)
-    monkeypatch.setattr(drawing, "target_work_items", lambda *_: 1)
-    monkeypatch.setattr(drawing, "LIST_BYTES", 3 * plan().drawing._list_bytes)
-    items = int(plan().launches[DRAW].work.counts[0])
-    assert items == 2 and plan().drawing._programs == 3 and drawing.ROUND_TOKENS < 4500
+    monkeypatch.setattr(drawing, "ROUND_TOKENS", plan().stage(SparseDecode).draw.config.keys)
+    monkeypatch.setattr(Step, "items_to_fill", lambda *_: 1)
+    monkeypatch.setattr(
+        drawing,
+        "LIST_BYTES",
+        3 * sum(each.nbytes // each.shape[0] for each in plan().stage(SparseDecode)._lists),
+    )
+    items = int(plan().stage(SparseDecode).draw.work.counts[0])
+    assert items == 2 and plan().stage(SparseDecode).programs == 3 and drawing.ROUND_TOKENS < 4500
     check_sparse(batch)
 
 
 def test_a_context_of_many_rounds(gpu, monkeypatch):
-    monkeypatch.setattr(drawing, "target_work_items", lambda *_: 2)
+    monkeypatch.setattr(Step, "items_to_fill", lambda *_: 2)
     check_sparse(Batch(gpu, [(1, 600000)], sparse=SMALL))
 
 
@@ -75,9 +80,11 @@ def test_a_query_that_draws_every_token_is_exact(path, monkeypatch):
     batch.k[0][..., :2] *= 100
     batch.q[..., :2] = 0
     batch.write()
-    monkeypatch.setattr(drawing, "target_work_items", lambda *_: 1)
+    monkeypatch.setattr(Step, "items_to_fill", lambda *_: 1)
     if path.name == "interpreter":
-        monkeypatch.setattr(drawing, "ROUND_TOKENS", batch.plan().drawing.config.keys)
+        monkeypatch.setattr(
+            drawing, "ROUND_TOKENS", batch.plan().stage(SparseDecode).draw.config.keys
+        )
     out, draws = run_decode(batch)
     assert len(draws) == 2 and all((drawn == 1).all() for drawn in draws)
     oracle.assert_close(out, batch.expected())

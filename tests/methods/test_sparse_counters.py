@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attention.test_prefixes import own_from, share_small_prefixes
+from attention.test_prefixes import cascade_of, own_from, share_small_prefixes
 from methods.test_sparse import SMALL, decodes
 from nsa_backend import SparseConfig
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.method import method_of
 from nsa_backend._serving import Layer, Meter, PlanCache, make_score_mod, selection_stats
-from nsa_backend._triton import dense
-from nsa_backend._triton import draws as drawing
+from nsa_backend._triton.stage import Step
+from nsa_backend._triton.stages import sparse_decode as drawing
+from nsa_backend._triton.stages.sparse_decode import SparseDecode
 from nsa_kernels.common.counters import COUNTERS, HISTOGRAMS, MASS_UNIT
-from nsa_kernels.common.schedule import DRAW
 from support import oracle, oracle_sparse
 from support.batches import Batch
 from support.selections import query_blocks, run_decode, run_prefill
@@ -68,7 +68,7 @@ def test_the_keys_that_a_large_group_skips_are_a_mean_over_its_teams(path):
     batch.q /= 4
     counters = batch.starts.new_zeros(len(COUNTERS), dtype=torch.int64)
     plan, out = batch.plan(generating_len=1), torch.empty_like(batch.q)
-    plan.run(out, batch.q, batch.cache, make_score_mod(64**-0.5), counters)
+    plan.run(out, batch.q, batch.cache._view, make_score_mod(64**-0.5), counters)
     reading, draws = dict(zip(COUNTERS, counters.tolist(), strict=True)), run_decode(batch)[1]
     assert reading["sparse_queries"] == 1 and sum(reading[name] for name in MASS_BUCKETS) == 20
     assert reading["decode_skipped_keys"] == pytest.approx(unread(draws), abs=2)
@@ -125,8 +125,8 @@ def test_a_prefix_is_read_exactly_only_where_that_is_cheaper(kernels, requests, 
     starts, lengths = torch.arange(requests + 1).int(), torch.full([requests], 66000).int()
     batch = BatchMetadata(*(x.to(kernels.device) for x in (table, starts, lengths)), 1)
     plan = method_of(SparseConfig()).plan(batch, LayerSpec(32, 8, (128, 128)), requests)
-    assert plan._sharing.prefixes.own_from.tolist() == [shared * exact] * requests
-    assert (plan.launches[DRAW].work.counts[0] == 0) == exact
+    assert cascade_of(plan).prefixes.own_from.tolist() == [shared * exact] * requests
+    assert (plan.stage(SparseDecode).draw.work.counts[0] == 0) == exact
 
 
 @pytest.mark.parametrize("how", ["kv-splits", "no-split-in-rounds"])
@@ -134,8 +134,10 @@ def test_the_histogram_is_of_the_oracles_dropped_mass(path, how, monkeypatch):
     """Longer queries look at fewer keys, and so fill the lower buckets."""
     batch = Batch(path, [(2, 4200), (1, 200), (1, 900)], sparse=SMALL)
     if how != "kv-splits" and path.name != "torch":
-        monkeypatch.setattr(drawing, "ROUND_TOKENS", batch.plan().drawing.config.keys)
-        monkeypatch.setattr(drawing, "target_work_items", lambda *_: 1)
+        monkeypatch.setattr(
+            drawing, "ROUND_TOKENS", batch.plan().stage(SparseDecode).draw.config.keys
+        )
+        monkeypatch.setattr(Step, "items_to_fill", lambda *_: 1)
     batch.q *= batch.q.new_tensor([0.1, 0.5, 0.9, 1.8])[:, None]
     sinks = torch.linspace(0, 5, 4, device=path.device)
     layer, out = served(batch, sinks=sinks)
@@ -154,7 +156,7 @@ def test_prefills_histogram_is_of_the_oracles_dropped_mass(path, how, monkeypatc
     config = replace(ALL, prefill_budget=256)
     batch = Batch(path, [(140, 2500), (40, 200)], (4, 1), sparse=config, runs=True)
     if how != "kv-splits":
-        monkeypatch.setattr(dense, "target_work_items", lambda *_: 1)
+        monkeypatch.setattr(Step, "items_to_fill", lambda *_: 1)
     batch.q *= batch.q.new_tensor([0.1, 0.3, 0.5, 0.7])[:, None]
     sinks = torch.linspace(3, 12, 4, device=path.device)
     layer, out = served(batch, sinks=sinks)

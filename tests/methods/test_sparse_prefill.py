@@ -9,7 +9,7 @@ import torch
 from attention.test_features import fp8_batch, per_head
 from nsa_backend import SparseConfig
 from nsa_backend._serving import make_score_mod
-from nsa_backend._triton import sketch
+from nsa_backend._triton.stages import sparse_prefill
 from support import oracle, oracle_sparse
 from support.batches import Batch
 from support.selections import query_blocks, run_prefill
@@ -72,7 +72,7 @@ def test_logit_options_in_an_fp8_cache(path, option):
 
 
 def test_several_rounds_of_scoring(kernels, monkeypatch):
-    monkeypatch.setattr(sketch, "WEIGHT_BYTES", 1)
+    monkeypatch.setattr(sparse_prefill, "WEIGHT_BYTES", 1)
     check_prompts(Batch(kernels, [(258, 900), (138, 700)], (1, 1), 32, sparse=SMALL, runs=True))
 
 
@@ -140,7 +140,7 @@ def test_a_spared_request_is_exact_beside_others_that_select(path):
     spared = torch.tensor([False, True, False, True], device=path.device)
     out, usual = batch.q.new_empty((2, *batch.q.shape))
     for into, flags in (out, spared), (usual, None):
-        batch.plan(spared=flags).run(into, batch.q, batch.cache, make_score_mod(32**-0.5))
+        batch.plan(spared=flags).run(into, batch.q, batch.cache._view, make_score_mod(32**-0.5))
     rows, exact = spared.repeat_interleave(batch.starts.diff()), batch.expected()
     oracle.assert_close(out[rows], exact[rows])
     oracle.assert_close(out[~rows], usual[~rows].double())

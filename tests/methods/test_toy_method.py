@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from nsa_backend import PagedKVCache
-from nsa_backend._core.method import Method, method_of
+from nsa_backend._core.method import CheckpointMethod, method_of
 from nsa_backend._core.summary import SummaryFormat
 from nsa_backend._methods.given import Given, GivenConfig
 from nsa_backend._serving import Layer, PlanCache, make_score_mod, start_up_lines
@@ -36,7 +36,7 @@ class FirstKey(SummaryFormat):
         return dims[0]
 
 
-class Toy(Method, config=ToyConfig):
+class Toy(CheckpointMethod, config=ToyConfig):
     name = "toy"
 
     @classmethod
@@ -55,7 +55,9 @@ class Toy(Method, config=ToyConfig):
         block = self.config.block
         first = slots[(slots >= 0) & (slots % block == block - 1)] - (block - 1)
         page, token = first // cache.page_size, first % cache.page_size
-        cache._summary_rows[page, token // block] = cache.k[page, token].float()
+        cache.summary_rows[page, token // block] = (
+            cache.keys[page, token].flatten(1, 2).flatten(2).float()
+        )
 
     def plan(self, batch, layer, tokens):
         given = Given(GivenConfig(self.config.block, count=2))
@@ -74,7 +76,7 @@ class ToyPlan:
         chosen = torch.full((len(q), cache.kv_heads, 2), -1, device=q.device)
         starts = self.batch.query_start.tolist()
         for request, length in enumerate(self.batch.seq_lens.tolist()):
-            first_keys = cache._summary_rows[self.batch.block_table[request]].flatten(0, 1)
+            first_keys = cache.summary_rows[self.batch.block_table[request]].flatten(0, 1)
             for token in range(starts[request], starts[request + 1]):
                 own = (length - starts[request + 1] + token) // self.block
                 group = q[token].float().unflatten(0, (cache.kv_heads, -1)).sum(1)

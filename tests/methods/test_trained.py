@@ -11,7 +11,7 @@ from nsa_backend import NSAConfig, convert_cache, paged_attention, write_kv
 from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._reference.topk import as_mask
 from nsa_backend._tools.harness.trained_stages import chosen_blocks
-from nsa_backend._triton import query_blocks
+from nsa_backend._triton.stages import trained
 from nsa_kernels.attention.output import Output
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.selection import mean_scores
@@ -38,7 +38,7 @@ def kernels_choice(batch):
     if batch.path.name == "torch":
         return None
     plan, scale = batch.plan(), batch.q.shape[2] ** -0.5
-    return chosen_blocks(plan, batch.q, batch.cache, ScoreMod(scale, None, None, None))
+    return chosen_blocks(plan, batch.q, batch.cache._view, ScoreMod(scale, None, None, None))
 
 
 def checked_choice(scores, config, blocks, dtype):
@@ -118,7 +118,7 @@ def test_a_long_context_is_split(path, config, monkeypatch):
 
 
 def test_few_programs_take_turns_when_the_workspace_is_short(kernels, monkeypatch):
-    monkeypatch.setattr(query_blocks, "SCORE_BYTES", 1)
+    monkeypatch.setattr(trained, "SCORE_BYTES", 1)
     check_trained(Batch(kernels, [(13, 200), (9, 150)], (16, 1), 32, sparse=NSA, runs=True))
 
 
@@ -188,10 +188,12 @@ def test_means_follow_the_cache(path, config):
     """Token by token, over what a rejected draft left, and through a change of layout."""
     batch = Batch(path, [(1, 128)], (2, 2), 32, sparse=config)
     pages = batch.table[0, :2]
-    at_once, slots = batch.cache._summary_rows[pages].clone(), batch.slots(0)
+    at_once, slots = batch.cache._view.summary_rows[pages].clone(), batch.slots(0)
     write_kv(batch.cache, -batch.k[0][124:], -batch.v[0][124:], slots[124:])
-    assert not torch.equal(batch.cache._summary_rows[pages], at_once)
+    assert not torch.equal(batch.cache._view.summary_rows[pages], at_once)
     for token in range(124, 128):
         write_kv(batch.cache, *(x[token : token + 1] for x in (batch.k[0], batch.v[0], slots)))
-    assert torch.equal(batch.cache._summary_rows[pages], at_once)
-    torch.testing.assert_close(convert_cache(batch.cache, "packed")._summary_rows[pages], at_once)
+    assert torch.equal(batch.cache._view.summary_rows[pages], at_once)
+    torch.testing.assert_close(
+        convert_cache(batch.cache, "packed")._view.summary_rows[pages], at_once
+    )

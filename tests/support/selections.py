@@ -7,8 +7,11 @@ import torch
 
 from nsa_backend._reference import dense as reference
 from nsa_backend._tools.harness.draws import read_block_draws, read_draws
-from nsa_backend._triton import draws as drawing
-from nsa_backend._triton.dense import DensePlan
+from nsa_backend._triton.stages import sparse_decode
+from nsa_backend._triton.stages.sparse_decode import SparseDecode
+from nsa_backend._triton.stages.sparse_prefill import SparsePrefill
+from nsa_kernels.attention.output import Output
+from nsa_kernels.common.addressing import rows
 from support import oracle_sparse
 
 
@@ -49,20 +52,20 @@ def _calls(owner, name):
         yield calls
 
 
-def _kernels_draws(plan, inputs, used, out):
+def _kernels_draws(stage, call, used):
     """From the lists that the call `used`, or from a second run if it wrote over any of them."""
-    prepare = plan.drawing.prepare
+    prepare = stage.prepare
 
-    def copy_or_prepare(launch, output, inputs, wanted):
+    def copy_or_prepare(call, wanted):
         programs, _, words = wanted.marks.shape
         if programs > len(used.marks) or wanted.capacity > used.capacity:
-            return prepare(launch, output, inputs, wanted)
+            return prepare(call, wanted)
         return lambda: wanted.marks.copy_(used.marks[:programs, :, :words])
 
-    if inputs.counters is not None:
-        inputs = inputs._replace(counters=inputs.counters.clone())
-    with mock.patch.object(plan.drawing, "prepare", copy_or_prepare):
-        draws = read_draws(plan, inputs, torch.empty_like(out))
+    out = Output(rows(torch.empty_like(call.out.rows.base)))
+    counters = None if call.counters is None else call.counters.clone()
+    with mock.patch.object(stage, "prepare", copy_or_prepare):
+        draws = read_draws(stage, call._replace(out=out, counters=counters))
     return [draws[token].long() for token in sorted(draws)]
 
 
@@ -71,14 +74,14 @@ def run_decode(batch, **options):
     with (
         _unreplayed(),
         _calls(reference, "draw_tokens") as drawn,
-        _calls(DensePlan, "inputs") as given,
-        _calls(drawing, "draw_and_attend") as launched,
+        _calls(SparseDecode, "run") as given,
+        _calls(sparse_decode, "draw_and_attend") as launched,
     ):
         out = batch.run(**options)
     if batch.path.name == "torch":
         return out, [times[:, :: oracle_sparse.TEAM, 0] for _, (_, times, _) in drawn]
-    ((plan, *_), inputs), ((_, _, lists, *_), _) = given[0], launched[0]
-    return out, _kernels_draws(plan, inputs, lists, out)
+    ((stage, call), _), ((_, _, lists, *_), _) = given[0], launched[0]
+    return out, _kernels_draws(stage, call, lists)
 
 
 def run_prefill(batch, **options):
@@ -86,7 +89,7 @@ def run_prefill(batch, **options):
     with (
         _unreplayed(),
         _calls(reference, "draw_blocks") as chosen,
-        _calls(DensePlan, "select_for_prefill") as listed,
+        _calls(SparsePrefill, "draw") as listed,
     ):
         out = batch.run(**options)
     if batch.path.name == "torch":

@@ -81,7 +81,7 @@ def test_the_floor_of_a_sparse_call_counts_what_it_attends_to():
 def test_a_group_of_four_reads_the_share_that_a_real_model_does(context, of_smollm3):
     case = Case("", ((8, context),), 4, 1, 128, SparseConfig(), like_model=True)
     ours = Ours(problem := Problem(case, torch.device("cpu")))
-    (request,) = requests_of(ours.batch, ours.layer, ours.cache, problem.score_mod)
+    (request,) = requests_of(ours.batch, ours.layer, ours.view, problem.score_mod)
     last, k, draws = torch.tensor([context - 1]), request.read_run(0, context)[0], {}
     for nth, q in enumerate(problem.q.split(1)):  # each as if it were the last
         chances = reference.token_chances(request, q, last, k, case.sparse._rule)

@@ -20,7 +20,8 @@ from nsa_backend._tools.harness.cases import Case, Problem
 from nsa_backend._tools.harness.config_keys import config_keys_of
 from nsa_backend._tools.harness.model import attention_cases
 from nsa_backend._tools.harness.ours import Ours
-from nsa_backend._triton import draws, launcher, tuning
+from nsa_backend._triton import attention, tuning
+from nsa_backend._triton.stages import sparse_decode
 from nsa_backend._triton.tuning import Setup
 from nsa_kernels.common.gpus import KNOWN_GPUS, Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
@@ -78,9 +79,9 @@ def test_no_config_that_tune_may_choose_is_refused_for_ptxas():
 
 
 def test_launches_use_the_table(kernels, table, monkeypatch):
-    gpu, launched, attend = gpu_of(torch.device(kernels.device, 0)), [], launcher.attend
+    gpu, launched, attend = gpu_of(torch.device(kernels.device, 0)), [], attention.attend
     tune.write_table(table, {(tuning.setup_of(gpu), DECODE): SMALL})
-    monkeypatch.setattr(launcher, "attend", lambda *a: launched.append(a[-1]) or attend(*a))
+    monkeypatch.setattr(attention, "attend", lambda *a: launched.append(a[-1]) or attend(*a))
     Batch(kernels, [(1, 200)], dim=128).check()
     assert launched == [SMALL]
     assert tuning.describe(gpu) == f"1 tuned launch configs from {table}"
@@ -126,11 +127,11 @@ def test_the_draw_is_timed_on_what_launches_it_and_checked_by_its_rule(kernels, 
     work = [Ours(Problem(replace(cases[0], lengths=((2, 8300),)), device))]
     assert tune.is_right(key, config := shipped_config(gpu, key), work)
 
-    def too_eager(*arguments, real=draws.draw_and_attend):
+    def too_eager(*arguments, real=sparse_decode.draw_and_attend):
         *before, rule, work, config = arguments
         real(*before, rule._replace(budget=constant(2000)), work, config)
 
-    monkeypatch.setattr(draws, "draw_and_attend", too_eager)
+    monkeypatch.setattr(sparse_decode, "draw_and_attend", too_eager)
     assert not tune.is_right(key, config, work)
 
 
@@ -226,20 +227,20 @@ def test_a_write_that_fails_keeps_the_old_table(table, monkeypatch):
 
 def test_a_config_that_is_wrong_or_does_not_compile_is_dropped(kernels, monkeypatch):
     case = Case("", ((1, 300),), 4, 2, 128, dtype=kernels.dtype)
-    work, attend = [Ours(Problem(case, torch.device(kernels.device, 0)))], launcher.attend
+    work, attend = [Ours(Problem(case, torch.device(kernels.device, 0)))], attention.attend
     assert tune.is_right(DECODE, SMALL, work)
     assert not tune.is_right(DECODE, SMALL._replace(keys=24), work)
 
     def miscompiled(out, q, *rest):
         attend(out, 1.1 * q, *rest)
 
-    monkeypatch.setattr(launcher, "attend", miscompiled)
+    monkeypatch.setattr(attention, "attend", miscompiled)
     assert not tune.is_right(DECODE, SMALL, work)
 
 
 def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
     """The clock is made up: the fewer keys, the faster, and the fewest give wrong results."""
-    device, attend = torch.device(kernels.device, 0), launcher.attend
+    device, attend = torch.device(kernels.device, 0), attention.attend
     work = [Ours(Problem(Case("", ((1, 100),), 4, 1, 128, dtype=kernels.dtype), device))]
     shapes = [SMALL, SMALL._replace(keys=32), SMALL._replace(keys=128)]
 
@@ -252,7 +253,7 @@ def test_the_fastest_right_config_wins(kernels, monkeypatch, capsys):
     monkeypatch.setattr(candidates, "shapes", lambda gpu, key: shapes)
     monkeypatch.setattr(tune.offline, "precompile", lambda jobs: jobs)
     monkeypatch.setattr(tune.measure, "median_microseconds", clock)
-    monkeypatch.setattr(launcher, "attend", wrong_when_small)
+    monkeypatch.setattr(attention, "attend", wrong_when_small)
     assert tune.best_config(KNOWN_GPUS["sm90"], DECODE, work) == shapes[1]
     assert "2.00x" in (report := capsys.readouterr().out) and "1 dropped" in report
 

@@ -1,14 +1,16 @@
 """Describe the GPU that a tensor is on: its architecture, compute units and shared memory."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from . import switches
+from .kernel_config import ConfigKey, KernelConfig
 
 
 class Gpu(NamedTuple):
@@ -36,22 +38,37 @@ KNOWN_GPUS = {
     "sm90": Gpu("sm90", 132, 227 << 10),
 }
 # Few units, so that small tests still use split-KV.
-_INTERPRETER = Gpu("interpreter", 4, 227 << 10)
+INTERPRETER = Gpu("interpreter", 4, 227 << 10)
 
 
-class StandIn(NamedTuple):
-    """A GPU that is not there, for compiling or emulating what would run on it."""
+class StandIn(Gpu):
+    """A GPU as a tool has set it up. It equals the `Gpu` that it stands for."""
 
-    gpu: Gpu
-    launch: Callable[..., None]  # is called in the place of `launch.launch`, with its arguments
+    launch: Callable[..., None] | None = None  # takes each launch, if the GPU is not there
+    configs: Mapping[ConfigKey, KernelConfig] = {}  # in the place of the usual ones
 
 
-stand_in: StandIn | None = None
-"""While this is set, tensors on any device count as being on its GPU."""
+_overrides: dict[str, Any] = {}
 
 
 def gpu_of(device: torch.device) -> Gpu:
-    return stand_in.gpu if stand_in else _find(device)
+    """The device's GPU. This is the only way that a tool's `overriding` reaches the product."""
+    if not _overrides:
+        return _find(device)
+    stand_in = StandIn(*_overrides.get("gpu") or _find(device))
+    stand_in.launch, stand_in.configs = _overrides.get("launch"), _overrides.get("configs", {})
+    return stand_in
+
+
+@contextmanager
+def overriding(**overrides: Any) -> Iterator[None]:
+    """For tools: count every device as being on `gpu`, or set the fields of its `StandIn`."""
+    global _overrides
+    before, _overrides = _overrides, _overrides | overrides
+    try:
+        yield
+    finally:
+        _overrides = before
 
 
 def _check_supported(arch: str) -> None:
@@ -77,8 +94,8 @@ def _check_supported(arch: str) -> None:
 @cache
 def _find(device: torch.device) -> Gpu:
     """Every use of a GPU starts here, so this is where a GPU or its Triton is refused."""
-    if device.type == "cpu":
-        return _INTERPRETER
+    if device.type != "cuda":
+        return INTERPRETER
     found = torch.cuda.get_device_properties(device)
     arch = found.gcnArchName.split(":")[0] if torch.version.hip else f"sm{found.major}{found.minor}"
     _check_supported(arch)

@@ -1,5 +1,6 @@
 """A kernel's launch config, and the key that one is looked up by."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 # How K/V tiles lie in an AMD GPU's LDS, and the switches of Triton's that bring it about.
@@ -57,6 +58,7 @@ class KernelConfig(NamedTuple):
 
 
 class KeyedConfig(KernelConfig):
-    """A config that carries its key, so that a stand-in GPU can tell which variant it launches."""
+    """A config for a GPU that is not there, with what takes its launches and tells them apart."""
 
     key: ConfigKey
+    launch: Callable[..., None]

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from . import gpus, switches
-from .kernel_config import KernelConfig
+from . import switches
+from .kernel_config import KernelConfig, KeyedConfig
 
 observer: ContextVar[Callable[..., None] | None] = ContextVar("observer", default=None)
 """If set, it is called after each launch with the compiled kernel, the grid and the arguments."""
@@ -52,8 +52,8 @@ def launch(
     kernel: triton.JITFunction, grid: tuple[int, ...], config: KernelConfig, *arguments: Any
 ) -> None:
     """Run a kernel on the current GPU, or hand it to the stand-in for one."""
-    if gpus.stand_in:
-        gpus.stand_in.launch(kernel, grid, config, *arguments)
+    if isinstance(config, KeyedConfig):
+        config.launch(kernel, grid, config, *arguments)
         return
     compiled = call_triton(kernel[grid], config, arguments)
     if note := observer.get():

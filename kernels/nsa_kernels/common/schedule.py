@@ -31,14 +31,14 @@ from .work_list import (
 
 _UNBOUNDED = tl.constexpr(UNBOUNDED)
 
-# The *stages* of a step, each with a work list. A query *selects* if it reads only some keys.
-PREFILL = tl.constexpr(0)  # attention for long runs of queries
-WIDENED = tl.constexpr(1)  # the same, for those whose fp8 context has a 16-bit copy
-DECODE = tl.constexpr(2)  # exact attention for short runs
-PROMPT_END = tl.constexpr(3)  # exact attention for the last queries of a chunk that selects
-DRAW = tl.constexpr(4)  # sparse decode, for generating queries that select
-PREFILL_SCORE = tl.constexpr(5)  # block scoring, for query blocks of prompt tokens that select
-SHARED = tl.constexpr(6)  # attention to the prefixes that requests of `DECODE` share
+# What a launch *takes*. Each query of a step is in one of the first five.
+LONG_RUNS = tl.constexpr(0)  # the runs of queries that are too long for a tile of decode
+COPIED_RUNS = tl.constexpr(1)  # those of them whose fp8 context has a 16-bit copy
+SHORT_RUNS = tl.constexpr(2)  # the other runs
+CHUNK_ENDS = tl.constexpr(3)  # the last queries of a chunk whose other queries draw
+DRAWING_QUERIES = tl.constexpr(4)  # the generating queries that draw
+DRAWING_BLOCKS = tl.constexpr(5)  # the query blocks of long runs that draw, one job each
+SHARED_PREFIXES = tl.constexpr(6)  # the short runs again, together on the prefixes that they share
 
 END_QUERIES = tl.constexpr(PROMPT_END_LEN)
 
@@ -52,23 +52,39 @@ class Batch(NamedTuple):
     own_from: tl.tensor = None  # as in `Prefixes`
 
 
-class SplitParams(NamedTuple):
-    """How one stage cuts requests into jobs and KV splits."""
+class Routing(NamedTuple):
+    """A step's lengths, and all that decides which launch takes each query."""
 
-    stage: int
+    query_start: torch.Tensor
+    seq_lens: torch.Tensor
+    tokens: int  # the rows of q, padding included
+    short_len: int = 0  # the most queries of a short run
+    prefixes: Prefixes = NO_PREFIXES
+    first_pages: torch.Tensor | None = None  # as in `Placement`
+    selects_from: int = 0  # the shortest context at which a generating query draws, or 0 for none
+    prompts_from: int = 0  # the same for the first query of a query block of prompt tokens
+    generating_len: int = 0  # a request with more queries than this is in its prompt
+    generating: torch.Tensor | None = None  # as in `Batch`, like the next
+    spared: torch.Tensor | None = None
+
+
+class SplitParams(NamedTuple):
+    """How one launch cuts requests into jobs and KV splits."""
+
+    takes: int
     group: int  # query heads per KV head
     rows: int  # of a job
     keys: int  # of a tile
     reach: int  # the most keys that one exact job can see
     budget: int = 0  # about the keys that a query block of prompt tokens reads, if it draws
     share: int = 0  # or this many in `SHARE_UNIT` of its context, if those are more
-    selects_from: int = 0  # the shortest context at which a generating query selects, or 0
-    prompts_from: int = 0  # the same for the first query of a query block of prompt tokens
     query_block: int = 0  # queries per list if every query has block indices, or else 0
+    selects_from: int = 0  # `plan` fills these two in, from the `Routing`
+    prompts_from: int = 0
 
 
 class ScheduleRequest(NamedTuple):
-    """The host's request for one stage's work list."""
+    """The host's request for one launch's work list."""
 
     params: SplitParams
     max_jobs: int
@@ -76,7 +92,7 @@ class ScheduleRequest(NamedTuple):
 
 
 class _Request(NamedTuple):
-    """What every stage knows of one request. The fields may be vectors over requests."""
+    """What every launch knows of one request. The fields may be vectors over requests."""
 
     query_start: tl.tensor
     query_len: tl.tensor
@@ -89,7 +105,7 @@ class _Request(NamedTuple):
 
 
 class _Workload(NamedTuple):
-    """One request's work in one stage. The fields may be vectors over requests."""
+    """One request's work in one launch. The fields may be vectors over requests."""
 
     query_start: tl.tensor
     query_len: tl.tensor
@@ -139,39 +155,41 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
     start, query_len, seq_len, _, _, _, selecting, query_blocks = _request(
         batch, request, sizes, PARAMS
     )
-    # A stage that takes only some of a request's queries sees them as the whole request.
-    if PARAMS.stage == DRAW or PARAMS.stage == PROMPT_END:
-        last = selecting if PARAMS.stage == DRAW else END_QUERIES
+    # A launch that takes only some of a request's queries sees them as the whole request.
+    if PARAMS.takes == DRAWING_QUERIES or PARAMS.takes == CHUNK_ENDS:
+        last = selecting if PARAMS.takes == DRAWING_QUERIES else END_QUERIES
         start, query_len = start + query_len - last, query_len * 0 + last
     elif PARAMS.selects_from > 0:
         last = tl.where(query_blocks > 0, END_QUERIES, selecting)
         query_len, seq_len = query_len - last, seq_len - last
 
     real, short_len = request < sizes[0], sizes[2]
-    if PARAMS.stage >= PROMPT_END:
-        in_stage, keys = (selecting if PARAMS.stage == DRAW else query_blocks) > 0, seq_len
+    if PARAMS.takes == DRAWING_QUERIES:
+        taken, keys = selecting > 0, seq_len
+    elif PARAMS.takes == CHUNK_ENDS or PARAMS.takes == DRAWING_BLOCKS:
+        taken, keys = query_blocks > 0, seq_len
     else:
         short = (tl.where(real, query_len, _UNBOUNDED) <= short_len) & (query_blocks == 0)
-        in_stage = short if PARAMS.stage == DECODE else ~short
-        if batch.first_pages is not None and PARAMS.stage != DECODE:
+        taken = short if PARAMS.takes == SHORT_RUNS else ~short
+        if batch.first_pages is not None and PARAMS.takes != SHORT_RUNS:
             copied = tl.load(batch.first_pages + request, real, other=-1) >= 0
-            in_stage &= copied if PARAMS.stage == WIDENED else ~copied
+            taken &= copied if PARAMS.takes == COPIED_RUNS else ~copied
         budget = tl.maximum(seq_len // SHARE_UNIT * PARAMS.share, PARAMS.budget)
         keys = tl.where(query_blocks > 0, budget, tl.minimum(seq_len, PARAMS.reach))
 
     if PARAMS.query_block > 0:
         query_block = PARAMS.query_block
-        lists = tl.where(in_stage & (seq_len > 0), tl.cdiv(query_len, PARAMS.query_block), 0)
-    elif PARAMS.stage == PREFILL or PARAMS.stage == PREFILL_SCORE:
+        lists = tl.where(taken & (seq_len > 0), tl.cdiv(query_len, PARAMS.query_block), 0)
+    elif PARAMS.takes == LONG_RUNS or PARAMS.takes == DRAWING_BLOCKS:
         query_block = tl.where(query_blocks > 0, QUERY_BLOCK, tl.maximum(query_len, 1))
         lists = query_blocks
-    elif PARAMS.stage == DRAW:  # a job has whole queries, or a part of one
+    elif PARAMS.takes == DRAWING_QUERIES:  # a job has whole queries, or a part of one
         query_block, lists = query_len * 0 + max(PARAMS.rows // PARAMS.group, 1), query_len * 0
     else:
         query_block, lists = tl.maximum(query_len, 1), query_len * 0
     jobs = query_len // query_block * tl.cdiv(query_block * PARAMS.group, PARAMS.rows)
     tail_jobs = tl.cdiv(query_len % query_block * PARAMS.group, PARAMS.rows)
-    jobs = tl.where(in_stage, jobs + tail_jobs, 0)
+    jobs = tl.where(taken, jobs + tail_jobs, 0)
     first_key = query_len * 0
     if batch.own_from is not None:
         first_key = tl.load(batch.own_from + request, real, other=0)
@@ -181,7 +199,7 @@ def _workload(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.cons
 
 @triton.jit
 def tally_of(work: WorkList) -> tl.tensor:
-    """Point to the whole step's `TALLY`, which only the work list of `DRAW` has."""
+    """Point to the whole step's `TALLY`, which only the work list of `DRAWING_QUERIES` has."""
     return (work.counts + 2).to(tl.pointer_type(tl.int64))
 
 
@@ -212,7 +230,7 @@ def _write_tally(tally: tl.tensor, batch: Batch, sizes: tl.tuple, PARAMS: tl.con
 def _splits(tiles: tl.tensor, rate: tl.tensor, PARAMS: tl.constexpr) -> tl.tensor:
     """A job's KV splits. The draw's tiles are long, so it takes the fewest that are as short."""
     kv_splits = kv_splits_of(tiles, rate)
-    if PARAMS.stage == DRAW:
+    if PARAMS.takes == DRAWING_QUERIES:
         tiles = tl.maximum(tiles, 1)
         kv_splits = tl.cdiv(tiles, tl.cdiv(tiles, kv_splits))
     return kv_splits
@@ -229,13 +247,17 @@ def _write_items(
     """
     request, requests = tl.program_id(0), sizes[0]
     offsets = tl.arange(0, WIDTH)
-    LISTED_FROM: tl.constexpr = 1 if PARAMS.stage == DRAW else 2  # KV splits, for `merge_items`
+    LISTED_FROM: tl.constexpr = (
+        1 if PARAMS.takes == DRAWING_QUERIES else 2
+    )  # KV splits, for `merge_items`
 
     load = tl.zeros([WIDTH], tl.float32)
     for first in range(0, requests, WIDTH):
         other = _workload(batch, first + offsets, sizes, PARAMS)
         load += other.jobs.to(tl.float32) * other.tiles
-    rate = split_rate(target, load, 1) if PARAMS.stage == DRAW else split_rate(target, load)
+    rate = (
+        split_rate(target, load, 1) if PARAMS.takes == DRAWING_QUERIES else split_rate(target, load)
+    )
 
     # Prefix sums over the earlier requests give this one's place in each table.
     first_item, first_partial, first_merge, first_list = 0, 0, 0, 0
@@ -262,7 +284,7 @@ def _write_items(
         query_block, offset = job // jobs_per_list, job % jobs_per_list * PARAMS.rows
         nth = query_block - (tl.cdiv(rows, own.list_rows) - own.lists)
         list_index = tl.where(nth >= 0, first_list + nth, -1)
-        if PARAMS.stage == DRAW:
+        if PARAMS.takes == DRAWING_QUERIES:
             list_index = first_merge + job
         in_query_block = tl.minimum(rows - query_block * own.list_rows, own.list_rows)
         item = Item(
@@ -280,7 +302,7 @@ def _write_items(
         )
         store_items(work.items, first_item + index, item, valid)
         valid &= kv_split == 0
-        if PARAMS.stage == PREFILL_SCORE:
+        if PARAMS.takes == DRAWING_BLOCKS:
             store_items(work.merge_items, list_index, item, valid & (offset == 0) & (nth >= 0))
         else:
             valid &= (kv_splits >= LISTED_FROM) | (own.first_key > 0)
@@ -288,13 +310,13 @@ def _write_items(
 
     if request == requests:
         tl.store(work.counts, first_item + own.jobs)
-        tl.store(work.counts + 1, first_list if PARAMS.stage == PREFILL_SCORE else first_merge)
-        if PARAMS.stage == DRAW:
+        tl.store(work.counts + 1, first_list if PARAMS.takes == DRAWING_BLOCKS else first_merge)
+        if PARAMS.takes == DRAWING_QUERIES:
             _write_tally(tally_of(work), batch, sizes, PARAMS)
 
 
 @triton.jit
-def _write_stage(
+def _write_list(
     work: WorkList,
     batch: Batch,
     prefixes: Prefixes,
@@ -302,7 +324,7 @@ def _write_stage(
     target: float,
     PARAMS: tl.constexpr,
 ) -> None:
-    if PARAMS.stage == SHARED:
+    if PARAMS.takes == SHARED_PREFIXES:
         write_shared_items(work, prefixes, batch, sizes[0], target, PARAMS)
     else:
         _write_items(work, batch, sizes, target, PARAMS)
@@ -325,46 +347,39 @@ def plan_kernel(
     generating_len: int,
     ALL_PARAMS: tl.constexpr,
 ) -> None:
-    """One program writes one request's items for one stage, after those of the earlier requests.
+    """One program writes one request's items for one launch, after those of the earlier requests.
 
     Every program derives the same KV split size from the whole batch, so none waits for another.
     """
-    for stage in tl.static_range(len(work_lists)):
-        if tl.program_id(1) == stage:
+    for nth in tl.static_range(len(work_lists)):
+        if tl.program_id(1) == nth:
             sizes = (requests, tokens, short_len, generating_len)
-            _write_stage(
-                work_lists[stage], batch, prefixes, sizes, targets[stage], _nth(ALL_PARAMS, stage)
+            _write_list(
+                work_lists[nth], batch, prefixes, sizes, targets[nth], _nth(ALL_PARAMS, nth)
             )
 
 
-def _allocate(schedule_request: ScheduleRequest, shares: bool, device: torch.device) -> WorkList:
-    params, max_jobs, target = schedule_request
-    follows_every_job = params.stage >= DRAW.value or (shares and params.stage == DECODE.value)
-    merge_items = max_jobs if follows_every_job else min(max_jobs, target // 2)
-    counts = 2 + 2 * len(TALLY) if params.stage == DRAW.value else 2
+def _allocate(request: ScheduleRequest, routing: Routing) -> WorkList:
+    params, max_jobs, target = request
+    draws = params.takes in (DRAWING_QUERIES.value, DRAWING_BLOCKS.value)
+    shares = params.takes == SHORT_RUNS.value and routing.prefixes is not NO_PREFIXES
+    merge_items = max_jobs if draws or shares else min(max_jobs, target // 2)
+    counts = 2 + 2 * len(TALLY) if params.takes == DRAWING_QUERIES.value else 2
     shapes = (max_jobs + target, ITEM_FIELDS.value), (merge_items, ITEM_FIELDS.value), (counts,)
-    return WorkList(*(torch.empty(shape, dtype=torch.int32, device=device) for shape in shapes))
+    return WorkList(*(routing.seq_lens.new_empty(shape, dtype=torch.int32) for shape in shapes))
 
 
 def plan(
-    batch: Batch,
-    tokens: int,
-    schedule_requests: Sequence[ScheduleRequest],
-    short_len: int,
-    generating_len: int,
-    config: KernelConfig,
-    prefixes: Prefixes = NO_PREFIXES,
+    routing: Routing, requests: Sequence[ScheduleRequest], config: KernelConfig
 ) -> tuple[WorkList, ...]:
-    """Build one work list for each schedule request, with no device-to-host copy.
-
-    A request with at most `short_len` queries goes to `DECODE`. One with more than `generating_len`
-    counts as a prompt. `prefixes` come with a `SHARED` stage.
-    """
-    requests, device = batch.seq_lens.shape[0], batch.seq_lens.device
-    batch, shares = batch._replace(own_from=prefixes.own_from), prefixes is not NO_PREFIXES
-    work_lists = tuple(_allocate(each, shares, device) for each in schedule_requests)
-    targets = tuple(float(each.target) for each in schedule_requests)  # an int would specialise
-    all_params = tuple(each.params for each in schedule_requests)
-    grid, sizes = (requests + 1, len(work_lists)), (requests, tokens, short_len, generating_len)
-    launch(plan_kernel, grid, config, work_lists, targets, batch, prefixes, *sizes, all_params)
+    """Build one work list for each request, with no device-to-host copy."""
+    flags = routing.generating, routing.spared, routing.first_pages, routing.prefixes.own_from
+    batch = Batch(routing.query_start, routing.seq_lens, *flags)
+    work_lists = tuple(_allocate(each, routing) for each in requests)
+    targets = tuple(float(each.target) for each in requests)  # an int would specialise
+    thresholds = routing.selects_from, routing.prompts_from
+    all_params = tuple(SplitParams(*each.params[:-2], *thresholds) for each in requests)
+    sizes = len(routing.seq_lens), routing.tokens, routing.short_len, routing.generating_len
+    arguments = work_lists, targets, batch, routing.prefixes, *sizes, all_params
+    launch(plan_kernel, (sizes[0] + 1, len(work_lists)), config, *arguments)
     return work_lists

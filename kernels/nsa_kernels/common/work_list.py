@@ -39,7 +39,7 @@ ITEM_FIELDS = tl.constexpr(len(Item._fields))
 class WorkList(NamedTuple):
     items: tl.tensor  # [capacity, fields] int32
     # The follow-up kernel's work: the first item of each job that has KV splits to merge or, in a
-    # stage that scores or draws, of every job.
+    # launch that draws, of every job.
     merge_items: tl.tensor
     counts: tl.tensor  # int32: how many items and merge items are in use, and then `tally_of`
 

@@ -12,9 +12,8 @@ from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._methods.trained import WIDEST_TRAINED_HEAD
-from nsa_backend._triton.tuning import trying
-from nsa_backend._triton.widening import min_queries
-from nsa_kernels.common.gpus import Gpu
+from nsa_backend._triton.stages.dequantize import min_queries
+from nsa_kernels.common.gpus import Gpu, overriding
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.common.shipped import AMD_WIDTHS, SHORT_ROWS, row_choices, shipped_config
 from nsa_kernels.variants import TOTALS, VARIANTS, Variant
@@ -168,5 +167,5 @@ def launch_for(
         invariant=case.invariant,
         **settings,
     )
-    with trying(configs):
+    with overriding(configs=configs):
         return next(launch for launch in serving_launches(gpu, spec) if launch.key == key)

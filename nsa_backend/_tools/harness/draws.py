@@ -8,13 +8,10 @@ import torch
 from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_backend._reference import draws as reference
 from nsa_backend._reference.request import Request
-from nsa_backend._triton.dense import DensePlan
-from nsa_backend._triton.sketch import Inputs
-from nsa_kernels.attention.output import Output
-from nsa_kernels.common.addressing import rows
+from nsa_backend._triton.stage import Call
+from nsa_backend._triton.stages.sparse_decode import SparseDecode
 from nsa_kernels.common.block_indices import RARITY_SHIFT, BlockIndices
 from nsa_kernels.common.draw_rule import MOST_BLOCK_RARITY, MOST_RARITY, TEAM, DrawRule
-from nsa_kernels.common.schedule import DRAW
 from nsa_kernels.common.work_list import Item
 from nsa_kernels.selection.draw import WORD_TOKENS, Lists
 
@@ -22,22 +19,17 @@ Draws = dict[int, torch.Tensor]
 """For each token of q that drew, how many times each key counts: [kv_heads, teams, context]."""
 
 
-def read_draws(plan: DensePlan, inputs: Inputs, out: torch.Tensor) -> Draws:
+def read_draws(stage: SparseDecode, call: Call) -> Draws:
     """Run sparse decode in a single round, and read its marks. The kernels are a server's."""
-    assert plan.drawing is not None
-    launch, group, kv_heads = (
-        plan.launches[DRAW],
-        inputs.context.group.value,
-        inputs.context.k.heads.value,
-    )
+    launch, group, kv_heads = stage.draw, call.context.group.value, call.cache.kv_heads
     items = [Item(*each) for each in launch.work.items[: int(launch.work.counts[0])].tolist()]
     if not items:
         return {}
     tile, heads = launch.config.keys, min(group, TEAM.value)
     capacity = max(item.seq_len // item.kv_splits // tile + 2 for item in items) * tile
-    drawn = torch.empty(len(items) * kv_heads, capacity, dtype=torch.int32, device=out.device)
-    words = drawn.new_zeros(len(drawn), plan.drawing.queries, capacity // WORD_TOKENS.value)
-    plan.drawing.prepare(launch, Output(rows(out)), inputs, Lists(words, drawn, capacity))()
+    drawn = call.q.new_empty(len(items) * kv_heads, capacity, dtype=torch.int32)
+    words = drawn.new_zeros(len(drawn), stage.job_queries, capacity // WORD_TOKENS.value)
+    stage.prepare(call, Lists(words, drawn, capacity))()
 
     draws: Draws = {}
     shifts = 4 * torch.arange(WORD_TOKENS.value).to(words)

@@ -1,14 +1,13 @@
 """Record the launches that the product would make on a GPU that is not there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from nsa_kernels.common import gpus
-from nsa_kernels.common.gpus import Gpu, StandIn
+from nsa_kernels.common.gpus import Gpu, overriding
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, KeyedConfig
 
 _ALIGNMENT = 16  # the only one that Triton tells apart
@@ -60,16 +59,6 @@ def _without_data(argument: Any) -> Any:
 
 
 @contextmanager
-def standing_in(gpu: Gpu, launch: Callable[..., None]) -> Iterator[None]:
-    """Plan for `gpu`, and call `launch(kernel, grid, config, *arguments)` for each launch."""
-    before, gpus.stand_in = gpus.stand_in, StandIn(gpu, launch)
-    try:
-        yield
-    finally:
-        gpus.stand_in = before
-
-
-@contextmanager
 def recording(gpu: Gpu) -> Iterator[list[RecordedLaunch]]:
     """Yield a list that collects the launches, none of which runs. Meta tensors will do."""
     launches: list[RecordedLaunch] = []
@@ -77,5 +66,5 @@ def recording(gpu: Gpu) -> Iterator[list[RecordedLaunch]]:
     def record(kernel: Any, grid: tuple[int, ...], config: KeyedConfig, *arguments: Any) -> None:
         launches.append(describe(gpu, kernel, config, arguments))
 
-    with standing_in(gpu, record):
+    with overriding(gpu=gpu, launch=record):
         yield launches

@@ -14,9 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from nsa_backend._triton.tuning import trying
 from nsa_kernels.common import switches
-from nsa_kernels.common.gpus import Gpu
+from nsa_kernels.common.gpus import Gpu, overriding
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.common.launch import call_triton
 
@@ -72,7 +71,7 @@ def compile_launch(launch: RecordedLaunch) -> CompiledKernel:
 
 def launches_of(job: Job) -> list[RecordedLaunch]:
     """Record a job's launches. Only a real call shows Triton's alignments and unit strides."""
-    with recording(job.gpu) as launches, trying(job.configs):
+    with recording(job.gpu) as launches, overriding(configs=job.configs):
         problem = Problem(job.case, torch.device("meta"))
         Ours(problem)(problem.new_output())
     return [launch for launch in launches if job.variant in (None, launch.key.variant)]

@@ -1,6 +1,7 @@
 """Check what the kernels made of a problem, against PyTorch."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -8,13 +9,25 @@ from nsa_backend._api.layouts import convert_cache
 from nsa_backend._reference.topk import as_mask
 from nsa_kernels.common.draw_rule import TEAM
 
-from . import measure
+from . import measure, sketch_stages, trained_stages
 from .cases import Problem, relative_error
 from .draws import Draws
 from .ours import Ours
 
 TOLERANCE = 1e-2
 """On every error here. Rounding to bf16 gives an attention error of about 3e-3."""
+
+
+_STAGES = {"sketch": sketch_stages, "nsa": trained_stages, "infllm": trained_stages}
+"""For each method that selects, the module that reads its stages back and checks them."""
+
+
+def selection_of(contender: Any) -> torch.Tensor | Draws | None:
+    """The blocks [tokens, kv_heads, n] that it keeps, perhaps padded with -1, or else its draws."""
+    if not isinstance(contender, Ours):
+        return getattr(contender, "selected_blocks", lambda: None)()
+    stages = _STAGES.get(contender.method.name)
+    return stages.selected_blocks(contender) if stages else contender.problem.chosen
 
 
 def attention_error(
@@ -105,14 +118,14 @@ def stage_errors(ours: Ours, samples: int = 8, as_served: bool = False) -> dict[
 
     With `as_served`, it also runs in a server's two other ways: replayed, and as a CUDA graph.
     """
-    problem, blocks = ours.problem, ours.selected_blocks()
+    problem, blocks = ours.problem, selection_of(ours)
     outputs = {"output": problem.new_output()}
     ours(outputs["output"])
     errors = {"cache": _write_error(ours)}
-    if ours.stages is not None:
-        errors["summaries"] = ours.stages.summary_error(ours)
+    if stages := _STAGES.get(ours.method.name):
+        errors["summaries"] = stages.summary_error(ours)
         chosen = "draws" if isinstance(blocks, dict) else "blocks"
-        errors[chosen] = ours.stages.topk_error(ours, blocks, samples)
+        errors[chosen] = stages.selection_error(ours, blocks, samples)
     if as_served:
         outputs["replayed output"] = problem.new_output()
         ours.replay(outputs["replayed output"])

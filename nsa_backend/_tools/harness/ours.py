@@ -1,6 +1,5 @@
 """Our kernels, set up to run a problem."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +13,7 @@ from nsa_backend._methods import paths
 from nsa_backend._triton.replay import Replays
 from nsa_kernels.common.gpus import gpu_of
 
-from . import sketch_stages, trained_stages
 from .cases import Problem
-from .draws import Draws
-
-_STAGES = {"sketch": sketch_stages, "nsa": trained_stages, "infllm": trained_stages}
-"""For each method that scores blocks, the module that reads its stages back and checks them."""
 
 _FAR_BYTES = 2 << 30
 
@@ -59,8 +53,8 @@ class Ours:
             batch_invariant=case.invariant,
         )
         self.method: Any = case.method
-        self.stages = _STAGES.get(self.method.name)
-        self.layer = LayerSpec.of(problem.q, self.cache, case.window)
+        self.view = self.cache._view
+        self.layer = LayerSpec.of(problem.q, self.view, case.window)
         given = {"gates": problem.gates, "block_indices": problem.chosen}
         self._inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
 
@@ -71,24 +65,16 @@ class Ours:
         self._run(out, self.problem.q)
 
     def _run(self, out: torch.Tensor, q: torch.Tensor) -> None:
-        self.method.summarise(self.cache, self._new_slots)
-        self.plan().run(out, q, self.cache, self.problem.score_mod, **self._inputs)
+        self.method.summarise(self.view, self._new_slots)
+        self.plan().run(out, q, self.view, self.problem.score_mod, **self._inputs)
 
     def replay(self, out: torch.Tensor) -> None:
         """Run as a server's eager call does: by replaying one that had other queries and output."""
-        replays, q, score_mod = Replays(), self.problem.q, self.problem.score_mod
-        rest = score_mod.alibi_slopes, score_mod.sinks, *self._inputs.values(), *self.batch.tensors
+        replays, q = Replays(), self.problem.q
         earlier = torch.empty_like(out), -q
-        for own in earlier, earlier, (out, q):  # the second call is the one that is recorded
-            tensors = *own, *rest, *self.cache._launched
-            replays.run(partial(self._run, *own), self.method, (), tensors, q.device)
-
-    def selected_blocks(self) -> torch.Tensor | Draws | None:
-        """[tokens, kv_heads, n], perhaps padded with -1. Sparse decode gives its draws."""
-        if self.stages is None:
-            return self.problem.chosen
-        return self.stages.selected_blocks(self, self.plan())
+        for arguments in earlier, earlier, (out, q):  # the second call is the one that is recorded
+            replays.run(self._run, arguments, self.method, q.device)
 
     def summaries(self) -> torch.Tensor:
         """[blocks of the problem's pages, kv_heads, elements]."""
-        return self.cache._summary_rows[self.first_page :].flatten(0, 1)
+        return self.view.summary_rows[self.first_page :].flatten(0, 1)

@@ -1,10 +1,10 @@
 """Read back and check the stages of NSA and InfLLM-V2: the means, and the top-k blocks."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from nsa_backend._core.cache import PagedKVCache
+from nsa_backend._core.cache_view import CacheView
 from nsa_backend._reference.topk import as_mask, kept_blocks
 from nsa_backend._reference.trained import compress
 from nsa_kernels.attention.output import Output
@@ -14,29 +14,24 @@ from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.work_list import Item, WorkList
 
 from .cases import relative_error
-
-if TYPE_CHECKING:
-    from .ours import Ours
+from .ours import Ours
 
 
-def selected_blocks(ours: "Ours", plan: Any) -> torch.Tensor:
-    return chosen_blocks(plan, ours.problem.q, ours.cache, ours.problem.score_mod)
+def selected_blocks(ours: Ours) -> torch.Tensor:
+    return chosen_blocks(ours.plan(), ours.problem.q, ours.view, ours.problem.score_mod)
 
 
 def chosen_blocks(
-    plan: Any, q: torch.Tensor, cache: PagedKVCache, score_mod: ScoreMod
+    plan: Any, q: torch.Tensor, cache: CacheView, score_mod: ScoreMod
 ) -> torch.Tensor:
     """Each query's blocks [tokens, kv_heads, n] under a `TrainedPlan`, padded with -1."""
-    made = []
-    for runs in plan.runs:
-        lse = plan.attend_to_means(runs, Output(None), q, cache, score_mod)
-        made.append((runs, plan.select(runs, lse, q, cache, score_mod)))
-    shape = len(q), cache.kv_heads, max(indices.capacity for _, indices in made)
+    call, made = plan.call(q, q, cache, score_mod)._replace(out=Output(None)), []
+    for stage in plan.stages:
+        made.append((stage.select(call, stage.attend_to_means(call)), stage.score.work))
+    shape = len(q), cache.kv_heads, max(indices.capacity for indices, _ in made)
     found = q.new_full(shape, -1, dtype=torch.int32)
-    for runs, indices in made:
-        _unpack(
-            found, indices, runs.launches[plan.score_variant].work, q.shape[1] // cache.kv_heads
-        )
+    for indices, work in made:
+        _unpack(found, indices, work, q.shape[1] // cache.kv_heads)
     return found
 
 
@@ -58,7 +53,7 @@ def _unpack(found: torch.Tensor, indices: BlockIndices, work: WorkList, group: i
         found[token[real], :, : indices.capacity] = chosen[real]
 
 
-def summary_error(ours: "Ours") -> float:
+def summary_error(ours: Ours) -> float:
     problem, block = ours.problem, ours.problem.case.block
     k, v = (x.flatten(0, 1).unflatten(0, (-1, block)).float() for x in (problem.k, problem.v))
     quarters = k.unflatten(1, (QUARTERS.value, -1)).mean(2).transpose(1, 2).flatten(2)
@@ -66,14 +61,14 @@ def summary_error(ours: "Ours") -> float:
     return relative_error(ours.summaries(), expected).item()
 
 
-def topk_error(ours: "Ours", blocks: torch.Tensor, samples: int) -> float:
+def selection_error(ours: Ours, blocks: torch.Tensor, samples: int) -> float:
     """How far the best block that was dropped leads the worst kept, over the scores' range."""
     problem, rule, errors = ours.problem, ours.method.scoring.rule, []
     for request, token, position in problem.samples(samples):
         complete = torch.arange((int(position[-1]) + 1) // rule.block, device=token.device)
         means = ours.summaries()[problem.slots(request, complete * rule.block) // rule.block]
         scale, scoring = problem.score_mod.scale, ours.method.scoring
-        ranked = compress(problem.q[token], position, means, ours.cache, scale, scoring)[1]
+        ranked = compress(problem.q[token], position, means, ours.view, scale, scoring)[1]
         kept = as_mask(blocks[token], ranked.shape[2]).transpose(0, 1)
         right, free = kept_blocks(ranked, rule.topk), ranked.isfinite()
         if not torch.equal(kept.sum(2), right.sum(2)) or (kept != right)[~free].any():

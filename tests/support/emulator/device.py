@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from nsa_backend._tools.harness.launches import RecordedLaunch, describe, standing_in
-from nsa_kernels.common.gpus import KNOWN_GPUS
+from nsa_backend._tools.harness.launches import RecordedLaunch, describe
+from nsa_kernels.common.gpus import KNOWN_GPUS, overriding
 from nsa_kernels.variants import VARIANTS
 
 from . import dispatch
@@ -54,7 +54,7 @@ def emulating(arch, units=2, edit=None):
         executed = dispatch.run(program, grid, code.waves, code.lds_bytes, variables)
         runs.append(Run(described, code.hash, executed))
 
-    with standing_in(gpu, launch), _poisoning_new_tensors():
+    with overriding(gpu=gpu, launch=launch), _poisoning_new_tensors():
         yield runs
 
 
