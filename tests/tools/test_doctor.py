@@ -58,7 +58,7 @@ def test_right_kernels_pass(only):
         ("selection/scan.py", "0.5, -1.5)", "-0.5, -1.5)", "WRONG draws"),
         ("selection/draw.py", "logits + (mark - 1)", "logits", "WRONG output"),
         ("selection/draw.py", "end += tl.sum(count)", "end += tl.sum(count) - 9", "WRONG output"),
-        ("common/block_indices.py", " + (rarity << RARITY_SHIFT)", "", "WRONG draws"),
+        ("common/block_indices.py", " + rarity * 2**RARITY_SHIFT", "", "WRONG draws"),
         (
             "selection/topk.py",
             "(bits & 0x7FFFFFFF) >> 1",

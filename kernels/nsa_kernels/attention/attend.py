@@ -155,10 +155,10 @@ def _attend_tile(
         scores, qk_scale = soft_capped(scores * qk_scale, score_mod.softcap), 1.0
     if score_mod.alibi_slopes is not None:
         position = key
-        if kv.selected is not None:
-            listed = kv.selected & (key < kv.end)
-            block = tl.load(kv.blocks + key // BLOCK, listed, other=key // BLOCK)
-            position = block * BLOCK + key % BLOCK
+        if kv.selected is not None:  # only drawn blocks come with ALiBi
+            tl.static_assert(kv.drawn is not None)
+            block = tl.load(kv.blocks + start // BLOCK, kv.selected, other=start // BLOCK)
+            position += (block - start // BLOCK) * BLOCK
         distance = queries.position[:, None] - position[None, :]
         scores = scores * qk_scale - alibi(score_mod, queries.head[:, None], distance)
         qk_scale = 1.0

@@ -94,7 +94,7 @@ def append_blocks(
     page = tl.load(pages_of(context, item.request) + block // PAGE_BLOCKS, listed)
     place = tl.cumsum(listed.to(tl.int32)) - 1
     tl.store(indices.blocks + end + place, block, listed)
-    entry = page * PAGE_BLOCKS + block % PAGE_BLOCKS + (rarity << RARITY_SHIFT)
+    entry = page * PAGE_BLOCKS + block % PAGE_BLOCKS + rarity * 2**RARITY_SHIFT
     tl.store(indices.cache_blocks + end + place, entry, listed)
     if indices.members is not None:
         tl.store(indices.members + end + place, members, listed)
