@@ -12,6 +12,7 @@ MAX_LENGTH = 1 << 22  # in tokens, of a prompt or of an output
 MAX_LENGTHS = 64  # each is a row of the plot
 MAX_DOCUMENTS = 1024
 MAX_DOCUMENT_TOKENS = 1 << 26  # of a run of `eval`, which holds them all in memory
+MAX_TURN_TOKENS = 1 << 27  # likewise, in the prompts of all turns
 MAX_STEPS = 1 << 20  # likewise. Each keeps its likeliest tokens
 
 MAX_POINTS = 256

@@ -25,5 +25,5 @@ def test_requests_are_rendered_with_the_servers_template(tmp_path):
         found = render_requests(server, "file", read(tmp_path, lines), wanted)
         with pytest.raises(ValueError, match=r"(?s)line 1: the server refuses it: .*role"):
             render_requests(server, "file", read(tmp_path, [[{"role": "robot"}]]), wanted)
-    texts = [tokenizer.decode(each.tokens) for each in found.usable]
+    texts = [tokenizer.decode(each.turns[0].tokens) for each in found.usable]
     assert (texts, found.too_long) == ([ASKED, ASKED, f"<s>{ONCE}", ONCE], [5])

@@ -174,7 +174,7 @@ def test_each_form_of_request_is_rendered_by_the_server(render):
         ({"prompt": [ONCE, "Twice upon a time"]}, f"<s>{ONCE}", "<s>Twice upon a time"),
     ]
     found = render([entry for entry, *_ in forms], requests=99).usable
-    assert [(each.line, tiny_tokenizer().decode(each.tokens)) for each in found] == [
+    assert [(each.line, tiny_tokenizer().decode(each.turns[0].tokens)) for each in found] == [
         (line, text) for line, (_, *texts) in enumerate(forms, 1) for text in texts
     ]
 
@@ -210,23 +210,31 @@ def test_requests_are_measured_as_transformers_computes_them(tmp_path, monkeypat
     model = checkpoint(tmp_path / "model", "qwen3")
     texts = "Hi", " ".join(paragraphs())[:1100]
     bodies = [{"messages": [{"role": "user", "content": text}]} for text in texts]
+    bodies[1]["messages"] += [{"role": "assistant", "content": "Yes</s>"}, *ASKING]
     write(tmp_path / "r.jsonl", [{"custom_id": "é\x1b[2J\n", "body": body} for body in bodies])
-    options = ["--prompts=r.jsonl", "--budgets=128", "--steps=6", "--baseline=NSA_ROCM"]
+    options = ["--prompts=r.jsonl", "--replay", "--budgets=128", "--steps=6", "--baseline=NSA_ROCM"]
     options += ["--settings", '{"local": 1, "exact_layers": 1}', "--", "--api-key", "hush"]
     assert main(["eval", "model", *options, "--dtype=float32", "--kv-cache-memory-bytes=64M"]) == 0
 
-    prompt = encode(tokenizer, f"[user] {texts[1]}\n[assistant]")
-    completion = Completion(prompt, greedy(model, prompt, 6), [])
-    p = reference_logprobs(model, completion)
-    make_sparse(model, SparseConfig(128, local=1, exact_below=0), len(prompt), layers=[1])
-    kl = (p.exp() * (p - reference_logprobs(model, completion))).sum(-1)
-    assert kl[1:].min() > 1e-4
+    first = encode(tokenizer, f"[user] {texts[1]}\n[assistant]")
+    last = encode(tokenizer, f"[user] {texts[1]}\n[assistant] Yes</s>\n{ASKED}")
+    turns = [Completion(first, encode(tokenizer, " Yes</s>"), [])]
+    turns.append(Completion(last, greedy(model, last, 6), []))
+    exact = [reference_logprobs(model, turn) for turn in turns]
 
     report = json.loads((tmp_path / "nsa-rocm-eval/results.json").read_text())
     (baseline,), (sparse,) = (each["requests"] for each in report["prompts"]["comparisons"])
-    torch.testing.assert_close(torch.tensor(sparse["kl_by_step"]), kl, rtol=0.01, atol=1e-5)
+    for turn, p, found in zip(turns, exact, [*sparse["earlier_turns"], sparse], strict=True):
+        # Only the last layer selects, so what the earlier turn left in the cache is exact.
+        make_sparse(model, SparseConfig(128, local=1, exact_below=0), len(turn.prompt), layers=[1])
+        kl = (p.exp() * (p - reference_logprobs(model, turn))).sum(-1)
+        assert kl[1:].min() > 1e-4
+        torch.testing.assert_close(torch.tensor(found["kl_by_step"]), kl, rtol=0.01, atol=1e-5)
+    assert sparse["earlier_turns"][0]["cached"] == 0
+    for cached in sparse["cached"], sparse["exact_cached"]:
+        assert len(first) - 64 < cached < len(last)
     assert max(baseline["kl_by_step"]) < 1e-5 and baseline["same_tokens"] == 6
     assert (sparse["selected"], baseline["selected"], report["complete"]) == (True, False, True)
     output = capsys.readouterr().out
     assert "1 of 2 requests were too short" in output and r"line 2 (é\x1b[2J\n)" in output
-    assert sparse["custom_id"] == "é\x1b[2J\n"
+    assert sparse["custom_id"] == "é\x1b[2J\n" and "missed" not in output

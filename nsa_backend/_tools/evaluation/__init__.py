@@ -76,6 +76,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompts", type=Path, metavar="FILE", help="your own requests, in the place of documents"
     )
+    meaning = "send each chat of --prompts turn by turn, on the prefix cache"
+    parser.add_argument("--replay", action="store_true", help=meaning)
+    meaning = "send each passage of --text as a conversation of so many turns"
+    parser.add_argument("--turns", help=meaning, **count)
     option("--requests", REQUESTS, "to measure, of those in --prompts", **count)
     parser.add_argument("--encoding", metavar="NAME", help="of either file, if it is not Unicode")
     parser.add_argument("--baseline", metavar="BACKEND", help="to compare with exact as well")
@@ -137,7 +141,7 @@ def _compare_all(options: argparse.Namespace, plan: Plan, report: Report) -> Non
     assert requests is not None
     comparisons: list[Comparison] = []
     results = {
-        "file": str(options.prompts),
+        "file": str(options.prompts or options.text),
         "too_short": requests.too_short,
         "too_long": requests.too_long,
         "comparisons": comparisons,
@@ -161,7 +165,7 @@ def run(options: argparse.Namespace) -> int:
     plan = make_plan(options)
     _check_outputs(options, plan)
     options.output.mkdir(parents=True, exist_ok=True)
-    measure = _compare_all if options.prompts else _measure_all
+    measure = _compare_all if options.prompts or options.turns else _measure_all
     try:
         with signals_as_interrupts():
             plan = with_requests(options, plan) if options.prompts else plan

@@ -21,6 +21,7 @@ from nsa_backend._tools.limits import (
     MAX_LENGTH,
     MAX_LENGTHS,
     MAX_STEPS,
+    MAX_TURN_TOKENS,
     check_limit,
 )
 from nsa_backend._tools.output import note
@@ -34,7 +35,8 @@ from nsa_backend._tools.text import (
     read_and_preview,
 )
 
-from .rendering import Requests
+from .conversations import passage_as_turns
+from .rendering import Request, Requests
 from .request_file import Entry, read_entries
 from .setting import BUDGETS, EXACT, LOSSLESS, SHARES, Setting, group_by_work, sparse_settings
 from .similar_lines import SIMILAR_LINES, make_similar_lines
@@ -49,6 +51,7 @@ _FOR_DOCUMENTS = {  # the options that --prompts has no use for, with their defa
     "depths": [*DEPTHS],
     "text": None,
     "seed": 0,
+    "turns": None,
 }
 
 
@@ -71,7 +74,8 @@ class Plan:
     def _ends(self) -> dict[int, int]:
         """The length of the longest request with its output, for each length of prompt."""
         if self.requests:
-            sizes = sorted((len(each.tokens), each.new_tokens) for each in self.requests.usable)
+            turns = (turn for request in self.requests.usable for turn in request.turns)
+            sizes = sorted((len(turn.tokens), turn.new_tokens) for turn in turns)
             return {length: length + output for length, output in sizes}
         return {
             length: max(document.longest for document in each)
@@ -208,16 +212,34 @@ def _check_size(options: argparse.Namespace) -> None:
     check_limit("--steps, over all documents,", options.steps * count * len(lengths), MAX_STEPS)
 
 
+def _check_turns(options: argparse.Namespace) -> None:
+    if not options.text or len(set(options.lengths)) > 1:
+        raise ValueError("--turns needs --text, and one of --lengths for a conversation to grow to")
+    for name in "questions", "tasks", "depths":
+        if getattr(options, name) != _FOR_DOCUMENTS[name]:
+            raise ValueError(f"--{name} is for retrieval questions: leave it out with --turns")
+    length, turns = options.lengths[0], options.turns * options.documents
+    if (added := length // options.turns) <= options.steps:
+        raise ValueError(
+            f"a turn adds {added} tokens, which must be more than its reply of {options.steps}: "
+            "lower --turns or --steps"
+        )
+    check_limit("--steps, over all turns,", options.steps * turns, MAX_STEPS)
+    check_limit("the sum of the prompts of all turns", length * turns // 2, MAX_TURN_TOKENS)
+
+
 def _check_inputs(options: argparse.Namespace, settings: list[Setting]) -> None:
-    if LOSSLESS in options.sparse and (options.prompts or options.baseline):
-        raise ValueError("--sparse lossless takes neither --prompts nor --baseline")
+    if LOSSLESS in options.sparse and (options.prompts or options.turns or options.baseline):
+        raise ValueError("--sparse lossless takes none of --prompts, --turns and --baseline")
     if options.prompts:
         for name, default in _FOR_DOCUMENTS.items():
             if getattr(options, name) != default:
                 raise ValueError(f"--{name} is for made-up documents: leave it out with --prompts")
         return
-    if options.requests != REQUESTS:
-        raise ValueError("--requests is for the file of --prompts, and there is none")
+    if options.requests != REQUESTS or options.replay:
+        raise ValueError("--requests and --replay are for the file of --prompts, and there is none")
+    if options.turns:
+        _check_turns(options)
     _check_size(options)
     _check_tasks(options.tasks)
     _check_lengths(settings, min(options.lengths))
@@ -228,8 +250,14 @@ def _with_documents(plan: Plan, options: argparse.Namespace, limit: int | None) 
     lengths = sorted(set(options.lengths))
     if limit is not None and lengths[-1] > limit:  # before the work of making the documents
         raise ValueError(f"--lengths has {lengths[-1]} tokens, and the model takes {limit}")
-    documents = {each: _documents(options, plan.tokenizer, plan.text, each) for each in lengths}
-    plan = replace(plan, documents=documents)
+    if options.turns and plan.text:
+        sizes = lengths[0], options.seed, options.documents, options.steps
+        passages = make_passages(plan.tokenizer, plan.text.content, *sizes)
+        made = [Request(None, None, passage_as_turns(each, options.turns)) for each in passages]
+        plan = replace(plan, requests=Requests(made))
+    else:
+        documents = {each: _documents(options, plan.tokenizer, plan.text, each) for each in lengths}
+        plan = replace(plan, documents=documents)
     if limit is not None and plan.longest > limit:
         raise ValueError(
             f"requests come to {plan.longest} tokens, and the model takes {limit}: "
@@ -240,7 +268,7 @@ def _with_documents(plan: Plan, options: argparse.Namespace, limit: int | None) 
 
 
 def _with_entries(plan: Plan, options: argparse.Namespace, config: dict[str, Any]) -> Plan:
-    entries = read_entries(options.prompts, options.encoding, plan.vocabulary)
+    entries = read_entries(options.prompts, options.encoding, plan.vocabulary, options.replay)
     steps = sorted(min(entry.max_tokens or options.steps, options.steps) for entry in entries)
     check_limit("--steps, over all requests,", sum(steps[-options.requests :]), MAX_STEPS)
     ends = config.get("eos_token_id")

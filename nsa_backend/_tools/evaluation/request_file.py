@@ -21,6 +21,8 @@ from nsa_backend._tools.limits import (
 from nsa_backend._tools.output import note
 from nsa_backend._tools.text import ENCODING_ADVICE, open_text
 
+from .conversations import turn_ends
+
 _NOT_JSONL = (
     "the file must have one whole request on each line, and this is {}. Convert it with `jq -c {}`"
 )
@@ -137,7 +139,7 @@ def _decode(text: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"prompt": value}
 
 
-def _parse(number: int, text: str, vocabulary: int) -> list[Entry]:
+def _parse(number: int, text: str, vocabulary: int, by_turn: bool) -> list[Entry]:
     request = _decode(text)
     name, body = request.pop("custom_id", None), request.get("body", request)
     if isinstance(name, list | dict) or (isinstance(name, float) and not math.isfinite(name)):
@@ -154,16 +156,20 @@ def _parse(number: int, text: str, vocabulary: int) -> list[Entry]:
         bodies = [body]
     else:
         bodies = [body | {"prompt": prompt} for prompt in _prompts(body["prompt"], vocabulary)]
+    if by_turn and not turn_ends(body.get("messages", [])):
+        raise ValueError('a conversation needs "messages", with one from the user')
     encode = partial(json.dumps, ensure_ascii=False, allow_nan=False)
     return [Entry(number, name, encode(each), most) for each in bodies]
 
 
-def read_entries(file: Path, encoding: str | None, vocabulary: int) -> list[Entry]:
+def read_entries(
+    file: Path, encoding: str | None, vocabulary: int, by_turn: bool = False
+) -> list[Entry]:
     """Read the file once, so that it may be a pipe, and check every line."""
     entries = []
     for number, text in _lines(file, encoding):
         try:
-            entries += _parse(number, text, vocabulary)
+            entries += _parse(number, text, vocabulary, by_turn)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{file}, line {number}: {error}") from None
     if not entries:
