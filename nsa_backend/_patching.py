@@ -99,7 +99,7 @@ class Engine:
         return f"Install {self.name} {' or '.join(self.tested)}"
 
     def require_tested_release(self) -> None:
-        """In another release the same calls may mean something else, and no check could tell."""
+        """Refuse any other release, where the same calls could silently mean something else."""
         installed = version(self.name)
         if any(f"{installed}.".startswith(f"{release}.") for release in self.tested):
             return
@@ -111,8 +111,8 @@ class Engine:
             )
         _warn_once(self.logger, f"{untested}. Compare its answers with another backend's.")
 
-    def require_patches(self, patches: Iterable[Patch]) -> None:
-        """See that each of these is in effect."""
+    def install_patches(self, patches: Iterable[Patch]) -> None:
+        """Install each of these, or stop with the name and the reason of one that fails."""
         for patch in patches:
             try:
                 install(patch)
@@ -124,7 +124,7 @@ class Engine:
                 ) from error
 
     def require_names(self, needed: Mapping[str, Sequence[str]]) -> None:
-        """See that the engine has these names in these modules."""
+        """Stop unless the engine has these names, which are listed by module."""
         for module, names in needed.items():
             for name in names:
                 try:

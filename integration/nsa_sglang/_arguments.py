@@ -20,15 +20,12 @@ _NEEDS_SINKS = "GptOssForCausalLM"
 
 
 def _chosen(arguments: Any) -> bool:
-    """Whether the user asked for this backend.
-
-    SGLang keeps what it resolves apart from the fields that it was given.
-    """
+    """Whether the user asked for this backend, whatever SGLang has resolved since."""
     return BACKEND_NAME in attention_backends_of(arguments)
 
 
 def _check_early(arguments: Any, step: Step) -> None:
-    """Refuse bad settings at once, and flags before SGLang gives reasons that would mislead."""
+    """Refuse bad settings and flags first, since SGLang's own reasons would mislead."""
     step(arguments)
     if _chosen(arguments):
         SGLANG.require_tested_release()
@@ -58,7 +55,7 @@ def _fit_to_model(arguments: Any, step: Step) -> None:
 
 
 def _can_be_paged(resolved: Any, model: Any) -> bool:
-    """Two of SGLang's caches take only pages of one token."""
+    """False for the two of SGLang's caches that take only pages of one token."""
     unpaged_states = (
         resolved.uses_mamba_radix_cache and resolved.mamba_radix_cache_strategy == "no_buffer"
     )

@@ -1,6 +1,5 @@
 """The backend: SGLang's attention layers, translated into the library's `Layer`."""
 
-import os
 from typing import Any
 
 import torch
@@ -9,16 +8,14 @@ from sglang.srt.layers.radix_attention import RadixAttention
 
 from nsa_backend import PagedKVCache
 from nsa_backend._serving import (
-    SETTINGS_VARIABLE,
     BatchMetadata,
     Layer,
     Method,
     ServerConfig,
     check_runnable,
-    idle_keys,
+    ignored_settings,
     make_score_mod,
     refuse_options,
-    repeated_keys,
     start_up_lines,
 )
 
@@ -28,7 +25,7 @@ from ._batch import Batches, PoolStep
 from ._exact_requests import EXACT_ROWS
 from ._metrics import PUBLISHER
 from ._other_stores import check_other_backend, limit_fused_store
-from ._patches import require
+from ._patches import install_patches
 from ._support import check_layer, check_sglang, server_config
 
 
@@ -38,15 +35,21 @@ def _window(layer: RadixAttention) -> int | None:
 
 
 class NSARocmBackend(AttentionBackend):
+    """One object serves all of a model's layers.
+
+    In each step SGLang calls the two `init_forward_metadata` methods, of which a CUDA graph holds
+    only the second, and then `forward_extend` or `forward_decode` for each layer.
+    """
+
     requires_eager_metadata = True  # how much of each table is filled depends on the batch
     extend_dummy_seqs_capped_by_req_pool = True
 
     def __init__(self, runner: Any, drafted: int = 0) -> None:
         """`drafted` counts the tokens that a draft has added by this step, its own included."""
         check_sglang()
-        require("always")
+        install_patches("always")
         if runner.is_draft_worker:
-            require("draft model")
+            install_patches("draft model")
         self._runner, self._drafted = runner, drafted
         self._config = ServerConfig() if runner.is_draft_worker else self._start_target()
         # SGLang's own code reads these from any backend.
@@ -67,20 +70,20 @@ class NSARocmBackend(AttentionBackend):
             ARRIVALS.watch(self.kv_layers, self.token_to_kv_pool.start_layer, self._caches)
 
     def _start_target(self) -> ServerConfig:
-        """The settings are for the model that is served. A draft model is exact."""
+        """Read the settings and set this process up for them. A draft model has none."""
         config = EXACT_ROWS.config = server_config(self._runner.model_config)
         PUBLISHER.start(config)
         if config.approximates:
-            require("approximation")
+            install_patches("approximation")
         if config.method.summary is not None:
-            require("summaries")
+            install_patches("summaries")
             if not _pool.room_is_reserved:
                 raise RuntimeError("SGLang sized its pool without asking nsa_rocm about summaries")
         if self._runner.spec_algorithm.is_ngram():
-            require("n-grams")
+            install_patches("n-grams")
         for line in start_up_lines(config, torch.device(self._runner.device)):
             _pool.logger.info(line)
-        for line in *idle_keys(config), *repeated_keys(os.environ.get(SETTINGS_VARIABLE, "")):
+        for line in ignored_settings(config):
             _pool.logger.warning(line)
         return config
 
@@ -92,7 +95,7 @@ class NSARocmBackend(AttentionBackend):
             self._batches = self._make_batches(max_bs)
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
-        """A padded request writes and reads slot 0, in the page that SGLang gives to nobody."""
+        """A padding request's length. It uses slot 0, in the page that SGLang gives to nobody."""
         return 1
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
@@ -105,7 +108,7 @@ class NSARocmBackend(AttentionBackend):
         self.forward_metadata = self._batches.with_slots(self._steps, forward_batch)
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: Any) -> None:
-        """A chain's mask is causal, whatever its tokens are."""
+        """Nothing to do: drafts are chains, whose mask is causal whatever their tokens are."""
 
     def _admit(self, layer: RadixAttention) -> None:
         """Check a layer, and see that other code stores its keys as this backend would."""
@@ -119,7 +122,7 @@ class NSARocmBackend(AttentionBackend):
         return self._config.method_for(layer.layer_id, _window(layer))
 
     def _cache_for(self, layer: RadixAttention, stored: Any) -> PagedKVCache:
-        """Layers that share keys have one id, so they select alike."""
+        """The library's view of a layer's pool. Layers that share keys have one id and view."""
         if (cache := self._caches.get(layer.layer_id)) is None:
             cache = _pool.cache_of(stored, layer)
             check_runnable(self._runner.dtype, cache.dtype, cache.device)

@@ -27,7 +27,7 @@ class _DraftStep(NSARocmBackend):
 
 
 class DraftSteps(AttentionBackend):
-    """A backend for each step. All of them get the batch as it is before the first."""
+    """Holds a backend for each draft step. Each is given the batch as it is before the first."""
 
     requires_eager_metadata = True
 
@@ -56,13 +56,12 @@ def offer_ours(
     *rest: Any,
     stamps_children: bool = False,
 ) -> Any:
-    """Wraps the step where SGLang looks a draft's backend up in a fixed table."""
+    """Add this backend to the fixed table in which SGLang looks up a draft model's."""
 
     def ours() -> tuple[str, AttentionBackend]:
         runner, steps = factory.draft_model_runner, factory.speculative_num_steps
-        return BACKEND_NAME, DraftSteps(runner, steps) if stamps_children else NSARocmBackend(
-            runner
-        )
+        backend = DraftSteps(runner, steps) if stamps_children else NSARocmBackend(runner)
+        return BACKEND_NAME, backend
 
     backends = backends | {BACKEND_NAME: ours}
     return create(factory, name, backends, *rest, stamps_children=stamps_children)

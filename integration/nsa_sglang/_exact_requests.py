@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from nsa_backend._serving import EXACT_OPTION, ServerConfig, is_spared
+from nsa_backend._serving import EXACT_OPTION, ServerConfig, forces_exact
 
 _EXACT, _SPARSE = "|exact", "|sparse"  # which end a key of the radix cache
 
 
 def _scores_its_prompt(request: Any) -> bool:
-    """/v1/score generates nothing, and hidden states are what a client would pool."""
+    """Whether it asks for its prompt's logprobs, as /v1/score does, or for hidden states."""
     generates = request.sampling_params.max_new_tokens != 0
     scores = request.return_logprob and (request.logprob_start_len != -1 or not generates)
     return bool(scores or request.return_hidden_states)
@@ -33,20 +33,20 @@ class ExactRows:
         self.latest: list[bool] = []
 
     def admit(self, make: Callable[..., None], request: Any, *rest: Any, **options: Any) -> None:
-        """Exact requests get a radix cache that no client can name."""
+        """Make a `Req`. An exact one gets a key in the radix cache that no client can name."""
         make(request, *rest, **options)
         try:
-            spared = is_spared(request.sampling_params.custom_params, self.config)
+            force_exact = forces_exact(request.sampling_params.custom_params, self.config)
         except ValueError as error:
             request.set_finish_with_abort(str(error))
-            spared = False
-        request.nsa_rocm_spared = spared
-        if spared or (request.extra_key and self.config.approximates):
-            request.extra_key = (request.extra_key or "") + (_EXACT if spared else _SPARSE)
+            force_exact = False
+        request.nsa_rocm_force_exact = force_exact
+        if force_exact or (request.extra_key and self.config.approximates):
+            request.extra_key = (request.extra_key or "") + (_EXACT if force_exact else _SPARSE)
 
     def note(self, scheduled: Any) -> None:
-        """A graph's replay gets too little of the scheduler's batch to tell."""
-        self.latest = [request.nsa_rocm_spared for request in scheduled.reqs]
+        """Keep the flags of the scheduler's batch, since a graph's replay sees no requests."""
+        self.latest = [request.nsa_rocm_force_exact for request in scheduled.reqs]
 
 
 EXACT_ROWS = ExactRows()

@@ -17,7 +17,7 @@ from nsa_backend._serving import (
     selection_stats,
 )
 
-from ._patches import require
+from ._patches import install_patches
 
 
 class Publisher:
@@ -30,7 +30,7 @@ class Publisher:
 
     def start(self, config: ServerConfig) -> None:
         if self._metrics is None and config.method.selects and get_observability().enable_metrics:
-            require("metrics")
+            install_patches("metrics")
             self._metrics = Metrics(config.method, get_serving().served_model_name)
             self._sparse_layers = len(config.layers)  # of the whole model, or 0 if unknown
 

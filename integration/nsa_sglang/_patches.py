@@ -85,7 +85,6 @@ PATCHES = {
 }
 
 
-def require(*features: str) -> None:
-    """Stop unless this process has every patch that these features need."""
-    for feature in features:
-        SGLANG.require_patches(PATCHES[feature])
+def install_patches(feature: str) -> None:
+    """Install every patch that a feature needs, or stop."""
+    SGLANG.install_patches(PATCHES[feature])

@@ -11,12 +11,12 @@ _SCHEDULER = "sglang.srt.managers.scheduler"
 
 
 def register() -> None:
-    """SGLang would log an `Exception` and go on, so where the backend was asked for, this exits."""
+    """Add the backend. If that fails and it was asked for, exit: SGLang would log it and go on."""
     try:
         _register()
     except Exception as error:
         if any(word.split("=")[-1] == BACKEND_NAME for word in sys.argv):
-            raise SystemExit(f"nsa_rocm could not join this SGLang: {error!r}") from error
+            raise SystemExit(f"nsa_rocm could not register with this SGLang: {error!r}") from error
         raise
 
 
@@ -34,7 +34,7 @@ def _register() -> None:
     register_attention_backend(BACKEND_NAME)(_create_backend)
     # The launcher sizes no pool, and must not import that code before its arguments are resolved.
     if _SCHEDULER in sys.modules:
-        SGLANG.require_patches([SIZES_THE_POOL])
+        SGLANG.install_patches([SIZES_THE_POOL])
 
 
 def size_pool(original: Callable[..., Any], sizer: Any, budget: int, **options: Any) -> Any:

@@ -36,7 +36,7 @@ def less_summaries(sizer: Any, budget: int) -> int:
 
 
 def _bytes_per_block(sizer: Any, config: ServerConfig) -> int:
-    """Over this GPU's layers and heads. Windowed layers count unless they have their own pool."""
+    """One block's summaries on this GPU. Windowed layers count, unless in a pool of their own."""
     assert config.method.summary is not None
     model, layers = sizer.model_config, sizer.layer_info
     indices = set(range(layers.start_layer, layers.end_layer))

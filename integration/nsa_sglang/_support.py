@@ -75,7 +75,7 @@ def server_config(model: Any) -> ServerConfig:
 
 
 def check_server(arguments: Any, model: Any) -> None:
-    """Takes the resolved arguments, before any weights load."""
+    """Refuse what the resolved arguments and the `ModelConfig` show, before any weights load."""
     _check_model(model)
     check_max_length(model.context_len, "--context-length")
     check_flags(arguments)  # again, as a model can turn some on
@@ -139,7 +139,7 @@ def check_flags(arguments: Any) -> None:
 
 
 def _check_summaries_stay_current(arguments: Any) -> None:
-    """A block is summarised when this backend sees its last key written, or sees it arrive."""
+    """Refuse whatever would fill a page unseen by this backend, which must summarise it."""
     writers = [_flag(name) for name in _CACHE_TIERS if getattr(arguments, name)]
     writers += [
         f"the {name} backend" for name in attention_backends_of(arguments) if name != BACKEND_NAME
@@ -157,7 +157,7 @@ def _check_summaries_stay_current(arguments: Any) -> None:
 
 
 def _check_shared_keys(arguments: Any, config: ServerConfig) -> None:
-    """Keys after a query that selected are approximate, and SGLang sends no settings along."""
+    """Refuse to pass approximate keys to other servers, since SGLang sends no settings along."""
     if arguments.hicache_storage_backend:
         raise ValueError(
             "--hicache-storage-backend would keep keys that selection computed, for servers with "

@@ -62,18 +62,18 @@ def attend(
             _attend_to_prompt(run, query[:, :, :in_prompt], step.part(0, in_prompt), sparse)
         )
     if generated:
-        generating = query.new_ones(len(query), dtype=torch.bool)
+        is_decode = query.new_ones(len(query), dtype=torch.bool)
         part = step.part(in_prompt, step.queries)
-        parts.append(run(query[:, :, in_prompt:], part, sparse=sparse, generating=generating))
+        parts.append(run(query[:, :, in_prompt:], part, sparse=sparse, generating=is_decode))
     return torch.cat(parts, 1), None
 
 
 def _attend_to_prompt(
     run: Callable[..., torch.Tensor], query: torch.Tensor, step: Step, sparse: SparseConfig
 ) -> torch.Tensor:
-    """Keep a row with few queries out of sparse decode.
+    """Attend with prompt tokens, and keep even a row of only a few out of sparse decode.
 
-    `generating` could say so too, but then the workspace has room for every query to select.
+    Passing `generating` would do so too, but would take a workspace for every query to select.
     """
     if not sparse.prefill:
         return run(query, step)
@@ -90,7 +90,7 @@ def _attend_in_pages(
     rows: torch.Tensor | None = None,
     **selection: Any,
 ) -> torch.Tensor:
-    """A query gets zeros if it is padding, or if `rows` is False for its row."""
+    """Call `paged_attention`. Padding gets zeros, and so does a row for which `rows` is False."""
     q, device = query.transpose(1, 2).flatten(0, 1), query.device
     real = None if step.real_queries is None else step.real_queries.to(device)
     assert layer.pages is not None

@@ -23,9 +23,9 @@ def check_the_model(choose: Callable[..., str], model: Any, *given: Any, **named
 
 
 def _uses_the_interface(model: Any) -> bool:
-    """A model says so, or transformers finds it in its source.
+    """Whether all of a model's layers call transformers' attention interface.
 
-    That misses a file in which only some layers do, and others are looked up in a table of classes.
+    transformers' own test also passes a model that takes some layers from a table of classes.
     """
     names = vars(sys.modules.get(type(model).__module__, type(model)))
     if any(name.endswith("ATTENTION_CLASSES") for name in names):
@@ -52,7 +52,7 @@ def page_the_cache(
 
 
 def _check_padding(model: Any, model_kwargs: dict[str, Any]) -> None:
-    """A row's first token is drawn from its last position, and padding has no output."""
+    """Refuse a row that ends in padding, which has no output to draw the first token from."""
     name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
     if (mask := model_kwargs.get(name)) is not None and not mask[:, -1].all():
         raise ValueError(

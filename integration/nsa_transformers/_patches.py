@@ -36,6 +36,12 @@ PATCHES = (
         "nsa_transformers._prompt:after_the_prompt",
         "tell drafts from the prompt",
     ),
+    Patch(
+        "transformers.generation.logits_process:"
+        "UnbatchedClassifierFreeGuidanceLogitsProcessor.get_unconditional_logits",
+        "nsa_transformers._prompt:with_the_negative_prompt",
+        "keep the negative prompt of guidance_scale out of sparse decode",
+    ),
 )
 
 NEEDED = {

@@ -1,6 +1,7 @@
 """Where the prompt of the running `generate` ends, since only the tokens after it are generated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -26,13 +27,29 @@ def generated_among(queries: int, keys: int) -> int | None:
     return None if prompt.end is None else min(max(keys - prompt.end, 0), queries)
 
 
-def with_a_prompt(generate: Callable[..., Any], *given: Any, **named: Any) -> Any:
-    """Each call has its own, as one of an assistant model does inside its target's."""
-    token = _prompt.set(_Prompt())
+@contextmanager
+def _continuing(prompt: _Prompt) -> Iterator[None]:
+    token = _prompt.set(prompt)
     try:
-        return generate(*given, **named)
+        yield
     finally:
         _prompt.reset(token)
+
+
+def with_a_prompt(generate: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    """Give each call its own prompt, since an assistant model's runs inside its target's."""
+    with _continuing(_Prompt()):
+        return generate(*given, **named)
+
+
+def with_the_negative_prompt(
+    predict: Callable[..., Any], guidance: Any, *given: Any, **named: Any
+) -> Any:
+    """Guidance runs the model on a second text. Its first pass reads that text's own prompt."""
+    prompt = vars(guidance).setdefault("nsa_rocm_prompt", _Prompt())
+    prompt.is_being_read = prompt.end is None
+    with _continuing(prompt):
+        return predict(guidance, *given, **named)
 
 
 def reading_the_prompt(prefill: Callable[..., Any], *given: Any, **named: Any) -> Any:

@@ -26,7 +26,7 @@ def register(
         raise ValueError(f"exact_layers must be an integer from 0, not {exact_layers!r}")
     TRANSFORMERS.require_tested_release()
     TRANSFORMERS.require_names(NEEDED)
-    TRANSFORMERS.require_patches(PATCHES)
+    TRANSFORMERS.install_patches(PATCHES)
 
     from transformers.masking_utils import AttentionMaskInterface
     from transformers.modeling_utils import AttentionInterface

@@ -8,19 +8,19 @@ from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
-from nsa_backend._serving import BLOCK_SIZE, FLOAT_DTYPES, HEAD_DIMS, describe_summaries
+from nsa_backend._serving import BLOCK_SIZE, FLOAT_DTYPES, HEAD_DIMS, Method, describe_summaries
 
 from ._impl import NSARocmImpl
 from ._metadata import NSARocmMetadataBuilder
 from ._names import BACKEND_NAME
-from ._settings import head_sizes, server_config
+from ._settings import current_config, head_sizes, settings_of
 from ._support import CACHE_DTYPES, with_advice
 
 logger = init_logger("vllm.nsa_rocm")
 
 
-def _is_exact() -> bool:
-    return not server_config().method.selects
+def _method() -> Method:
+    return settings_of(current_config()).method
 
 
 class NSARocmBackend(AttentionBackend):
@@ -42,7 +42,7 @@ class NSARocmBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
-        summary = server_config().method.summary
+        summary = _method().summary
         return [MultipleOf(16 if summary is None else summary.block)]
 
     @classmethod
@@ -52,19 +52,19 @@ class NSARocmBackend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        """Summaries live in the page, so vLLM counts them and copies them with it."""
-        if (summary := server_config().method.summary) is None:
+        """Make room for summaries in each page, so that vLLM counts them and copies them too."""
+        if (summary := _method().summary) is None:
             return spec
         dims = spec.head_size, spec.head_size_v
-        room = summary.elements_per_token(dims, spec.dtype, head_sizes())
+        room = summary.elements_per_token(dims, spec.dtype, head_sizes(current_config()))
         logger.info_once("%s", describe_summaries(room / (sum(dims) + room)))
         return replace(spec, state_content_bytes=(sum(dims) + room) * spec.dtype.itemsize)
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """Each head of a page as one contiguous run is a little faster, and summaries need it."""
+        """First those in which a head of a page is contiguous, which summaries need."""
         by_head = KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
-        if server_config().method.summary is not None:
+        if _method().summary is not None:
             return by_head
         return tuple(dict.fromkeys((*by_head, *KVCacheLayout)))
 
@@ -87,4 +87,4 @@ class NSARocmBackend(AttentionBackend):
 
     supports_sliding_window = supports_sink = staticmethod(lambda: True)
     supports_alibi_sqrt = supports_mm_prefix = staticmethod(lambda: True)
-    supports_non_causal = supports_batch_invariance = staticmethod(_is_exact)
+    supports_non_causal = supports_batch_invariance = staticmethod(lambda: not _method().selects)

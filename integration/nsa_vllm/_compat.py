@@ -1,8 +1,6 @@
-"""Checks that the installed vLLM has what the adapter calls."""
+"""The names in vLLM that the adapter relies on and does not patch. Start-up checks each."""
 
-from ._names import VLLM
-
-_NEEDED = {
+NEEDED = {
     "vllm.config": ["get_current_vllm_config_or_none"],
     "vllm.config.model_arch": ["ModelArchitectureConfig.per_layer_overrides"],
     "vllm.v1.attention.backend": [
@@ -16,7 +14,7 @@ _NEEDED = {
     "vllm.v1.attention.backends.utils": ["fill_mm_prefix_query_ranges"],
     "vllm.v1.kv_cache_interface": ["AttentionSpec.state_content_bytes", "KVCacheLayout.LBHNC"],
 }
-_FOR_LOSSLESS = {
+NEEDED_FOR_LOSSLESS = {
     "vllm.config": ["VllmConfig.get_draft_decode_cudagraph_request_sizes"],
     "vllm.v1.core.sched.output": ["SchedulerOutput.num_spec_tokens_to_schedule"],
     "vllm.v1.core.sched.scheduler": ["Scheduler._update_after_schedule"],
@@ -32,12 +30,3 @@ _FOR_LOSSLESS = {
         )
     ],
 }
-
-
-def check_for_lossless() -> None:
-    VLLM.require_names(_FOR_LOSSLESS)
-
-
-def check_vllm() -> None:
-    VLLM.require_tested_release()
-    VLLM.require_names(_NEEDED)

@@ -1,4 +1,4 @@
-"""KV connectors on a server whose pages hold summaries. Its imports are light.
+"""KV connectors on a server whose pages hold summaries.
 
 A page must come back whole, and only to a server that would have written the same bytes. So each
 connector that leaves the server gets a *label* of the page's contents, in the place where it
@@ -7,9 +7,13 @@ already tells caches apart. The connectors that have no such place, or cut pages
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
+from nsa_backend._serving import describe_pages
+
 from ._names import is_chosen
+from ._settings import current_config, settings_of
 
 _NIXL = "NixlConnector", "NixlPullConnector", "NixlPushConnector"
 _MORI, _OFFLOAD = "MoRIIOConnector", "OffloadingConnector"
@@ -18,20 +22,19 @@ _TIERS = "fs", "obj", "p2p"  # those that name their data through vLLM's `FileMa
 _WITHIN_THE_SERVER = "SimpleCPUOffloadConnector"  # even its file on disk ends with the process
 _FEATURES = dict.fromkeys(_NIXL, "nixl") | {_OFFLOAD: "offload", _MORI: "mori"}
 
-_label: str | None = None
-"""Of the engine whose connector was made last in this process, if its pages hold summaries."""
-_mori_name: object = None
-"""What this process tells its MoRI-IO peers of its pages."""
+
+def _connectors(transfer: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The name and the options of each connector in vLLM's `KVTransferConfig`, if there is one."""
+    if transfer is not None and transfer.kv_connector is not None:
+        yield from _parts(transfer.kv_connector, transfer.kv_connector_extra_config)
 
 
-def _connectors(name: str, extra: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _parts(name: str, extra: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     if name != "MultiConnector":
         yield name, extra
         return
     for part in extra.get("connectors", []):
-        yield from _connectors(
-            part.get("kv_connector"), part.get("kv_connector_extra_config") or {}
-        )
+        yield from _parts(part.get("kv_connector"), part.get("kv_connector_extra_config") or {})
 
 
 def _objection(name: str, extra: Mapping[str, Any]) -> str | None:
@@ -52,67 +55,51 @@ def _objection(name: str, extra: Mapping[str, Any]) -> str | None:
 
 def refusal(transfer: Any) -> str | None:
     """Why vLLM's `KVTransferConfig` cannot go with summaries, or None if it can."""
-    if transfer is not None and transfer.kv_connector is not None:
-        for name, extra in _connectors(transfer.kv_connector, transfer.kv_connector_extra_config):
-            if objection := _objection(name, extra):
-                return f"{name} {objection}"
+    for name, extra in _connectors(transfer):
+        if objection := _objection(name, extra):
+            return f"{name} {objection}"
     return None
 
 
 def features_of(transfer: Any) -> set[str]:
     """The rows of `PATCHES` that vLLM's `KVTransferConfig` needs, if pages hold summaries."""
-    if transfer is None or transfer.kv_connector is None:
-        return set()
-    parts = _connectors(transfer.kv_connector, transfer.kv_connector_extra_config)
-    return {"connector", *(_FEATURES[name] for name, _ in parts if name in _FEATURES)}
-
-
-def note_label(
-    create: Callable[..., Any], factory: type, config: Any, *rest: Any, **more: Any
-) -> Any:
-    """The scheduler and each worker make a connector of their own, so all of them call this."""
-    global _label
-    _label = label_of(config)
-    return create(factory, config, *rest, **more)
+    return {_FEATURES[name] for name, _ in _connectors(transfer) if name in _FEATURES}
 
 
 def label_of(vllm_config: Any) -> str | None:
-    from nsa_backend._serving import describe_pages
-
-    from ._settings import served_model, settings_for
-
+    """What a server's pages hold, or None if they are vLLM's own."""
     if not is_chosen(vllm_config):
         return None
-    settings = settings_for(served_model(vllm_config), vllm_config.additional_config)
-    return describe_pages(settings, vllm_config.cache_config.block_size)
+    return describe_pages(settings_of(vllm_config), vllm_config.cache_config.block_size)
 
 
-def label_nixl_hash(compute: Callable[..., str], *arguments: Any, **options: Any) -> str:
-    """NIXL's peers compare a hash, and print both if they differ. So its error names the settings.
+def label_nixl_hash(compute: Callable[..., str], config: Any, *rest: Any, **more: Any) -> str:
+    """Add the label to the hash that NIXL's peers compare, and print if they differ.
 
-    Between different tensor-parallel sizes it moves whole heads, each with its own summaries.
+    Tensor-parallel sizes may differ, since NIXL moves whole heads, each with its own summaries.
     """
-    return compute(*arguments, **options) + (f" ({_label})" if _label else "")
+    label = label_of(config)
+    return compute(config, *rest, **more) + (f" ({label})" if label else "")
 
 
-def label_files(init: Callable[..., None], mapper: Any, **options: Any) -> None:
-    """Other settings get another folder, so they miss. Peers compare the same fields."""
-    if _label:
-        digest = hashlib.sha256(_label.encode()).hexdigest()[:16]
-        options["model_name"] += f"_nsa-rocm-{digest}"
-    init(mapper, **options)
+def label_offload(build: Callable[..., Any], config: Any, *rest: Any, **more: Any) -> Any:
+    """Add the label's hash to the model's name, by which vLLM names offloaded pages."""
+    offload = build(config, *rest, **more)
+    if (label := label_of(config)) is None:
+        return offload
+    name = f"{offload.model.name}_nsa-rocm-{hashlib.sha256(label.encode()).hexdigest()[:16]}"
+    return replace(offload, model=replace(offload.model, name=name))
+
+
+def _mori_label(config: Any) -> list[str] | None:
+    """The label in a list. A peer without this backend expects a string, and fails to decode it."""
+    label, ranks = label_of(config), config.parallel_config.tensor_parallel_size
+    return [f"{label}; tensor parallel {ranks}"] if label else None
 
 
 def label_mori_worker(register_caches: Callable[..., None], worker: Any, *rest: Any) -> None:
-    """MoRI-IO's peers compare nothing, and one without this backend cannot be told to.
-
-    So a worker gives a list for its `backend_name`, which such a peer then fails to decode.
-    """
-    global _mori_name
-    ranks = worker.vllm_config.parallel_config.tensor_parallel_size
-    if _label:
-        worker.backend_name = [f"{_label}; tensor parallel {ranks}"]
-    _mori_name = worker.backend_name
+    """Send the label as the backend's name in MoRI-IO's handshake, which has no other place."""
+    worker.backend_name = _mori_label(worker.vllm_config) or worker.backend_name
     register_caches(worker, *rest)
 
 
@@ -126,9 +113,10 @@ def checking_mori_label(metadata_class: type) -> type:
         attn_backend_name: Any
 
         def __post_init__(self) -> None:
-            if (theirs := self.attn_backend_name) != _mori_name:
+            ours, theirs = _mori_label(current_config()), self.attn_backend_name
+            if ours != (theirs if isinstance(theirs, list) else None):
                 raise HandshakeRefusedError(
-                    f"the peer's pages are {theirs}, and this server's are {_mori_name}: "
+                    f"the peer's pages are {theirs}, and this server's are {ours}: "
                     "give both the same nsa_rocm settings"
                 )
 

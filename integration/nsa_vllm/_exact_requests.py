@@ -1,20 +1,27 @@
-"""Carry a request's need for exact attention from vLLM's frontend to its workers."""
+"""Carry a request's need for exact attention from vLLM's frontend to its workers.
 
-from collections.abc import Callable
+The frontend checks the option, the core gives the request a prefix cache apart from the sparse
+requests', and `ExactRows` marks it in each of a worker's batches.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from vllm.exceptions import VLLMValidationError
 
-from nsa_backend._serving import EXACT_OPTION, asks_for_exact, is_spared
+from nsa_backend._serving import EXACT_OPTION, asks_for_exact, forces_exact
 
 from ._names import is_chosen
-from ._settings import settings_for
+from ._settings import settings_of
 
 
-def _asks_for_exact(extra_args: object) -> bool:
+@contextmanager
+def _as_bad_request() -> Iterator[None]:
+    """Make a `ValueError` the client's 400."""
     try:
-        return asks_for_exact(extra_args)
+        yield
     except ValueError as error:
         raise VLLMValidationError(str(error), parameter=EXACT_OPTION) from None
 
@@ -24,27 +31,27 @@ def _needs_exact(sampling: Any) -> bool:
     if sampling is None:
         return False
     scores = sampling.prompt_logprobs is not None or sampling.prompt_logprob_token_ids is not None
-    return _asks_for_exact(sampling.extra_args) or scores
+    return asks_for_exact(sampling.extra_args) or scores
 
 
-def _is_spared(request: Any, config: Any) -> bool:
+@_as_bad_request()
+def _force_exact(request: Any, config: Any) -> bool:
+    """Whether this server must keep the request from an approximation."""
     if not is_chosen(config) or not _needs_exact(sampling := request.sampling_params):
         return False
-    settings = settings_for(config.model_config, config.additional_config)
-    try:
-        return is_spared(sampling.extra_args, settings) or settings.approximates
-    except ValueError as error:
-        raise VLLMValidationError(str(error), parameter=EXACT_OPTION) from None
+    settings = settings_of(config)
+    return forces_exact(sampling.extra_args, settings) or settings.approximates
 
 
 def verify_option(verify: Callable[..., None], sampling: Any) -> None:
     verify(sampling)
-    _asks_for_exact(sampling.extra_args)
+    with _as_bad_request():
+        asks_for_exact(sampling.extra_args)
 
 
 def check_request(process: Callable[..., Any], processor: Any, *rest: Any, **more: Any) -> Any:
-    """Refuse here what the engine would, since a client then gets a 400 for certain."""
-    _is_spared(request := process(processor, *rest, **more), processor.vllm_config)
+    """Refuse in the frontend what the core would, since only here is a 400 certain."""
+    _force_exact(request := process(processor, *rest, **more), processor.vllm_config)
     return request
 
 
@@ -53,7 +60,8 @@ def keep_option_in_beam_search(
 ) -> Any:
     """vLLM drops a request's `vllm_xargs` as it makes the parameters of a beam search."""
     search = convert(body, *rest, **more)
-    setattr(search, EXACT_OPTION, _asks_for_exact(body.vllm_xargs))
+    with _as_bad_request():
+        setattr(search, EXACT_OPTION, asks_for_exact(body.vllm_xargs))
     return search
 
 
@@ -67,9 +75,9 @@ def give_option_to_beams(
 
 def salt(preprocess: Callable[..., Any], core: Any, request: Any) -> Any:
     """Give exact requests a prefix cache of their own, which no client's salt can name."""
-    spared, given = _is_spared(request, core.vllm_config), request.cache_salt or ""
-    if spared or ("@" in given and is_chosen(core.vllm_config)):
-        request.cache_salt = given + ("@exact" if spared else "@sparse")
+    force_exact, given = _force_exact(request, core.vllm_config), request.cache_salt or ""
+    if force_exact or ("@" in given and is_chosen(core.vllm_config)):
+        request.cache_salt = given + ("@exact" if force_exact else "@sparse")
         if getattr(request, "block_hashes", None):  # which a frontend made with the old salt
             request.block_hashes = None
     return preprocess(core, request)
@@ -79,24 +87,24 @@ class ExactRows:
     """Follows a worker's model runner, to say which rows of its batch must be exact."""
 
     def __init__(self) -> None:
-        self._is_exact: dict[int, bool] = {}  # by a request's index in the runner's tables
-        self._latest: Any = ()  # that index, for each row of the latest batch
+        self._force_exact: dict[int, bool] = {}  # by a request's index in the runner's tables
+        self._row_indices: Any = ()  # that index, for each row of the latest batch
 
     def add_requests(self, add: Callable[..., None], runner: Any, step: Any) -> None:
         add(runner, step)
         for request in step.scheduled_new_reqs:  # which include the resumed ones
             index = runner.req_states.req_id_to_index[request.req_id]
-            self._is_exact[index] = _needs_exact(request.sampling_params)
+            self._force_exact[index] = _needs_exact(request.sampling_params)
 
     def prepare_attn(self, prepare: Callable[..., Any], runner: Any, batch: Any) -> Any:
-        self._latest = batch.idx_mapping_np
+        self._row_indices = batch.idx_mapping_np
         return prepare(runner, batch)
 
     def flags(self, batch: Any) -> np.ndarray:
-        """For vLLM's `CommonAttentionMetadata`, whose `req_idx` a hybrid model leaves out."""
-        indices = (self._latest if batch.req_idx is None else batch.req_idx)[: batch.num_reqs]
+        """Which rows of a `CommonAttentionMetadata` must be exact. Hybrids give no `req_idx`."""
+        indices = (self._row_indices if batch.req_idx is None else batch.req_idx)[: batch.num_reqs]
         flags = np.zeros(batch.num_reqs, dtype=bool)
-        flags[: len(indices)] = [self._is_exact.get(index, False) for index in indices]
+        flags[: len(indices)] = [self._force_exact.get(index, False) for index in indices]
         return flags
 
 

@@ -14,7 +14,7 @@ _PASSES = "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache", "fuse_attn_quant"
 
 
 def turn_off_fusions(pass_config: Any) -> None:
-    """vLLM reads its `PassConfig` as it compiles, which is after it has built every layer."""
+    """Change vLLM's `PassConfig` in place. vLLM reads it only after it has built every layer."""
     for name in _PASSES:
         if getattr(pass_config, name):
             setattr(pass_config, name, False)

@@ -33,7 +33,7 @@ from ._layers import (
     layer_index,
 )
 from ._metadata import NSARocmMetadata
-from ._settings import server_config
+from ._settings import settings_of
 from ._support import check_server
 
 logger = init_logger("vllm.nsa_rocm")
@@ -59,6 +59,12 @@ def _window_sides(window: int | None, attn_type: str) -> tuple[int, int]:
 
 
 class NSARocmImpl(AttentionImpl):
+    """In each step vLLM calls `do_kv_cache_update` and then `forward`.
+
+    Their argument `layer` is vLLM's `Attention` module that owns this object, and `self.layer` is
+    the library's `Layer`.
+    """
+
     def __init__(
         self,
         num_heads: int,
@@ -85,16 +91,17 @@ class NSARocmImpl(AttentionImpl):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.sliding_window = _window_sides(sliding_window, attn_type)
 
-        vllm_config, self._config = get_current_vllm_config(), server_config()
+        vllm_config = get_current_vllm_config()
+        self._config = settings_of(vllm_config)
         check_server(vllm_config, self._config)
         enter_layer(vllm_config)
         turn_off_fusions(vllm_config.compilation_config.pass_config)
         self._is_global = attn_type == AttentionType.DECODER and sliding_window is None
         if (summary := self._config.method.summary) is not None:
             summary.check_shape(BLOCK_SIZE, (head_size, head_size))
-        self._max_generating = vllm_config.scheduler_config.max_num_seqs
-        if not self._config.drafts:  # which select a token at a time
-            self._max_generating *= max_decode_query_len(vllm_config)
+        self._max_decode_tokens = vllm_config.scheduler_config.max_num_seqs
+        if not self._config.drafts:  # the lossless mode's drafts select one token at a time
+            self._max_decode_tokens *= max_decode_query_len(vllm_config)
         self._max_len = vllm_config.model_config.max_model_len
         self._modules = vllm_config.compilation_config.static_forward_context
         self._built_before = sum(hasattr(module, "impl") for module in self._modules.values())
@@ -146,6 +153,7 @@ class NSARocmImpl(AttentionImpl):
         return self.layer
 
     def _cache_for(self, layer: Any, pool: torch.Tensor) -> PagedKVCache:
+        """The library's view of vLLM's cache tensor. Nothing is copied."""
         if (cache := self._caches.get(pool)) is None:
             fp8 = _fp8_dtype(self.kv_cache_dtype, pool.device)
             k_scale, v_scale = (layer._k_scale, layer._v_scale) if fp8 else (1.0, 1.0)
@@ -190,7 +198,7 @@ class NSARocmImpl(AttentionImpl):
                 cache_bytes=layer.kv_cache_torch_dtype.itemsize,
                 window=ours.window,
             )
-            limits = Limits(len(query), self._max_generating, self._max_len)
+            limits = Limits(len(query), self._max_decode_tokens, self._max_len)
             ours.reserve_workspace(query.device, spec, limits)
             output.zero_()
         elif self.attn_type in _UNCACHED:

@@ -31,7 +31,10 @@ logger = init_logger("vllm.nsa_rocm")
 
 @dataclass
 class NSARocmMetadata:
-    """One step of a group of layers. vLLM's wrappers copy the fields, and no other attribute."""
+    """One step's batch and plans, for a group of layers. A *span* is the tokens of one image.
+
+    All that it holds must be a field, since vLLM's wrappers copy no other attribute.
+    """
 
     plans: PlanCache
     plans_without_spans: PlanCache
@@ -74,7 +77,7 @@ def _keeping_runner_batch(build: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _generating_flags(batch: CommonAttentionMetadata) -> torch.Tensor:
+def _is_decode_flags(batch: CommonAttentionMetadata) -> torch.Tensor:
     """Which of the batch's requests are past their prompt. Padding at the end may be left out."""
     if batch.is_prefilling is not None:
         return ~batch.is_prefilling[: batch.num_reqs]
@@ -86,7 +89,10 @@ def _generating_flags(batch: CommonAttentionMetadata) -> torch.Tensor:
 
 
 class NSARocmMetadataBuilder(AttentionMetadataBuilder):
-    """A step holds only persistent buffers, so a CUDA graph replays on their live values."""
+    """vLLM calls `build` once a step, and hands the result to each layer's `forward`.
+
+    Flags and spans go into buffers that last, so that a CUDA graph's replay reads the new values.
+    """
 
     _cudagraph_support: ClassVar[Any] = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
@@ -94,7 +100,7 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
     _runner_batch: CommonAttentionMetadata | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """vLLM's subclasses, as for `--kv-sharing-fast-prefill`, drop `is_prefilling`."""
+        """Keep the runner's batch, since vLLM's subclasses pass on one with no `is_prefilling`."""
         super().__init_subclass__(**options)
         if "build" in vars(cls):
             cls.build = _keeping_runner_batch(cls.build)  # type: ignore[method-assign]
@@ -107,17 +113,17 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._generating_len = max_decode_query_len(vllm_config)
+        self._decode_len = max_decode_query_len(vllm_config)
         largest_graph = vllm_config.compilation_config.max_cudagraph_capture_size or 0
         tokens = max(vllm_config.scheduler_config.max_num_batched_tokens, largest_graph)
-        self._generating = self._spared = self._spans = None
+        self._is_decode = self._force_exact = self._spans = None
         layers = vllm_config.compilation_config.static_forward_context
         # Builders are made at start-up, so this also refuses the layers that cannot select.
         methods = [layers[name].impl.method_for(layers[name]) for name in layer_names]
         self._lossless = drafts_for_itself(vllm_config)
         if any(method.reads_generating for method in methods) and not self._lossless:
-            self._generating = torch.zeros(tokens, dtype=torch.bool, device=device)
-            self._spared = torch.zeros_like(self._generating)
+            self._is_decode = torch.zeros(tokens, dtype=torch.bool, device=device)
+            self._force_exact = torch.zeros_like(self._is_decode)
         if vllm_config.model_config.is_mm_prefix_lm:
             self._spans = torch.full((tokens, 2), -1, dtype=torch.int32, device=device)
         if others := other_backends(layers):
@@ -134,19 +140,20 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> NSARocmMetadata:
         batch = common_attn_metadata
-        one_each = self._lossless and batch.max_query_len == 1  # as fast as with no speculation
+        # A lossless server's step without drafts runs the kernels of a server without speculation.
+        one_each = self._lossless and batch.max_query_len == 1
         ours = BatchMetadata(
             batch.block_table_tensor,
             batch.query_start_loc,
             batch.seq_lens[: batch.num_reqs],
             int(batch.max_query_len),  # a NumPy integer for chunked layers
-            generating=self._upload_generating(batch),
-            generating_len=1 if one_each else self._generating_len,
+            generating=self._upload_is_decode(batch),
+            generating_len=1 if one_each else self._decode_len,
             causal=batch.causal,
             spans=self._upload_spans(batch),
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             exact=self._lossless and not self.is_for_drafts,
-            spared=self._upload_spared(batch),
+            spared=self._upload_force_exact(batch),
         )
         plans = PlanCache(ours)
         return NSARocmMetadata(
@@ -160,25 +167,26 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
     def update_draft_decode_metadata(self, metadata: NSARocmMetadata) -> None:
         """Nothing to do: every forward pass plans again, from the live lengths."""
 
-    def _upload_generating(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:
+    def _upload_is_decode(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:
         """Upload which requests are past their prompt, whose last token can look like a decode."""
-        if self._generating is None:
+        if self._is_decode is None:
             return None
         flags = torch.zeros(batch.num_reqs, dtype=torch.bool)
         # Only chunked layers get other requests than the runner's, and they do not select.
-        known = _generating_flags(self._runner_batch or batch)
+        known = _is_decode_flags(self._runner_batch or batch)
         flags[: len(known)] = known
-        return async_tensor_h2d(flags, out=self._generating[: batch.num_reqs])
+        return async_tensor_h2d(flags, out=self._is_decode[: batch.num_reqs])
 
-    def _upload_spared(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:
-        if self._spared is None:
+    def _upload_force_exact(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:
+        """Upload which requests must not select."""
+        if self._force_exact is None:
             return None
         flags = EXACT_ROWS.flags(self._runner_batch or batch)
-        async_tensor_h2d(flags, out=self._spared[: len(flags)])
-        return self._spared[: batch.num_reqs]
+        async_tensor_h2d(flags, out=self._force_exact[: len(flags)])
+        return self._force_exact[: batch.num_reqs]
 
     def _upload_spans(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:
-        """For each token, the image that it belongs to and sees all of."""
+        """Upload the span of each token of an image, which sees all of it, and -1 for others."""
         if self._spans is None:
             return None
         spans = np.full((batch.num_actual_tokens, 2), -1, dtype=np.int32)

@@ -1,43 +1,35 @@
-"""Carry the workers' counters to `/metrics` in vLLM's API process. Its imports are light."""
+"""Carry the workers' counters to `/metrics` in vLLM's API process, which polls them by RPC."""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
+from nsa_backend._serving import PERIOD, Meter, Method, Metrics
+
 from ._names import is_chosen
+from ._settings import settings_of
+from .stats import _layers_of
 
 _logger = logging.getLogger("vllm.nsa_rocm")
-TAKE_READING = "nsa_rocm_take_reading"  # the method that each worker gets
+_TAKE_READING = "nsa_rocm_take_reading"
 
 
-def take_reading(vllm_config: Any) -> dict[str, float]:
-    from .stats import _layers_of
-
-    return _meter().take(_layers_of(vllm_config))
-
-
-@cache
-def _meter() -> Any:
-    from nsa_backend._serving import Meter
-
-    return Meter()
+def give_meter(worker: Any) -> None:
+    """Give a worker the method that the API process calls."""
+    meter, config = Meter(), worker.vllm_config
+    setattr(worker, _TAKE_READING, lambda: meter.take(_layers_of(config)))
 
 
 def start_engine(start: Callable[..., None], engine: Any, *arguments: Any, **options: Any) -> None:
-    from ._settings import settings_for
-
     start(engine, *arguments, **options)
-    config, engine.nsa_rocm_poller = engine.vllm_config, None
-    if engine.log_stats and is_chosen(config):
-        method = settings_for(config.model_config, config.additional_config).method
-        if method.selects:
-            engine.nsa_rocm_poller = _Poller(method, config.model_config.served_model_name)
+    config = engine.vllm_config
+    if engine.log_stats and is_chosen(config) and (method := settings_of(config).method).selects:
+        engine.nsa_rocm_poller = _Poller(method, config.model_config.served_model_name)
 
 
 def add_request(add: Callable[..., Any], engine: Any, *arguments: Any, **options: Any) -> Any:
-    if poller := getattr(engine, "nsa_rocm_poller", None):  # an older engine may be another's
+    if poller := getattr(engine, "nsa_rocm_poller", None):
         poller.wake(engine)
     return add(engine, *arguments, **options)
 
@@ -48,9 +40,7 @@ class _Poller:
     A reading goes to whoever asks first, so several API processes count nothing twice.
     """
 
-    def __init__(self, method: Any, model_name: str) -> None:
-        from nsa_backend._serving import Metrics
-
+    def __init__(self, method: Method, model_name: str) -> None:
         self._metrics, self._due = Metrics(method, model_name), False
         self._task: asyncio.Task | None = None
 
@@ -60,8 +50,6 @@ class _Poller:
             self._task = asyncio.create_task(self._poll(engine))
 
     async def _poll(self, engine: Any) -> None:
-        from nsa_backend._serving import PERIOD
-
         while self._due and not engine.errored:
             self._due = False
             await asyncio.sleep(PERIOD)
@@ -69,7 +57,7 @@ class _Poller:
             try:
                 # Not `engine.collective_rpc`, which drops all replicas' answers but the first's.
                 ask_all = engine.engine_core.call_utility_all_async
-                replicas = await ask_all("collective_rpc", TAKE_READING)
+                replicas = await ask_all("collective_rpc", _TAKE_READING)
             except Exception as error:
                 _logger.warning("nsa_rocm's metrics wait for the next request: %r", error)
                 return

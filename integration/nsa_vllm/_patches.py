@@ -44,7 +44,7 @@ _ROUTES = (
 )
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 
-# By the feature that needs them, as `_entries.features_of` names it, and the processes that do.
+# By the feature that needs them, as `_entries` names it, and the processes that do.
 PATCHES: dict[tuple[str, Process], list[Patch]] = {
     ("always", Process.FRONTEND): [
         Patch(
@@ -110,15 +110,8 @@ PATCHES: dict[tuple[str, Process], list[Patch]] = {
     ("lossless", Process.FRONTEND | Process.CORE | Process.WORKER): [
         Patch(
             "vllm.config:VllmConfig.get_decode_cudagraph_query_lens",
-            "nsa_vllm._lossless.graphs:query_lens",
+            "nsa_vllm._lossless.config:query_lens",
             "give CUDA graphs to the steps that have no drafts",
-        ),
-    ],
-    ("connector", Process.CORE | Process.WORKER): [
-        Patch(
-            f"{_CONNECTORS}.factory:KVConnectorFactory.create_connector",
-            "nsa_vllm._connectors:note_label",
-            "label the pages that leave the server, once their size is final",
         ),
     ],
     ("nixl", Process.CORE | Process.WORKER): [
@@ -130,8 +123,8 @@ PATCHES: dict[tuple[str, Process], list[Patch]] = {
     ],
     ("offload", Process.CORE | Process.WORKER): [
         Patch(
-            "vllm.v1.kv_offload.file_mapper:FileMapper.__init__",
-            "nsa_vllm._connectors:label_files",
+            f"{_CONNECTORS}.v1.offloading_connector:build_offloading_config",
+            "nsa_vllm._connectors:label_offload",
             "keep offloaded pages from a server of other settings",
         ),
     ],
@@ -179,10 +172,10 @@ FOR_THE_CPU = [
 ]
 
 
-def require(process: Process, features: Collection[str]) -> None:
-    """Stop unless this process has every patch that a server with these features needs."""
+def install_patches(process: Process, features: Collection[str]) -> None:
+    """Install every patch that this process needs for these features, or stop."""
     VLLM.require_tested_release()
-    VLLM.require_patches(ENTRIES.values())
+    VLLM.install_patches(ENTRIES.values())
     for (feature, processes), patches in PATCHES.items():
         if feature in features and process in processes:
-            VLLM.require_patches(patches)
+            VLLM.install_patches(patches)

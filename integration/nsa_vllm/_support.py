@@ -11,9 +11,9 @@ from nsa_backend._serving import (
     trained_with,
 )
 
-from ._compat import check_for_lossless
+from ._compat import NEEDED_FOR_LOSSLESS
 from ._connectors import refusal
-from ._names import drafts_for_itself
+from ._names import VLLM, drafts_for_itself
 from ._settings import served_model
 
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
@@ -50,7 +50,7 @@ def check_server(vllm_config: Any, config: ServerConfig) -> None:
             "to: give --attention-backend nsa_rocm, and let the plugin nsa_rocm load"
         )
     if config.drafts:
-        check_for_lossless()
+        VLLM.require_names(NEEDED_FOR_LOSSLESS)
     if config.trained:
         ranks = vllm_config.parallel_config.tensor_parallel_size
         config.method.check_model(model.get_total_num_kv_heads(), ranks, model.get_sliding_window())

@@ -1,4 +1,4 @@
-"""The one door for an engine's adapter: settings, `Layer`, shared refusals and metrics."""
+"""All that an engine's adapter imports: the settings, `Layer`, shared refusals and metrics."""
 
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.dtypes import FLOAT_DTYPES, FP8_DTYPES, HEAD_DIMS
@@ -10,10 +10,16 @@ from nsa_backend._methods.nsa import NSA_DEFAULTS
 from nsa_backend._methods.paths import check_runnable
 from nsa_kernels.common.gpus import gpu_of
 
-from .exact_request import EXACT_OPTION, asks_for_exact, is_spared
+from .exact_request import EXACT_OPTION, asks_for_exact, forces_exact
 from .layer import Layer, PlanCache, make_score_mod, selection_stats
 from .metrics import PERIOD, Meter, Metrics
 from .model_refusals import check_can_draft, check_model_can_select, lossless_refusal
-from .provenance import describe_pages, describe_summaries, idle_keys, repeated_keys, start_up_lines
+from .provenance import (
+    describe_approximation,
+    describe_pages,
+    describe_summaries,
+    ignored_settings,
+    start_up_lines,
+)
 from .refusals import NO_MLA, USE_ANOTHER, check_max_length, refuse_options
 from .settings import KEYS, SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig

@@ -19,8 +19,11 @@ def asks_for_exact(options: object) -> bool:
     return bool(value)
 
 
-def is_spared(options: object, config: ServerConfig) -> bool:
-    """Whether the request must be kept from selection, and from K/V that selection computed."""
+def forces_exact(options: object, config: ServerConfig) -> bool:
+    """Whether a request with these options needs exact attention that the server must force.
+
+    Such a request neither selects nor reuses the cached K/V of requests that did.
+    """
     if (asked := asks_for_exact(options)) and config.trained:
         raise ValueError(
             f"{EXACT_OPTION} is for dense checkpoints: this one runs as it was trained"

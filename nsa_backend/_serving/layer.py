@@ -1,4 +1,8 @@
-"""`Layer`: one attention layer of a served model, and all that an engine's adapter drives."""
+"""`Layer`: one attention layer of a served model, and all that an engine's adapter drives.
+
+For each step, an adapter wraps its `BatchMetadata` in a `PlanCache`. For each layer, it then calls
+`Layer.write` and `Layer.attend`, which asks the layer's `Method` for a plan and runs it.
+"""
 
 import weakref
 from collections import Counter
@@ -50,8 +54,8 @@ class PlanCache:
     def plan_for(self, layer: "Layer", spec: LayerSpec, tokens: int) -> _SharedPlan:
         """The plan that layers of this kind share. The first of them to ask owns it.
 
-        The owner plans again at each call. So when CUDA graph capture follows a trial run on the
-        same batch, the graph still records the scheduler kernel, and replays it on live lengths.
+        The owner plans again at each call. An engine runs a batch once and then captures it in a
+        CUDA graph, and the graph must hold the scheduler kernel too, to plan for live lengths.
         """
         kind = spec, tokens, layer.method
         shared = self._plans.get(kind)

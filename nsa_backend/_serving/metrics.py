@@ -48,7 +48,11 @@ class Meter:
         self._taken: WeakKeyDictionary[Layer, dict[str, int]] = WeakKeyDictionary()
 
     def take(self, layers: Iterable[Layer]) -> dict[str, float]:
-        """What is new since the last call: the histogram's sums, and the other counters' means."""
+        """What the counters have gained since the last call.
+
+        The histogram's counters are summed over the layers. The others are a mean over the layers,
+        and over the KV heads where a kernel counts for each.
+        """
         counters, reading = read_counters(layers), defaultdict[str, float](float)
         for layer, counts in counters.items():
             taken = self._taken.setdefault(layer, dict.fromkeys(counts, 0))

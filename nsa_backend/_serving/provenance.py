@@ -1,6 +1,7 @@
-"""What a server says at start-up: what will really run, and which settings do nothing."""
+"""What a server says of itself: what it runs, what its pages hold, which settings do nothing."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,10 +13,13 @@ from nsa_backend._methods.paths import describe_path, runs_kernels
 from nsa_backend._triton import tuning
 from nsa_kernels.common.gpus import gpu_of
 
-from .settings import DENSE_KEYS, KEYS, SETTINGS_KEY, SPARSE_MODES, ServerConfig
+from .settings import DENSE_KEYS, KEYS, SETTINGS_KEY, SETTINGS_VARIABLE, SPARSE_MODES, ServerConfig
 
 PAGES_VERSION = 1
 """Of the bytes in a page. Raise it with any change to a summary's format or to where it lies."""
+
+RULES_VERSION = 2
+"""Of sparse decode and sparse prefill. Raise it when the same settings come to read other keys."""
 
 
 def _name_layers(layers: tuple[int, ...]) -> str:
@@ -53,8 +57,14 @@ def start_up_lines(config: ServerConfig, device: torch.device) -> list[str]:
 
 
 def describe_summaries(share: float) -> str:
-    """`share` is the part of the cache's memory that they take."""
+    """Say what summaries cost, given the share of the cache's memory that they take."""
     return f"nsa_rocm's summaries cost {share * 1000:.0f} of every 1000 tokens of cache."
+
+
+def describe_approximation(config: ServerConfig) -> str:
+    """All that decides how a server approximates: its rules, and its settings or their defaults."""
+    rules = f"rules of version {RULES_VERSION}"
+    return f"{config.method.describe()}; from layer {config.exact_layers}; {rules}"
 
 
 def describe_pages(config: ServerConfig, page_size: int) -> str | None:
@@ -67,11 +77,18 @@ def describe_pages(config: ServerConfig, page_size: int) -> str | None:
         return None
     computed_by = config.method.describe() if config.trained else "exact attention"
     if config.approximates:
-        computed_by = f"{config.method.describe()}; from layer {config.exact_layers}"
+        computed_by = describe_approximation(config)
     return (
         f"nsa_rocm pages, version {PAGES_VERSION}: {page_size} tokens, {config.method.name} "
         f"summaries, {computed_by}"
     )
+
+
+def ignored_settings(config: ServerConfig, *flags: str) -> Iterator[str]:
+    """A warning for each setting that does nothing. `flags` is their JSON on the command line."""
+    yield from idle_keys(config)
+    for text in os.environ.get(SETTINGS_VARIABLE, ""), *flags:
+        yield from repeated_keys(text)
 
 
 def idle_keys(config: ServerConfig) -> Iterator[str]:

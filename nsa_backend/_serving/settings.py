@@ -4,9 +4,10 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from nsa_backend._core.arguments import require_count, require_keys
+import msgspec
+
 from nsa_backend._core.method import Method, trained_with
 from nsa_backend._methods.exact import EXACT
 from nsa_backend._methods.nsa import Nsa
@@ -16,26 +17,37 @@ from .drafting import DraftPolicy
 
 SETTINGS_KEY = "nsa_rocm"
 SETTINGS_VARIABLE = "NSA_ROCM"
-_MODES = ("auto", "decode", "all", "lossless", "off")
 SPARSE_MODES = ("decode", "all", "lossless")
-_DRAFTS, _MOST_DRAFTS = 7, 15
+_Mode = Literal["auto", "decode", "all", "lossless", "off"]
 _SELECTION_KEYS = tuple(key.name for key in fields(SparseConfig) if key.name != "prefill")
-DENSE_KEYS = (*_SELECTION_KEYS, "exact_layers")
+DENSE_KEYS = (*_SELECTION_KEYS, "exact_layers")  # those that are only for dense checkpoints
 KEYS = ("sparse", *DENSE_KEYS, "drafts", "force_current_only")
+
+
+class _ServerKeys(msgspec.Struct, forbid_unknown_fields=True):
+    """The schema of the settings, but for `_SELECTION_KEYS`, which `SparseConfig` checks."""
+
+    sparse: _Mode = "auto"
+    exact_layers: Annotated[int, msgspec.Meta(ge=0)] = 0
+    drafts: Annotated[int, msgspec.Meta(ge=1, le=15)] = 7
+    force_current_only: bool = False
 
 
 @dataclass(frozen=True)
 class ServerConfig:
-    """What a server runs: the JSON object that its operator gave, checked."""
+    """What a server runs: the JSON object that its operator gave, checked.
 
-    mode: str = "auto"
+    `load` reads the object, and `for_model` then applies it to the model that is served.
+    """
+
+    mode: str = "auto"  # the setting "sparse"
     method: Method = EXACT  # of the layers that may select
     exact_layers: int = 2
     given: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the object itself
     trained: bool = False  # whether `method` is the checkpoint's own
-    drafts: int = 0  # of a round, in the lossless mode. Only those then use `method`
-    layers: tuple[int, ...] = ()  # which select, if the model is known
-    idle: str = ""  # why the model is exact in a sparse mode
+    drafts: int = 0  # of a round, in the lossless mode, where only drafts use `method`
+    layers: tuple[int, ...] = ()  # the depths of the layers that select, if the model is known
+    idle: str = ""  # why no query can select, if so, though the mode is sparse
 
     @classmethod
     def from_environment(cls, from_flag: object = None) -> Self:
@@ -53,30 +65,35 @@ class ServerConfig:
                     f"line and {settings} in {SETTINGS_VARIABLE}. Remove one."
                 )
         try:
-            return cls._parse({} if settings is None else settings)
+            return cls._parse(msgspec.convert(settings, dict[str, Any] | None) or {})
+        except msgspec.ValidationError as error:
+            raise ValueError(
+                f"bad nsa_rocm settings: {error}. The keys are {', '.join(KEYS)}, and the modes "
+                f'of "sparse" are {", ".join(get_args(_Mode))}.'
+            ) from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"bad nsa_rocm settings: {error}") from None
 
     @classmethod
-    def _parse(cls, settings: object) -> Self:
-        if not isinstance(settings, Mapping):
-            raise ValueError(f'expected an object such as {{"sparse": "decode"}}, not {settings!r}')
-        require_keys(settings, KEYS)
-        mode = settings.get("sparse", cls.mode)
-        mode = "off" if mode is False else mode  # as YAML reads it
-        if mode not in _MODES:
-            raise ValueError(f'"sparse": {mode!r} is not a mode; the modes are {", ".join(_MODES)}')
-        drafts = _drafts_in(settings) if mode == "lossless" else 0
-        if "drafts" in settings and not drafts:
+    def _parse(cls, given: dict[str, Any]) -> Self:
+        rest = dict(given)
+        sizes = {key: rest.pop(key) for key in _SELECTION_KEYS if key in given}
+        if rest.get("sparse") is False:  # as YAML reads `off`
+            rest["sparse"] = "off"
+        keys = msgspec.convert(rest, _ServerKeys)
+        mode, lossless = keys.sparse, keys.sparse == "lossless"
+        if "drafts" in given and not lossless:
             raise ValueError('drafts is only for "sparse": "lossless": leave it out')
-        exact_layers = settings.get("exact_layers", 0 if drafts else cls.exact_layers)
-        require_count("exact_layers", exact_layers, 0)
-        sizes = {key: settings[key] for key in settings.keys() & _SELECTION_KEYS}
+        if "prefill_budget" in given and lossless:
+            raise ValueError('a "lossless" server\'s prompts are exact: leave out prefill_budget')
         sparse = Sketch(SparseConfig(**sizes, prefill=mode == "all"))
-        if not isinstance(only_current := settings.get("force_current_only", False), bool):
-            raise ValueError(f"force_current_only must be true or false, not {only_current!r}")
-        method = sparse if mode in SPARSE_MODES else EXACT
-        return cls(mode, method, exact_layers, settings, drafts=drafts)
+        return cls(
+            mode,
+            sparse if mode in SPARSE_MODES else EXACT,
+            keys.exact_layers if "exact_layers" in given or lossless else cls.exact_layers,
+            given,
+            drafts=keys.drafts if lossless else 0,
+        )
 
     def for_checkpoint(self, checkpoint: Any) -> Self:
         """Apply the settings to a checkpoint, which is given by its transformers config.
@@ -137,7 +154,7 @@ class ServerConfig:
         return self.method if layer >= self.exact_layers and window is None else EXACT
 
     def draft_policy(self) -> DraftPolicy:
-        """Whoever gives `exact_below` has said where drafts pay, so no times overrule it."""
+        """When the lossless mode drafts. If `exact_below` is given, no timing overrules it."""
         timed = "exact_below" not in self.given
         return DraftPolicy(self.drafts, self.method.config.exact_below, timed)
 
@@ -157,12 +174,3 @@ def parse_variable(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{SETTINGS_VARIABLE} is not valid JSON: {error}") from None
-
-
-def _drafts_in(settings: Mapping[str, Any]) -> int:
-    require_count("drafts", drafts := settings.get("drafts", _DRAFTS), 1)
-    if drafts > _MOST_DRAFTS:
-        raise ValueError(f"drafts must be at most {_MOST_DRAFTS}, not {drafts}")
-    if "prefill_budget" in settings:
-        raise ValueError('prompts are exact with "sparse": "lossless": leave out prefill_budget')
-    return drafts

@@ -153,7 +153,7 @@ def test_a_failure_to_register_stops_only_those_who_chose_the_backend(monkeypatc
     load_plugins()
     monkeypatch.setattr("sglang.srt.plugins._plugins_loaded", False)
     monkeypatch.setattr(sys, "argv", ["sglang", "serve", "--attention-backend=nsa_rocm"])
-    with pytest.raises(SystemExit, match=r"could not join.*register_resolution_hook"):
+    with pytest.raises(SystemExit, match=r"could not register.*register_resolution_hook"):
         load_plugins()
 
 
@@ -161,7 +161,7 @@ def test_a_failure_to_register_stops_only_those_who_chose_the_backend(monkeypatc
 @pytest.mark.parametrize(
     ("settings", "config", "message"),
     [
-        ({"sparse": "decode", "budgt": 512}, {}, "unknown key 'budgt'"),
+        ({"sparse": "decode", "budgt": 512}, {}, "unknown field `budgt`"),
         ({"sparse": "lossless"}, {}, '"lossless" needs vLLM'),
         ({}, {"head_dim": 16}, "heads of 16"),
     ],

@@ -62,5 +62,5 @@ def test_a_damaged_tuning_table_stops_start_up(serve, tmp_path):
 
 def test_a_bad_setting_stops_start_up(serve, tmp_path):
     checkpoint(tmp_path, "qwen3")
-    with pytest.raises(RuntimeError, match="unknown key 'bugdet'; the keys are sparse, budget"):
+    with pytest.raises(RuntimeError, match=r"field `bugdet`\. The keys are sparse, budget"):
         serve(tmp_path, *ARGUMENTS, settings={"bugdet": 4096})

@@ -147,4 +147,4 @@ def test_bad_settings_stop_a_server_before_its_engine_starts(serve, tmp_path):
     server = serve(tmp_path, *ARGUMENTS, settings={"sparse": "decod"}, wait=False)
     assert server.process.wait() != 0
     log = server.log.read_text()
-    assert "'decod' is not a mode" in log.splitlines()[-1] and "EngineCore" not in log
+    assert "Invalid enum value 'decod'" in log.splitlines()[-1] and "EngineCore" not in log

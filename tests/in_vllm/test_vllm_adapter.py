@@ -1,5 +1,6 @@
 """The adapter against vLLM's own classes, with no server."""
 
+import gc
 import importlib
 import sys
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from transformers import Gemma4TextConfig, PreTrainedConfig, Qwen3Config
-from vllm.config import AttentionConfig
+from vllm.config import AttentionConfig, VllmConfig
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.core.kv_cache_planning import unify_kv_cache_spec_page_size
@@ -34,8 +35,9 @@ SPEC = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.bf
 
 @pytest.fixture
 def settings(monkeypatch):
-    monkeypatch.setattr(_settings, "_latest", None)
-    monkeypatch.setattr(_settings, "_head_sizes", frozenset())
+    """Sets the variable, for a dense model whose config is vLLM's current one."""
+    config = vllm_config()
+    monkeypatch.setattr(_settings, "get_current_vllm_config_or_none", lambda: config)
     return lambda text: monkeypatch.setenv("NSA_ROCM", text)
 
 
@@ -54,7 +56,7 @@ def rocm(request, monkeypatch):
     del sys.modules["vllm.platforms.rocm"]
 
 
-def test_the_rocm_platform_accepts_the_backend(rocm):
+def test_the_rocm_platform_accepts_the_backend(settings, rocm):
     _plugin.register()
     backend = AttentionConfig(backend="nsa_rocm").backend
     assert rocm.get_device_capability().major == 9
@@ -70,6 +72,18 @@ def test_vllm_counts_summaries_only_when_sparse(settings):
     settings('{"sparse": "decode"}')
     assert 1 < NSARocmBackend.customize_spec(SPEC).page_size_bytes / SPEC.page_size_bytes <= 1.09
     assert not NSARocmBackend.supports_block_size(16)
+
+
+def test_with_no_current_config_the_workers_counts_for_as_long_as_it_lives(monkeypatch):
+    monkeypatch.setattr(_settings, "_worker_config", None)
+    config = VllmConfig(additional_config={"nsa_rocm": {"sparse": "decode"}})
+    config.model_config = model_config(DENSE)
+    _settings.remember_worker_config(config)
+    assert NSARocmBackend.customize_spec(SPEC).page_size_bytes > SPEC.page_size_bytes
+    del config
+    gc.collect()
+    with pytest.raises(RuntimeError, match="with no vLLM config"):
+        NSARocmBackend.customize_spec(SPEC)
 
 
 def vllm_pools(spec, layout, pages):
@@ -156,6 +170,7 @@ def vllm_config(transfer=None, **model):
         model_config=model_config(DENSE, **model),
         parallel_config=SimpleNamespace(tensor_parallel_size=1),
         kv_transfer_config=transfer,
+        additional_config={},
         speculative_config=None,
     )
 
@@ -211,7 +226,7 @@ def build(settings, monkeypatch):
                 method="draft_model", target_model_config=models[0], draft_model_config=models[1]
             )
         for config.model_config in models:
-            check_server(config, _settings.server_config())
+            check_server(config, _settings.settings_of(config))
 
     return check
 

@@ -1,11 +1,13 @@
-"""The warnings that vLLM's arguments get, before any model is loaded."""
+"""The warnings and the fingerprint that vLLM's arguments get, before any model is loaded."""
 
 import logging
 from unittest import mock
 
 import pytest
+from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
 
 from in_vllm.test_vllm_lossless import configure  # noqa: F401
+from nsa_backend._serving import provenance
 
 pytestmark = pytest.mark.host
 
@@ -33,3 +35,11 @@ def test_no_setting_is_ignored_in_silence(configure, monkeypatch, arguments, var
         configure(None, **arguments)
     lines = [call.args[-1] for call in warn.call_args_list if call.args[-1].startswith("nsa_rocm")]
     assert [warning in line for line in lines] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("mode", ["off", "lossless", "decode", "all"])
+def test_a_new_rule_changes_the_fingerprint_of_approximate_answers(configure, monkeypatch, mode):  # noqa: F811
+    before = build_system_fingerprint(configure({"sparse": mode}))
+    monkeypatch.setattr(provenance, "RULES_VERSION", provenance.RULES_VERSION + 1)
+    after = build_system_fingerprint(configure({"sparse": mode}))
+    assert "nohash" not in after and (before != after) == (mode in ("decode", "all"))

@@ -1,6 +1,7 @@
 """Which KV connectors go with summaries, and how their peers are told apart, with no server."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,9 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.moriio import moriio_common, m
 from vllm.v1.kv_offload.file_mapper import FileMapper
 
 from in_vllm.test_vllm_adapter import DENSE, MINICPM, vllm_config
-from nsa_backend._serving import ServerConfig, describe_pages
+from nsa_backend._serving import ServerConfig, describe_pages, provenance
 from nsa_vllm import _connectors
-from nsa_vllm._patches import Process, require
 from nsa_vllm._support import check_server
 
 ALLOWED = {"NixlConnector", "NixlPullConnector", "NixlPushConnector", "MoRIIOConnector"}
@@ -76,30 +76,40 @@ def test_the_labels_that_stored_pages_are_named_by():
         assert "(approximate, drawn)" in label(sparse="all", **size)
     assert label(sparse="decode") == (
         f"{start}sparse decode (approximate, drawn) at contexts of 8192 tokens or more: "
-        "budget 1536, sink 64, local 256; from layer 2"
+        "budget 1536, sink 64, local 256; from layer 2; rules of version 2"
     )
+
+
+@pytest.mark.parametrize("mode", ["lossless", "decode", "all"])
+def test_a_new_rule_changes_the_label_of_approximate_pages(monkeypatch, mode):
+    before = label(sparse=mode)
+    monkeypatch.setattr(provenance, "RULES_VERSION", provenance.RULES_VERSION + 1)
+    assert (label(sparse=mode) == before) == (mode == "lossless")
 
 
 def test_the_tiers_name_their_files_by_the_label(monkeypatch):
-    require(Process.WORKER, {"offload"})
-    config = mock.MagicMock(groups=[], canonical_layout=False)
-    config.model.name = "model"
-    spec, folders = SimpleNamespace(config=config), []
+    """A lossless server's folder has the name that it has had since pages were first stored."""
+    model = make_dataclass("Model", ["name", "dtype"])("model", "float32")
+    parts = dict(model=model, groups=[], canonical_layout=False, replicated_layout=False)
+    parts |= dict(cache=mock.Mock(), parallel=mock.Mock())
+    offload, folders = make_dataclass("Offload", parts)(**parts), []
     monkeypatch.setattr(
         FileMapper, "_compute_base_path", lambda _, __, fields: fields["model_name"]
     )
-    for each in None, "budget 256", "budget 320":
-        monkeypatch.setattr(_connectors, "_label", each)
+    monkeypatch.setattr(_connectors, "label_of", lambda label: label)
+    for each in None, label(sparse="lossless"), "budget 256", "budget 320":
+        spec = SimpleNamespace(config=_connectors.label_offload(lambda _: offload, each))
         folders.append(FileMapper.from_offloading_spec("root", spec).base_path)
-    assert folders[0] == "model" and len(set(folders)) == 3
+    assert folders[:2] == ["model", "model_nsa-rocm-dee96b7252e62c7b"] and len(set(folders)) == 4
 
 
 def mori_worker(monkeypatch, label):
     """Sets this process up as a server with that label, and gives what it would advertise."""
-    monkeypatch.setattr(_connectors, "_label", label)
+    monkeypatch.setattr(_connectors, "label_of", lambda _: label)
     metadata = moriio_common.MoRIIOAgentMetadata
     worker = mock.MagicMock(backend_name="NSA_ROCM", dcp_size=1, cp_kv_cache_interleave_size=1)
     worker.vllm_config.parallel_config.tensor_parallel_size = 1
+    monkeypatch.setattr(_connectors, "current_config", lambda: worker.vllm_config)
     if label:
         metadata = _connectors.checking_mori_label(metadata)
         _connectors.label_mori_worker(mock.Mock(), worker, {})

@@ -30,7 +30,6 @@ NEEDED_BY = {
     "selection": (SPARSE, None),
     "approximation": (SPARSE, None),
     "lossless": (SPARSE | {"sparse": "lossless"}, None),
-    "connector": (SPARSE, through("OffloadingConnector", cpu_bytes_to_use=1 << 20)),
     "offload": (SPARSE, through("OffloadingConnector", cpu_bytes_to_use=1 << 20)),
     "nixl": (SPARSE, through("NixlConnector")),
     "mori": (SPARSE, through("MoRIIOConnector")),

@@ -1,5 +1,6 @@
 """What vLLM meets as it loads the plugin, whether or not the backend is chosen."""
 
+import importlib
 import logging
 import pickle
 import re
@@ -11,9 +12,10 @@ import pytest
 import torch
 from vllm import ModelRegistry, plugins
 
-from nsa_vllm import _compat, _plugin
+from nsa_vllm import _checked, _plugin
 
 
+@pytest.mark.slow
 def test_the_name_unpickles_before_plugins_load():
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).name)"
     done = subprocess.run(
@@ -66,7 +68,7 @@ def test_another_plugins_nsa_model_is_left_alone(monkeypatch, configs, models):
 
 
 def test_a_missing_api_is_named(monkeypatch):
-    _compat.check_vllm()
+    importlib.reload(_checked)
     monkeypatch.delattr("vllm.v1.attention.backend.AttentionBackend.customize_spec")
     with pytest.raises(RuntimeError, match=r"AttentionBackend\.customize_spec.*Install vLLM 0\.35"):
-        _compat.check_vllm()
+        importlib.reload(_checked)

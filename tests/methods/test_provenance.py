@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from nsa_backend._serving import EXACT, ServerConfig, idle_keys, is_spared, repeated_keys
-from nsa_backend._serving.provenance import describe
+from nsa_backend._serving import EXACT, ServerConfig, forces_exact
+from nsa_backend._serving.provenance import describe, idle_keys, repeated_keys
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -63,7 +63,7 @@ def test_where_nothing_can_select_there_are_no_summaries(mode, settings, model, 
     config = served({"sparse": mode, **settings}, **model)
     assert (config.method, config.drafts) == (EXACT, 0)
     assert describe(config).startswith("exact attention") and reason in describe(config)
-    assert not is_spared({"nsa_rocm_exact": True}, config)
+    assert not forces_exact({"nsa_rocm_exact": True}, config)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,6 @@ def test_the_layers_that_select_are_named(model, layers):
 
 def test_a_checkpoint_that_was_trained_sparse_has_no_exact_request():
     config = served({}, model_type="nsa", block_size=32, block_counts=8, window_size=128)
-    assert not is_spared({"nsa_rocm_exact": False}, config)
+    assert not forces_exact({"nsa_rocm_exact": False}, config)
     with pytest.raises(ValueError, match="is for dense checkpoints"):
-        is_spared({"nsa_rocm_exact": True}, config)
+        forces_exact({"nsa_rocm_exact": True}, config)

@@ -15,7 +15,7 @@ from nsa_backend._core.summary import SummaryFormat
 from nsa_backend._methods.given import Given, GivenConfig
 from nsa_backend._serving import Layer, PlanCache, make_score_mod, start_up_lines
 from nsa_vllm._backend import NSARocmBackend
-from nsa_vllm._settings import server_config
+from nsa_vllm._settings import settings_of
 from support import oracle
 from support.batches import Batch, poisoned
 from support.vllm_layers import SPEC, attention, batch_of, builder_for, current_config
@@ -121,7 +121,7 @@ def config(monkeypatch):
 
 def test_it_runs_through_the_vllm_adapter(config):
     layer = attention("model.layers.0.attn")
-    assert "ToyConfig(block=32)" in start_up_lines(server_config(), torch.device("cpu"))[0]
+    assert "ToyConfig(block=32)" in start_up_lines(settings_of(config), torch.device("cpu"))[0]
     width = NSARocmBackend.customize_spec(SPEC).state_content_bytes // 4
     assert width == 2 * 64 + 64 // 32  # K, V and a token's share of a summary
 

@@ -39,7 +39,7 @@ def patches(name):
 
 @pytest.mark.parametrize("name", ["method", "of_class"])
 def test_a_patch_is_put_in_place_once(model, name):
-    ENGINE.require_patches(2 * patches(name))
+    ENGINE.install_patches(2 * patches(name))
     assert getattr(model(), name)() == 1
 
 
@@ -48,23 +48,23 @@ def test_another_plugin_may_wrap_the_target_before_or_after(model):
         return functools.wraps(method)(lambda self: method(self) + 10)
 
     model.method = theirs(model.method)
-    ENGINE.require_patches(patches("method"))
+    ENGINE.install_patches(patches("method"))
     model.method = theirs(model.method)
-    ENGINE.require_patches(patches("method"))
+    ENGINE.install_patches(patches("method"))
     assert model().method() == 21
 
 
 def test_another_plugins_wrapper_does_not_pass_for_ours(model):
     original = model.method
-    ENGINE.require_patches(patches("method"))
+    ENGINE.install_patches(patches("method"))
     model.method = functools.wraps(original)(lambda self: original(self))
     with pytest.raises(RuntimeError, match=r"engine:Model\.method to count.* has replaced it"):
-        ENGINE.require_patches(patches("method"))
+        ENGINE.install_patches(patches("method"))
 
 
 def test_what_every_object_inherits_does_not_pass_for_a_target(model):
     with pytest.raises(RuntimeError, match=r"engine:Model\.__init__ to count"):
-        ENGINE.require_patches(patches("__init__"))
+        ENGINE.install_patches(patches("__init__"))
 
 
 @pytest.mark.parametrize("release", ["0.35.0", "0.35.1+rocm7", "0.36.0rc1", "0.36"])

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from nsa_vllm import _plugin, _settings
+from nsa_vllm import _plugin
 from nsa_vllm._backend import NSARocmBackend
 
 SPEC = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.float32)
@@ -19,8 +19,6 @@ SPEC = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.fl
 def current_config(monkeypatch, settings, **checkpoint):
     """vLLM's current config, with our `settings`, for a model whose config has these fields."""
     attention_config = AttentionConfig(backend=_plugin.register())
-    monkeypatch.setattr(_settings, "_latest", None)
-    monkeypatch.setattr(_settings, "_head_sizes", frozenset())
     config = VllmConfig(attention_config=attention_config, additional_config={"nsa_rocm": settings})
     config.scheduler_config.max_num_batched_tokens = 8
     with set_current_vllm_config(config):

@@ -393,7 +393,7 @@ def test_a_run_that_stops_keeps_its_results(evaluate, tmp_path, monkeypatch, err
         ("--settings {local:1}", "not valid JSON"),
         ("--settings [1]", "takes an object"),
         ('--settings {"exact_below":9}', "sets 'exact_below' itself"),
-        ('--settings {"locale":9}', "unknown key"),
+        ('--settings {"locale":9}', "unknown field `locale`"),
         ('--settings {"prefill_budget":512}', "no effect without --sparse all"),
         ('--settings {"exact_layers":32}', "no layer of this model would select"),
         ("-- --attention_backend=FLASH_ATTN", "sets --attention-backend itself"),

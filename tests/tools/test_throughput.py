@@ -248,7 +248,7 @@ def test_an_nsa_checkpoint_is_timed_with_no_options(fake, tmp_path, saved, monke
         ("-- --hf-tok=secret", "", "leave out --hf-token"),
         ("--served", "", "--served takes only vllm or sglang"),
         ("-- stray", "", "not 'stray'"),
-        ("", '{"bugdet": 64}', "unknown key 'bugdet'"),
+        ("", '{"bugdet": 64}', "unknown field `bugdet`"),
         ("", '{"sparse": "decode"}', "--backends sets it"),
     ],
 )

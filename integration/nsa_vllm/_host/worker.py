@@ -44,7 +44,7 @@ def _require_interpreter() -> None:
 class HostWorker(Worker):
     def init_device(self) -> None:
         _require_interpreter()
-        VLLM.require_patches(FOR_THE_CPU)
+        VLLM.install_patches(FOR_THE_CPU)
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"

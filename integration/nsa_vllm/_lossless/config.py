@@ -1,4 +1,4 @@
-"""The speculative config that the lossless mode stands for, and what it refuses."""
+"""What the lossless mode changes in vLLM's config, and the arguments that it refuses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,8 @@ from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from nsa_backend._serving import check_can_draft, lossless_refusal
-from nsa_vllm._arguments import choose_backend
-from nsa_vllm._names import SPECULATIVE_METHOD
-from nsa_vllm._settings import settings_for
+from nsa_vllm._names import SPECULATIVE_METHOD, drafts_for_itself, is_chosen_by
+from nsa_vllm._settings import settings_in
 
 _SCHEDULER = "nsa_vllm._lossless.scheduler.scheduler_for"
 
@@ -30,16 +29,11 @@ def create_speculative_config(
     target_model_config: Any,
     target_parallel_config: Any,
 ) -> Any:
-    """vLLM has no plugin point before its config is final, so this wraps one of its steps."""
+    """Give a lossless server its speculative config and its scheduler, from its `EngineArgs`."""
     given = create(arguments, target_model_config, target_parallel_config)
-    if not choose_backend(arguments):
+    if not is_chosen_by(arguments):
         return given
-    return _set_up(arguments, given, target_model_config, target_parallel_config)
-
-
-def _set_up(arguments: Any, given: Any, model: Any, parallel: Any) -> Any:
-    """The speculative config for vLLM's `EngineArgs`, whose scheduler this also chooses."""
-    settings = settings_for(model, arguments.additional_config)
+    settings = settings_in(arguments.additional_config, target_model_config)
     if not settings.drafts:
         if getattr(given, "custom_method", None) == SPECULATIVE_METHOD:
             raise ValueError('set "sparse": "lossless" in the place of --speculative-config')
@@ -49,16 +43,24 @@ def _set_up(arguments: Any, given: Any, model: Any, parallel: Any) -> Any:
             f"another speculative method ({given.custom_method or given.method})",
             'leave out --speculative-config. The setting "drafts" gives the number of drafts',
         )
-    _check_arguments(arguments, model, parallel)
-    check_can_draft(model)
+    _check_arguments(arguments, target_model_config, target_parallel_config)
+    check_can_draft(target_model_config)
     arguments.scheduler_cls = _SCHEDULER
     return SpeculativeConfig(
         method=SPECULATIVE_METHOD,
         num_speculative_tokens=settings.drafts,
         draft_sample_method="probabilistic",  # greedy drafts of sampled output are mostly rejected
-        target_model_config=model,
-        target_parallel_config=parallel,
+        target_model_config=target_model_config,
+        target_parallel_config=target_parallel_config,
     )
+
+
+def query_lens(get: Callable[..., Any], vllm_config: Any, *rest: Any, **more: Any) -> Any:
+    """Capture CUDA graphs for the steps that have no drafts too, at every batch size."""
+    usual = get(vllm_config, *rest, **more)
+    if not drafts_for_itself(vllm_config):
+        return usual
+    return {1: vllm_config.scheduler_config.max_num_seqs, **usual}
 
 
 def _check_arguments(arguments: Any, model: Any, parallel: Any) -> None:

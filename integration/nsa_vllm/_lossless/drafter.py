@@ -24,9 +24,10 @@ from .warm_up import verify_with_temperature_alone
 
 
 class SelfDrafter(DraftModelSpeculator):
-    """A CUDA graph holds one pass of the model, and is replayed for each draft.
+    """vLLM calls `propose` after each verify step, for the next drafts.
 
-    Sampling stays outside the graph, since what it launches depends on the requests.
+    A CUDA graph holds one pass of the model, and is replayed for each draft. Sampling stays outside
+    the graph, since what it launches depends on the requests.
     """
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
@@ -121,7 +122,7 @@ class SelfDrafter(DraftModelSpeculator):
         self._sampler, self._last_batch = sampler, batch
 
     def reset_state(self) -> None:
-        """vLLM calls this once, at the end of its warm-up."""
+        """Finish vLLM's warm-up, at whose end it calls this once."""
         if self._last_batch is not None:
             verify_with_temperature_alone(self, self._last_batch)
 

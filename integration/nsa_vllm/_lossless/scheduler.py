@@ -35,7 +35,7 @@ class DraftingScheduler(Scheduler):
         super()._update_after_schedule(step)
 
     def update_from_output(self, step: SchedulerOutput, output: Any) -> Any:
-        """The time since the last output holds this step, and the drafts that it verified."""
+        """Tell the policy what this step gave, and how long it took with its drafts."""
         since, self._last_output = self._last_output, time.perf_counter()
         sampled = zip(output.req_ids, output.sampled_token_ids, strict=False)
         drafts = step.scheduled_spec_decode_tokens
