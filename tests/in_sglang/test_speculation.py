@@ -13,7 +13,6 @@ from in_vllm.test_serve_features import SELECTION, SPARSE
 from nsa_backend import SparseConfig
 from nsa_sglang._chains import longest_paths
 from support.models import (
-    assert_alike,
     assert_greedy,
     complete,
     draftable,
@@ -21,12 +20,12 @@ from support.models import (
     prompts,
     reference_logprobs,
 )
+from support.ties import assert_greedy_but_for_ties
 
 pytestmark = pytest.mark.engine
 
-PLAIN = ["--skip-tokenizer-init", "--max-total-tokens=4096", "--dtype=float32"]
-PLAIN += ["--max-running-requests=4"]
-ARGUMENTS = [*PLAIN, "--speculative-num-draft-tokens=4"]
+ARGUMENTS = ["--skip-tokenizer-init", "--max-total-tokens=4096", "--dtype=float32"]
+ARGUMENTS += ["--max-running-requests=4", "--speculative-num-draft-tokens=4"]
 CHAIN = ["--speculative-num-steps=3", "--speculative-eagle-topk=1"]
 LONG, NEW = 440, 80  # the drafts complete two blocks, and later tokens select from the first
 
@@ -64,9 +63,6 @@ def test_greedy_output_is_that_without_speculation(serve_sglang, tmp_path, algor
     if algorithm == "EAGLE":
         options = [*CHAIN, f"--speculative-draft-model-path={eagle_head(tmp_path / 'head', model)}"]
     options += [f"--speculative-algorithm={algorithm}", *ARGUMENTS]
-    plain = None
-    if settings and torch.cuda.is_available():  # its rounding settles ties unlike the oracle's
-        plain = serve_sglang(tmp_path, *PLAIN, settings=settings, wait=False)
     server = serve_sglang(tmp_path, *options, settings=settings)
     # The second time, the n-grams know the answers, and the radix cache has the pages.
     short, long, short_again, long_again = complete(server, batch, NEW) + complete(
@@ -79,11 +75,7 @@ def test_greedy_output_is_that_without_speculation(serve_sglang, tmp_path, algor
     if settings:
         assert server.sparse_queries() > 3 * NEW  # rejected drafts count too
         make_sparse(model, SparseConfig(**SELECTION), LONG)
-    if plain is None:
-        assert_greedy(model, [long, long_again])
-    else:
-        (expected,) = complete(plain.__enter__(), batch[1:], NEW)
-        assert_alike([long, long_again], [expected, expected])
+    assert_greedy_but_for_ties(model, [long, long_again])
 
 
 def test_a_draft_model_is_accepted_as_often_as_in_transformers(serve_sglang, tmp_path):

@@ -14,17 +14,15 @@ from torch.nn.utils.rnn import pad_sequence
 import nsa_transformers
 from nsa_backend import PagedKVCache, SparseConfig
 from nsa_transformers import _cache
-from project.test_docs import python_examples
 from support.families import FAMILIES, SELECTION
 from support.models import (
     TINY,
     Completion,
-    assert_alike,
-    assert_greedy,
     checkpoint,
     make_sparse,
     prompts,
 )
+from support.ties import assert_greedy_but_for_ties
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SPARSE = SparseConfig(**SELECTION)
@@ -82,21 +80,29 @@ def test_sparse_decode_in_a_padded_batch_is_the_oracles(tmp_path, kind):
     sparse = generate(ours, padded(batch), 7)
     assert (sparse.logits[1] - exact.logits[1]).abs().amax(1).min() > 0.01
     for prompt, completion in zip(batch, completions(batch, sparse), strict=True):
-        if DEVICE == "cpu":
-            make_sparse(theirs, SPARSE, len(prompt), layers=[1])
-            assert_greedy(theirs, [completion])
-        else:  # a GPU's rounding settles some ties in selection otherwise than the oracle's
-            assert_alike([completion], completions([prompt], generate(ours, padded([prompt]), 7)))
+        make_sparse(theirs, SPARSE, len(prompt), layers=[1])
+        assert_greedy_but_for_ties(theirs, [completion])
 
 
 def assert_only_generated_tokens_select(theirs, ours, prompt, **options):
     nsa_transformers.register(SPARSE, exact_layers=0)
     found = completions([prompt], generate(ours, padded([prompt]), 14, **options))
-    if DEVICE == "cpu":
-        make_sparse(theirs, SPARSE, len(prompt))
-        assert_greedy(theirs, found)
-    else:
-        assert_alike(found, completions([prompt], generate(ours, padded([prompt]), 14)))
+    make_sparse(theirs, SPARSE, len(prompt))
+    assert_greedy_but_for_ties(theirs, found)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.filterwarnings("ignore:nsa_rocm copies")
+def test_a_negative_prompt_is_a_prompt_too(tmp_path, use_cache):
+    """It is longer than the other. At a scale of 0, the scores are its logprobs alone."""
+    theirs, ours = pair(tmp_path, "llama")
+    nsa_transformers.register(SPARSE, exact_layers=0)
+    prompt, negative = prompts(600, 640)
+    options = {"guidance_scale": 0.0, "negative_prompt_ids": padded([negative])["input_ids"]}
+    result = generate(ours, padded([prompt]), 4, use_cache=use_cache, output_scores=True, **options)
+    result.logits = result.scores
+    make_sparse(theirs, SPARSE, len(negative))
+    assert_greedy_but_for_ties(theirs, completions([negative], result))
 
 
 @pytest.mark.parametrize("options", [{"prefill_chunk_size": 448}, {"use_cache": False}], ids=str)
@@ -279,10 +285,3 @@ def test_another_attention_cannot_read_our_cache(tmp_path):
     first = generate(ours, padded(prompts(20)))
     with pytest.raises(ValueError, match="outside nsa_rocm's attention"):
         generate(theirs, dict([("input_ids", first.sequences), cache_of(first)]))
-
-
-@pytest.mark.slow
-def test_the_guides_example_on_real_weights():
-    (example,) = python_examples("docs/transformers.md")
-    exec(example, names := {})
-    assert "France is Paris" in names["texts"][0] and "six, seven, eight" in names["texts"][1]

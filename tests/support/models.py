@@ -114,13 +114,6 @@ def assert_greedy(model, completions, tolerance=1e-3, **inputs):
         )
 
 
-def assert_alike(completions, others):
-    """The same tokens, with logprobs as close as `assert_greedy` asks."""
-    for ours, theirs in zip(completions, others, strict=True):
-        assert ours.tokens == theirs.tokens
-        torch.testing.assert_close(ours.logprobs, theirs.logprobs, atol=1e-3, rtol=0)
-
-
 def make_sparse(model, config, prompt_len, layers=None, chunk=None):
     """From now on the model's generated tokens attend as the oracle of sparse decode does.
 
