@@ -163,47 +163,15 @@ def altered_kernels(tmp_path, monkeypatch):
     return alter
 
 
-# What `./run test-fast` leaves out, by the start of each test's id. A test may also mark itself.
-COMPILES = (
-    "tests/amd/emulate_configs.py",
-    "tests/amd/test_amd_compile.py",
-    "tests/amd/test_draws.py",
-    "tests/amd/test_emulated_",
-    "tests/amd/test_emulator_faults.py",
-    "tests/amd/test_emulator_instructions.py::test_mfma_",
-    "tests/amd/test_inspect_model.py",
-)
-SLOW = (  # these start new Python processes
-    "tests/in_vllm/test_vllm_plugin.py::test_the_name_unpickles",
-    "tests/project/test_install.py",
-    "tests/tools/test_doctor.py",
-)
-SLOW_IN_THE_INTERPRETER = (  # on the PyTorch path they are fast
-    "tests/api/test_unpaged.py::test_nsa_forward",
-    "tests/attention/test_faults.py::test_graph_padding",
-    "tests/attention/test_features.py::test_head_sizes",
-    "tests/attention/test_prefixes.py::test_random_trees",
-    "tests/attention/test_properties.py",
-    "tests/attention/test_widening.py::test_more_requests",
-    "tests/attention/test_widening.py::test_random_batches",
-    "tests/methods/test_sparse.py::test_a_request_draws",
-    "tests/methods/test_sparse.py::test_the_tokens_of_a_verify",
-    "tests/methods/test_sparse.py::test_reused_pages",
-    "tests/methods/test_trained.py::test_padding_is_zero",
-    "tests/methods/test_trained.py::test_random_batches",
-    "tests/methods/test_trained.py::test_shapes_and_",
-    "tests/project/test_studies.py",
-)
-
-
 def _mark_cost(item):
+    """Add the markers that follow from a test's fixtures, for `./run test-fast` to leave out."""
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     interpreted = any(value is INTERPRETER for value in parameters)
     if {"serve", "serve_sglang"} & set(item.fixturenames):
         item.add_marker(pytest.mark.engine)
-    if item.nodeid.startswith(COMPILES) or item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu"):
         item.add_marker(pytest.mark.compiles)
-    if item.nodeid.startswith(SLOW + (SLOW_IN_THE_INTERPRETER if interpreted else ())):
+    if interpreted and item.get_closest_marker("slow_in_interpreter"):
         item.add_marker(pytest.mark.slow)
 
 

@@ -27,6 +27,8 @@ from support.emulator.device import emulating
 from support.far import FarBatch
 from support.given import check_given_blocks
 
+pytestmark = pytest.mark.compiles
+
 VERIFYING = [(8, 1400), (1, 130)]
 """With 8 queries, the GQA group sets the rows of a decode tile."""
 

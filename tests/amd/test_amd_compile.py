@@ -34,6 +34,8 @@ from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.variants import VARIANTS
 from support.batches import empty_cache
 
+pytestmark = pytest.mark.compiles
+
 each_target = pytest.mark.parametrize("arch", shipped.AMD_TARGETS)
 
 LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}

@@ -13,6 +13,8 @@ from nsa_backend._tools.harness.layers import ServedLayer, serving_launches
 from nsa_kernels.common.gpus import KNOWN_GPUS
 from support.draws import causes_for_refusal, draw, problems
 
+pytestmark = pytest.mark.compiles
+
 SEEDS = range(int(os.environ.get("DRAWS", 4)))
 each_target = pytest.mark.parametrize("arch", KNOWN_GPUS)
 

@@ -9,7 +9,7 @@ from support.emulator.device import TARGETS, working_variants
 from support.emulator.engine import arguments_for, runs_of
 from support.models import assert_greedy, checkpoint, complete, prompts
 
-pytestmark = [pytest.mark.engine, pytest.mark.host]
+pytestmark = [pytest.mark.engine, pytest.mark.host, pytest.mark.compiles]
 
 ARGUMENTS = ["--skip-tokenizer-init", "--max-model-len=1024"]
 ARGUMENTS += ["--max-num-batched-tokens=256", "--max-num-seqs=4"]

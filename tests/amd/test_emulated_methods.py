@@ -34,7 +34,7 @@ SPARSE_DECODE = {"summarise", "total", "draw"}
 each_target = pytest.mark.parametrize(
     "target", [Path(arch, "cpu", torch.bfloat16) for arch in TARGETS], ids=TARGETS
 )
-pytestmark = each_target
+pytestmark = [each_target, pytest.mark.compiles]
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from support.emulator.device import emulating
 from support.emulator.errors import Fault, Unsupported
 from support.far import FarBatch
 
-pytestmark = each_target
+pytestmark = [each_target, pytest.mark.compiles]
 
 
 def editing(kernel, pattern, replacement):

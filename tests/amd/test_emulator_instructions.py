@@ -89,6 +89,7 @@ def test_bf16_rounds_as_in_pytorch():
     "dtype", [torch.bfloat16, torch.float16, torch.float32, torch.int8], ids=str
 )
 @pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.compiles
 def test_mfma_lays_matrices_out_as_the_compiler_expects(arch, dtype, size):
     """Small integers make the product exact, so one element out of place shows."""
     a, b = torch.randint(-9, 10, (2, 64, 64), generator=torch.Generator().manual_seed(0))

@@ -11,6 +11,8 @@ from nsa_backend._cli import main
 from nsa_backend._tools.harness.model_options import max_length, traits_of
 from nsa_kernels.common.shipped import AMD_TARGETS
 
+pytestmark = pytest.mark.compiles
+
 LLAMA = transformers.LlamaConfig(max_position_embeddings=1 << 17)
 M_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
@@ -183,7 +185,7 @@ def test_drafts_make_taller_tiles(inspect):
         (transformers.DeepseekV3Config(), [], "auto", "has no GQA attention"),
         (transformers.LlamaConfig(), ["--block-size", "24"], "auto", "a multiple of 16, not 24"),
         (LLAMA, ["--block-size", "16"], "decode", "a multiple of 64, not 16"),
-        (transformers.LlamaConfig(), [], "fast", "'fast' is not a mode"),
+        (transformers.LlamaConfig(), [], "fast", "Invalid enum value 'fast'"),
         (LLAMA, ["--block-size", str(1 << 40)], "auto", "the limit is 65536"),
         (LLAMA, ["--max-model-len", "131073"], "auto", "the model takes 131072"),
         (LLAMA, ["--speculative-tokens", "3"], "lossless", "another speculative method"),

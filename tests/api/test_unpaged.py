@@ -21,6 +21,7 @@ def forward(batch, gates):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(100, 100), (7, 203), (1, 129)])
+@pytest.mark.slow_in_interpreter
 def test_nsa_forward(path, queries, keys):
     batch = Batch(path, [(queries, keys)] * 2, (2, 1), 48, 32, sparse=NSA, runs=True)
     gates = gates_for(batch)
@@ -38,6 +39,7 @@ def test_nsa_forward(path, queries, keys):
     ],
     ids=str,
 )
+@pytest.mark.slow_in_interpreter
 def test_nsa_forward_at_real_sizes(sizes):
     requests, queries, keys, heads, kv_heads, dim, *config = sizes
     lengths = [(queries, keys)] * requests

@@ -110,6 +110,7 @@ def test_fully_masked_tiles_make_no_nan(path):
 
 @pytest.mark.parametrize("starts", [(0, 1, 2, 3, 3), (0, 1, 2, 3, 4)], ids=["no-query", "query"])
 @pytest.mark.parametrize("sparse", [None, SMALL], ids=["exact", "sparse"])
+@pytest.mark.slow_in_interpreter
 def test_graph_padding(path, starts, sparse):
     batch = Batch(path, [(1, 500), (1, 70), (1, 9)], sparse=sparse)
     expected = batch.run()

@@ -93,6 +93,7 @@ def test_fp8_cache_with_queries_beyond_float16(gpu):
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(32, 32), (192, 128), (64, 96), (512, 512)])
+@pytest.mark.slow_in_interpreter
 def test_head_sizes(path, dim, v_dim):
     batch = Batch(path, [(1, 500), (20, 60)], dim=dim, v_dim=v_dim, sparse=SMALL)
     oracle.assert_close(batch.run(sparse=None), batch.expected())

@@ -61,6 +61,7 @@ def test_each_segment_of_a_tree_is_read_once(kernels, any_gain):
 
 
 @pytest.mark.parametrize("seed", range(14))
+@pytest.mark.slow_in_interpreter
 def test_random_trees(kernels, any_gain, monkeypatch, seed):
     """Each request follows an earlier one for some pages, or for none. Some are prompts."""
     monkeypatch.setattr(prefixes, "_JOBS_PER_ITEM", 16)

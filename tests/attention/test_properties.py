@@ -10,6 +10,8 @@ from nsa_backend import SparseConfig
 from support import oracle
 from support.batches import LAYOUTS, Batch
 
+pytestmark = pytest.mark.slow_in_interpreter
+
 
 def draw_batch(path, draw, lengths, **options):
     kv_heads, group = draw.choice([1, 2, 3]), draw.choice([1, 2, 4, 6])

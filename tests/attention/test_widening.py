@@ -96,6 +96,7 @@ def test_the_copy_holds_every_finite_fp8_number_exactly(gpu, short_runs, flavour
 
 
 @pytest.mark.parametrize("seed", range(len(LAYOUTS)))
+@pytest.mark.slow_in_interpreter
 def test_random_batches(kernels, short_runs, monkeypatch, seed):
     """Every layout, with random heads, pages, options and room."""
     rng = random.Random(seed)
@@ -112,6 +113,7 @@ def test_random_batches(kernels, short_runs, monkeypatch, seed):
     assert requests_in(batch.plan(), WIDENED)
 
 
+@pytest.mark.slow_in_interpreter
 def test_more_requests_than_the_scheduler_takes_at_once(kernels, short_runs):
     lengths = [(LONG, 70), *[(0, 1)] * 256, (LONG, 130)]
     batch = fp8_batch(kernels, "e4m3", lengths, (1, 1), dim=32)

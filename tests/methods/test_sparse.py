@@ -170,6 +170,7 @@ def apart(batch, queries):
     return other
 
 
+@pytest.mark.slow_in_interpreter
 def test_a_request_draws_the_same_in_any_batch(path):
     """Alone, it has more KV splits. That changes only the order of the sums."""
     lengths = path.size([(1, 781), (1, 2267)], [(1, 30781), (1, 120267)] + [(1, 60000)] * 14)
@@ -181,6 +182,7 @@ def test_a_request_draws_the_same_in_any_batch(path):
 
 
 @pytest.mark.parametrize(("tokens", "heads"), [(5, (4, 2)), (8, (7, 1)), (2, (20, 1))])
+@pytest.mark.slow_in_interpreter
 def test_the_tokens_of_a_verify_step_get_what_they_get_alone(path, tokens, heads):
     """The last has one more block of candidates, and the fifth from the end has other coins.
 
@@ -199,6 +201,7 @@ def test_the_tokens_of_a_verify_step_get_what_they_get_alone(path, tokens, heads
             oracle.assert_close(own, out[nth].double())
 
 
+@pytest.mark.slow_in_interpreter
 def test_reused_pages_and_rejected_drafts_leave_no_trace(path):
     cold, used = (Batch(path, [(1, 700)], sparse=SMALL) for _ in range(2))
     slots, k, v = used.slots(0), used.k[0], used.v[0]

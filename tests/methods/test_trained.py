@@ -102,6 +102,7 @@ def test_the_published_sizes_of_minicpm(gpu):
     ],
     ids=["wide keys", "older rule", "most blocks", "large group", "no first block"],
 )
+@pytest.mark.slow_in_interpreter
 def test_shapes_and_rules(path, config, heads, dims):
     context = oracle_trained.count(config) * oracle_trained.block_of(config) + path.size(130, 5000)
     lengths = [(path.size(5, 301), context), (1, context + 29)]
@@ -123,6 +124,7 @@ def test_few_programs_take_turns_when_the_workspace_is_short(kernels, monkeypatc
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow_in_interpreter
 def test_random_batches(path, seed):
     draw = random.Random(seed)
     block = draw.choice([16, 32, 64])
@@ -171,6 +173,7 @@ def test_the_output_may_take_the_place_of_q(path, config):
 
 
 @each_rule
+@pytest.mark.slow_in_interpreter
 def test_padding_is_zero_and_changes_nothing(path, config):
     batch = Batch(path, [(1, 400), (6, 390), (1, 5)], (16, 1), 32, sparse=config)
     expected = expected_output(batch, gates := gates_for(batch))[:7]

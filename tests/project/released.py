@@ -1,4 +1,4 @@
-"""What the tests of the released surface share."""
+"""The stored samples of the file formats, and the command, run in this process."""
 
 import json
 import runpy
@@ -13,18 +13,14 @@ def released(name):
     return json.loads((RELEASED / f"{name}.json").read_text())
 
 
-def run_module(module, *arguments):
-    """Runs `python -m module` in this process, and returns its exit status."""
-    with mock.patch.object(sys, "argv", [module, *map(str, arguments)]):
+def command(*arguments):
+    """Runs `python -m nsa_backend`, and returns its exit status."""
+    with mock.patch.object(sys, "argv", ["nsa-rocm", *map(str, arguments)]):
         try:
-            runpy.run_module(module, run_name="__main__")
+            runpy.run_module("nsa_backend", run_name="__main__")
         except SystemExit as end:
             return end.code or 0
     return 0
-
-
-def command(*arguments):
-    return run_module("nsa_backend", *arguments)
 
 
 def save_model(**config):

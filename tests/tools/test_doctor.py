@@ -9,6 +9,8 @@ import pytest
 from conftest import HAS_GPU
 from nsa_backend._cli import main
 
+pytestmark = pytest.mark.slow
+
 DRAWING = "draw-h64-bf16-r16-g4"
 TRAINED = "union-h64-bf16-r64"
 PROMPT = "prompt_scan-h128-bf16"

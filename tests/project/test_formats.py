@@ -1,6 +1,8 @@
-"""The files that release 0.1.0 wrote are still written and read. See test_released_surface.py."""
+"""The stored sample of each file format still opens, and today's files have all of its keys.
 
-import importlib
+Release 0.1.0 wrote the samples, with made-up times. If a test fails, leave them alone.
+"""
+
 import json
 import math
 import os
@@ -14,6 +16,9 @@ from unittest import mock
 
 import pytest
 import torch
+
+from nsa_backend._tools.tune import write_table
+from nsa_backend._triton import tuning
 
 from . import fake_vllm
 from .released import RELEASED, command, released, save_model
@@ -136,14 +141,8 @@ def test_a_released_throughput_report_is_redrawn(capsys):
 
 
 def test_a_released_tuning_table_is_read_and_written_whole():
-    """The one private import here: `tune` cannot reach its writer without a real GPU."""
-    try:
-        tuning = importlib.import_module("nsa_backend._triton.tuning")
-        write = importlib.import_module("nsa_backend._tools.tune").write_table
-    except ModuleNotFoundError:
-        tuning = importlib.import_module("nsa_backend._tuning")  # its place in the release
-        write = tuning.write
-    write(Path("table.json"), tuning.read(RELEASED / "tuning.json"))
+    """Not through the command, since `tune` cannot reach its writer without a GPU."""
+    write_table(Path("table.json"), tuning.read(RELEASED / "tuning.json"))
     sample, today = released("tuning"), json.loads(Path("table.json").read_text())
     assert today["format_version"] == sample["format_version"]
     assert types_by_path(today).items() >= types_by_path(sample).items()

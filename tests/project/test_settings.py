@@ -1,4 +1,4 @@
-"""The settings and variables of release 0.1.0 still work. See test_released_surface.py."""
+"""The settings and variables of docs/configuration.md, as the commands and vLLM read them."""
 
 import json
 import os
