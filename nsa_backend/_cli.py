@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
-from ._tools.output import plain_lines
+from ._tools.output import note, plain_lines
 
 _TOOLS = {  # the module in `_tools`, and what it is for
     "doctor": ("doctor", "check the kernels' results on this machine"),
@@ -50,3 +50,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return options.run(options)
     except (ValueError, OSError, ServerError) as error:
         parser.exit(2, f"nsa-rocm: {error}\n")
+    except KeyboardInterrupt:
+        note("nsa-rocm: interrupted")
+        return 130

@@ -6,10 +6,12 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 from tqdm import tqdm
 
 T = TypeVar("T")
@@ -31,17 +33,20 @@ def plain_lines(text: str) -> str:
 
 
 def format_table(rows: Iterable[Sequence[object]], columns: Sequence[str] = ()) -> str:
-    """Lay out rows of equal length in columns, two spaces apart. A header is just the first row.
+    """Lay out rows in columns, two spaces apart. A header is just the first row.
 
     `columns` gives the leading columns an alignment and, optionally, a least width: "<", ">12".
     The rest are aligned left. With widths, a table that is printed row by row still lines up.
     """
-    cells = [[plain(cell) for cell in row] for row in rows]
-    specs = [
-        f"{spec[0]}{max(int(spec[1:] or 0), *map(len, column))}"
-        for column, spec in zip_longest(zip(*cells, strict=True), columns, fillvalue="<")
-    ]
-    return "\n".join("  ".join(map(format, row, specs)).rstrip() for row in cells)
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for spec in columns:
+        table.add_column(
+            justify="right" if spec[0] == ">" else "left", min_width=int(spec[1:] or 0)
+        )
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    lines = Console(width=sys.maxsize, force_terminal=False).render_lines(table, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
 def print_table(rows: Iterable[Sequence[object]], columns: Sequence[str] = ()) -> None:
@@ -80,12 +85,12 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path | None]) -> Non
             )
 
 
-def write_json(path: Path, document: object, *, indent: int = 2, **options: Any) -> None:
+def write_json(path: Path, document: object, **options: Any) -> None:
     """Write JSON atomically: even after a crash, a reader finds the old file or the new, whole.
 
     A symbolic link is followed, not replaced. `options` are those of `json.dumps`.
     """
-    text = json.dumps(document, indent=indent, **options) + "\n"
+    text = json.dumps(document, indent=2, **options) + "\n"
     if path.exists() and not path.is_file():  # such as /dev/null, which must not be replaced
         path.write_text(text)
         return

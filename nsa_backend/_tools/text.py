@@ -1,5 +1,6 @@
 """The text that prompts are made of: the user's file, or Python's own language reference."""
 
+import codecs
 import io
 import json
 import re
@@ -7,29 +8,16 @@ import unicodedata
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from .engines.server import ModelOptions
-from .limits import MAX_FILE_SIZE
+from .limits import MAX_FILE_SIZE, check_limit
 from .output import note
 
-ENCODING_ADVICE = "If it is text, give --encoding, such as cp1252"
+Tokenizer = Any  # from transformers, which is imported only when one is loaded
 _LETTERS_IN_A_TOKEN = 8  # which is more than prose has
 
-
-class Tokenizer(Protocol):
-    """What is used of a transformers tokenizer."""
-
-    bos_token_id: int | None
-    eos_token_id: int | None
-
-    def encode(
-        self, text: str, add_special_tokens: bool = True, verbose: bool = True
-    ) -> list[int]: ...
-
-    def decode(self, token_ids: list[int]) -> str: ...
-
-    def __len__(self) -> int: ...
+codecs.register_error("nsa_rocm.nul", lambda error: ("\0", error.end))
 
 
 def load_tokenizer(model: str, loading: ModelOptions) -> Tokenizer:
@@ -47,7 +35,7 @@ def encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def encode_parts(tokenizer: Tokenizer, text: str, parts: int, size: int) -> list[int]:
-    """The tokens of a short text, or `size` tokens from each of so many parts of a long one.
+    """Tokenise a short text whole. Of a long one, take `size` tokens from each of its `parts`.
 
     A tokenizer takes about a hundred times its text in memory.
     """
@@ -83,49 +71,43 @@ class Text(NamedTuple):
     content: str  # with "\n" for line ends, composed accents and no byte-order mark
     encoding: str
 
-    def sample(self) -> str:
-        """A short piece of the text in which a wrong encoding would show."""
-        odd = match.start() if (match := re.search(r"[^\x00-\x7f]", self.content)) else 0
-        return " ".join(self.content[max(0, odd - 20) : odd + 50].split())
-
 
 def open_text(file: Path, encoding: str | None) -> io.TextIOWrapper:
-    """Open a file or a pipe as text. Without `encoding`, it is Unicode by the rule of JSON."""
+    """Open a file or a pipe, by default as Unicode. Bytes that do not decode are read as NUL."""
     data = file.open("rb")
     try:
-        return io.TextIOWrapper(data, encoding or json.detect_encoding(data.peek()))
+        return io.TextIOWrapper(data, encoding or json.detect_encoding(data.peek()), "nsa_rocm.nul")
     except LookupError:
         data.close()
         raise ValueError(f"cannot read {file}: unknown encoding {encoding!r}") from None
 
 
+def check_decoded(what: object, text: str, encoding: str) -> None:
+    if "\0" in text:
+        raise ValueError(
+            f"{what} is not {encoding}. If it is text, give --encoding, such as cp1252"
+        )
+
+
 def read_text(file: Path, encoding: str | None = None) -> Text:
-    too_large = ValueError(f"{file} is over the limit of {MAX_FILE_SIZE >> 30} GiB: give a part")
-    if file.stat().st_size > MAX_FILE_SIZE:
-        raise too_large
+    check_limit(f"the size of {file}", file.stat().st_size, MAX_FILE_SIZE)
     with open_text(file, encoding) as stream:
-        try:
-            content = stream.read(MAX_FILE_SIZE + 1)
-        except UnicodeError as error:
-            raise ValueError(
-                f"cannot read {file} as {stream.encoding}: {error}. {ENCODING_ADVICE}"
-            ) from None
-    if len(content) > MAX_FILE_SIZE:  # a pipe has no size
-        raise too_large
-    if "\0" in content:
-        raise ValueError(f"{file} has NUL characters in {stream.encoding}. {ENCODING_ADVICE}")
+        content = stream.read(MAX_FILE_SIZE + 1)
+    check_limit(f"the size of {file}", len(content), MAX_FILE_SIZE)  # a pipe's is known only now
+    check_decoded(file, content, stream.encoding)
     content = unicodedata.normalize("NFC", content.removeprefix("\ufeff")).strip()
     return Text(content, stream.encoding)
 
 
-def read_and_preview(file: Path, encoding: str | None) -> Text:
-    """Read the file of `--text`, and show the user how it was decoded."""
+def read_and_preview(file: Path | None, encoding: str | None) -> Text | None:
+    """Read the file of --text, if any, and show a piece in which a wrong encoding would be seen."""
+    if file is None:
+        if encoding is not None:
+            raise ValueError("--encoding is for the file of --text, and there is none")
+        return None
     text = read_text(file, encoding)
+    odd = match.start() if (match := re.search(r"[^\x00-\x7f]", text.content)) else 0
+    sample = " ".join(text.content[max(0, odd - 20) : odd + 50].split())
     advice = "" if encoding else " If that is garbled, give --encoding."
-    note(f'Read {file} as {text.encoding}: "{text.sample()}".{advice}')
+    note(f'Read {file} as {text.encoding}: "{sample}".{advice}')
     return text
-
-
-def check_text_options(file: Path | None, encoding: str | None) -> None:
-    if file is None and encoding is not None:
-        raise ValueError("--encoding is for the file of --text, and there is none")

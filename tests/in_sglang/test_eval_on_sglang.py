@@ -9,7 +9,7 @@ from nsa_backend._cli import main
 from nsa_backend._tools.engines import ENGINES
 from support import forked
 from support.models import checkpoint
-from tools.test_eval import tiny_tokenizer
+from tools.reading import tiny_tokenizer
 from tools.test_eval_served import OPTIONS, assert_is_transformers, write_text
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]

@@ -19,11 +19,13 @@ def test_requests_are_rendered_with_the_servers_template(tmp_path):
     arguments = [f"--chat-template={template}", "--context-length=200", "--max-total-tokens=4096"]
     arguments += [*SGLANG_ANYWHERE, *SGLANG_ON_CPU]
     prompts = ONCE, encode(tokenizer, ONCE), ONCE * 99
-    lines = [ASKING, {"body": BATCH}, *({"prompt": prompt} for prompt in prompts)]
+    lines = [{"messages": ASKING}, {"body": BATCH}, *({"prompt": prompt} for prompt in prompts)]
     wanted = Wanted(requests=9, new_tokens=4, shortest=6)
     with forked.SglangServer.for_rendering(str(model), arguments, tmp_path / "log") as server:
         found = render_requests(server, "file", read(tmp_path, lines), wanted)
         with pytest.raises(ValueError, match=r"(?s)line 1: the server refuses it: .*role"):
-            render_requests(server, "file", read(tmp_path, [[{"role": "robot"}]]), wanted)
+            render_requests(
+                server, "file", read(tmp_path, [{"messages": [{"role": "robot"}]}]), wanted
+            )
     texts = [tokenizer.decode(each.turns[0].tokens) for each in found.usable]
     assert (texts, found.too_long) == ([ASKED, ASKED, f"<s>{ONCE}", ONCE], [5])

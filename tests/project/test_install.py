@@ -58,7 +58,7 @@ def test_the_wheel_requires_only_small_libraries(site):
     """Or pip could replace an engine's ROCm build of PyTorch with one for CUDA."""
     requirements = PathDistribution(*site.glob("*.dist-info")).requires
     always = {re.match(r"[\w-]+", line)[0] for line in requirements if "extra ==" not in line}
-    assert always == {"msgspec", "prometheus-client", "requests", "tqdm"}
+    assert always == {"msgspec", "prometheus-client", "requests", "rich", "tqdm"}
 
 
 def test_each_entry_point_names_a_function_in_the_wheel(site):

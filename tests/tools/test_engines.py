@@ -20,7 +20,8 @@ from nsa_backend._tools.engines import (
     VllmServer,
     sglang,
 )
-from nsa_backend._tools.engines.server import Counts, signals_as_interrupts
+from nsa_backend._tools.engines.server import Counts
+from nsa_backend._tools.runs import signals_as_interrupts
 from nsa_backend._tools.throughput import served
 
 
@@ -122,15 +123,15 @@ def test_forcing_sglang_names_our_processor_and_recovers_the_logprobs(server):
 
 def test_workers_share_their_queries_and_replicas_do_not(monkeypatch):
     workers = (5, 6, 7, 1, 2, 50, 40), (4, 6, 5, 3, 2, 50, 30)
-    stats = [dict(zip(Counts._fields, each, strict=True)) for each in workers]
+    stats = [dict(zip(Counts._fields, each, strict=False)) for each in workers]
     replies = {
         "/collective_rpc": {"results": stats},
         "/server_info": {"internal_states": [*({"nsa_rocm": each} for each in stats), {}]},
     }
     monkeypatch.setattr(Server, "_launch", lambda *_: None)
     monkeypatch.setattr(Server, "post", lambda server, path, body: replies[path])
-    assert VllmServer("model", [], None).counts() == (5, 6, 12, 4, 2, 100, 70)
-    assert SglangServer("model", [], None).counts() == (9, 12, 12, 4, 4, 100, 70)
+    assert VllmServer("model", [], None).counts() == Counts(5, 6, 12, 4, 2, 100, 70)
+    assert SglangServer("model", [], None).counts() == Counts(9, 12, 12, 4, 4, 100, 70)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
@@ -156,15 +157,16 @@ def test_throughput_reaches_the_served_benchmark(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(served.tempfile, "tempdir", str(tmp_path))
     assert main(["throughput", "--served", "sglang", "--", "--seed=1"]) == 0
     assert capsys.readouterr().out.splitlines() == [
-        "triton        26.00 ms   1.00x  0 sparse queries",
-        "exact         20.00 ms   1.30x  0 sparse queries",
-        "sparse        10.00 ms   2.60x  7 sparse queries "
+        "In:out:at once  Backend  Between tokens, ms  Sparse queries",
+        "64k:200:6       triton        26.00   1.00x               0",
+        "64k:200:6       exact         20.00   1.30x               0",
+        "64k:200:6       sparse        10.00   2.60x               7  "
         "(decode read 3.9% of the keys) (the guard kept 1.0% of the KV heads exact)",
     ]
 
 
 def test_a_served_baseline_that_fails_is_a_row(monkeypatch, capsys, tmp_path):
-    def itl(server, _):
+    def itl(server, *_):
         if server.log.stem == "aiter":
             raise ServerError("it\nbroke")
         return {"triton": 30.0, "exact": 20.0, "sparse": 10.0}[server.log.stem]
@@ -174,9 +176,10 @@ def test_a_served_baseline_that_fails_is_a_row(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(served, "median_itl_ms", itl)
     monkeypatch.setattr(served.tempfile, "tempdir", str(tmp_path))
     assert main(["throughput", "--served", "sglang", "--backends", "aiter", "triton"]) == 1
-    assert [line.split()[:4] for line in capsys.readouterr().out.splitlines()] == [
-        ["aiter", "FAILED:", "it", "broke"],
-        ["triton", "30.00", "ms", "1.00x"],
-        ["exact", "20.00", "ms", "1.50x"],
-        ["sparse", "10.00", "ms", "3.00x"],
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[1:]] == [
+        "64k:200:6 triton 30.00 1.00x 0",
+        "64k:200:6 exact 20.00 1.50x 0",
+        "64k:200:6 sparse 10.00 3.00x 0",
+        "FAILED aiter: it broke",
+        "Ratios are to triton, since aiter has no figures.",
     ]

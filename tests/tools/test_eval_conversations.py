@@ -2,18 +2,17 @@
 
 import json
 import math
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import transformers
 
 from nsa_backend._cli import main
-from nsa_backend._tools.engines import VllmServer
+from nsa_backend._tools.engines import ServerError, VllmServer
 from nsa_backend._tools.engines.server import Counts, Reply
 from nsa_backend._tools.evaluation.conversations import Turn, answered_turns, turn_ends
 from nsa_backend._tools.text import encode, paragraphs
-from tools.test_eval import tiny_tokenizer
+from tools.reading import tiny_tokenizer
 
 FROM_TEXT = "--text=text --turns=4 --lengths=2048 --documents=5"
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
@@ -22,8 +21,16 @@ ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 class Drifter:
     """Stands in for a server. If it is sparse, its error grows with what it finds in its cache."""
 
-    def __init__(self, sparse, caches):
-        self.sparse, self.caches, self.sent = sparse, caches, []
+    def __init__(self, log, caches):
+        self.log, self.sparse, self.caches, self.sent = log, log.stem.startswith("all"), caches, []
+
+    def __exit__(self, *error):
+        pass
+
+    def __enter__(self):
+        if self.log.stem.startswith("baseline"):
+            raise ServerError("no such backend")
+        return self
 
     def max_length(self):
         return 4096
@@ -55,12 +62,12 @@ def evaluate(tmp_path, monkeypatch):
     Path("text").write_text("".join(paragraphs()[:60]))
 
     def start(model, arguments, log, *rest):
-        run.servers.append(Drifter(log.stem.startswith("all"), log.stem not in run.without_cache))
-        return nullcontext(run.servers[-1])
+        run.servers.append(Drifter(log, log.stem not in run.without_cache))
+        return run.servers[-1]
 
-    def run(options):
+    def run(options, code=0):
         common = "--sparse=all --budgets=512 --steps=4"
-        assert main(["eval", "model", *common.split(), *options.split()]) == 0
+        assert main(["eval", "model", *common.split(), *options.split()]) == code
         results = json.loads(Path("nsa-rocm-eval/results.json").read_text())["prompts"]
         return results["comparisons"][0]["requests"]
 
@@ -114,6 +121,11 @@ def test_turns_that_miss_the_prefix_cache_give_no_verdict(evaluate, capsys, serv
     assert "unclear: some turns missed" in output
 
 
+def test_a_baseline_that_fails_loses_no_other_result(evaluate, capsys):
+    assert len(evaluate(f"{FROM_TEXT} --baseline=MISSING_ATTN", code=1)) == 5
+    assert "FAILED MISSING_ATTN: no such backend" in capsys.readouterr().out
+
+
 def test_the_users_chat_is_replayed_with_its_own_replies(evaluate):
     long = "".join(paragraphs())[:1500]
     said = ("u", long), ("a", "A"), ("t", long), ("a", "B"), ("u", "Go on"), ("a", "Unused")
@@ -134,13 +146,13 @@ def test_the_users_chat_is_replayed_with_its_own_replies(evaluate):
     [
         ("--turns=4", "--turns needs --text"),
         (f"{FROM_TEXT} --lengths 1024 2048", "one of --lengths"),
-        (f"{FROM_TEXT} --questions=3", "--questions is for retrieval questions"),
+        (f"{FROM_TEXT} --questions=3", "--questions has no use with --turns"),
         (f"{FROM_TEXT} --turns=512", "a turn adds 4 tokens"),
         (f"{FROM_TEXT} --lengths=4096", "the model takes 4096"),
         (f"{FROM_TEXT} --lengths=1000000 --turns=1000", "the limit is 134217728"),
-        (f"{FROM_TEXT} --sparse=lossless", "lossless takes none of"),
-        ("--replay", "the file of --prompts, and there is none"),
-        ("--prompts=chats --turns=4", "leave it out with --prompts"),
+        (f"{FROM_TEXT} --sparse=lossless", "--turns has no use with --sparse lossless"),
+        ("--replay", "--replay has no use without --prompts"),
+        ("--prompts=chats --turns=4", "--turns has no use with --prompts"),
         ("--prompts=chats --replay", 'chats, line 1: a conversation needs "messages"'),
     ],
 )

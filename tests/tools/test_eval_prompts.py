@@ -20,7 +20,7 @@ from nsa_backend._tools.text import encode, paragraphs
 from project.released import save_model
 from support import forked
 from support.models import Completion, checkpoint, make_sparse, reference_logprobs
-from tools.test_eval import tiny_tokenizer
+from tools.reading import tiny_tokenizer
 from tools.test_eval_served import greedy
 
 TEMPLATE = (  # as strict as many are
@@ -104,15 +104,17 @@ def test_max_tokens_is_read_as_the_server_reads_it(tmp_path, most):
     [
         ('{"prompt": "cut', "not valid JSON"),
         pytest.param("[" * 100_000, "recursion", id="nested"),
-        pytest.param(lambda: {"prompt": "a" * (1 << 24)}, "over the limit", id="long"),
+        pytest.param(lambda: {"prompt": "a" * (1 << 24)}, "the limit is 16777216", id="long"),
         ("[", "a JSON array"),
         ('[{"prompt": "a"},', "a JSON array"),
         ([{"prompt": "a"}, {"prompt": "b"}], "a JSON array"),
-        ("{", "one whole request on each line"),
+        ("{", "each line must be one whole request"),
         ({"custom_id": math.nan, "prompt": "a"}, "custom_id must be"),
         ('{"custom_id": 1e999, "prompt": "a"}', "custom_id must be"),
         ({"input": "hello"}, 'either "prompt" or "messages"'),
         ({"prompt": 3}, "must be a string"),
+        ({"messages": []}, "with a role"),
+        ('"Once"', "not an object"),
         ({"prompt": [512]}, "token ids are from 0 to 511"),
         ({"messages": ["hello"]}, "with a role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "has image_url"),
@@ -133,7 +135,7 @@ def test_a_bad_line_is_named_before_any_server_starts(tmp_path, monkeypatch, cap
 
 
 def test_reading_ends_at_the_limit_and_says_so(tmp_path, capsys):
-    assert len(read(tmp_path, ['"a"'] * 100_000 + ["never read"])) == 100_000
+    assert len(read(tmp_path, ['{"prompt": "a"}'] * 100_000 + ["never read"])) == 100_000
     assert "Read the first 100000 lines" in capsys.readouterr().err
 
 
@@ -161,15 +163,16 @@ def render(tmp_path_factory):
 def test_each_form_of_request_is_rendered_by_the_server(render):
     forms = [
         ({"messages": ASKING}, ASKED),
-        (ASKING, ASKED),
         ({"custom_id": "a", "url": "/v1/chat/completions", "body": BATCH}, ASKED),
         ({"messages": ASKING, "prompt": math.nan, "use_beam_search": True}, ASKED),
-        ([{"role": "developer", "content": "Be brief"}, *ASKING], f"[system] Be brief\n{ASKED}"),
+        (
+            {"messages": [{"role": "developer", "content": "Be brief"}, *ASKING]},
+            f"[system] Be brief\n{ASKED}",
+        ),
         ({"messages": [{"role": "user", "content": PARTS}]}, "[user] one\ntwo\n[assistant]"),
         ({"messages": [CALL], **TOOLS}, "[assistant] Oslo\n1 tools\n[assistant]"),
         ({"prompt": ONCE}, f"<s>{ONCE}"),
         ({"prompt": ONCE, "add_special_tokens": False}, ONCE),
-        (json.dumps(ONCE), f"<s>{ONCE}"),
         ({"prompt": encode(tiny_tokenizer(), ONCE)}, ONCE),
         ({"prompt": [ONCE, "Twice upon a time"]}, f"<s>{ONCE}", "<s>Twice upon a time"),
     ]
@@ -182,11 +185,11 @@ def test_each_form_of_request_is_rendered_by_the_server(render):
 @pytest.mark.engine
 @pytest.mark.host
 def test_the_server_says_what_fits_and_what_it_refuses(render):
-    robot = [{"role": "robot", "content": "Beep"}]
+    robot = {"messages": [{"role": "robot", "content": "Beep"}]}
     long = [
         {"prompt": [3] * 999},
         {"prompt": ONCE * 99},
-        [{"role": "user", "content": "a" * 99999}],
+        {"messages": [{"role": "user", "content": "a" * 99999}]},
     ]
     lines = [*({"prompt": [3] * size} for size in (0, 2, 3, 197)), *long, {"prompt": [3] * 196}]
     found = render([*lines, robot], requests=2)
@@ -197,7 +200,7 @@ def test_the_server_says_what_fits_and_what_it_refuses(render):
     with pytest.raises(
         ValueError, match=r"r\.jsonl, line 2: the server refuses it: .*no such role"
     ):
-        render([ASKING, robot])
+        render([{"messages": ASKING}, robot])
 
 
 @pytest.mark.engine

@@ -13,7 +13,7 @@ from nsa_backend import SparseConfig
 from nsa_backend._tools.evaluation.tasks import make_document, make_passages
 from nsa_backend._tools.text import paragraphs
 from support.models import Completion, checkpoint, make_sparse, reference_logprobs
-from tools.test_eval import tiny_tokenizer
+from tools.reading import tiny_tokenizer
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]
 

@@ -8,17 +8,17 @@ import pytest
 from nsa_backend._tools.engines.server import Counts
 from nsa_backend._tools.evaluation import intervals
 from nsa_backend._tools.evaluation.divergence import Prediction
-from nsa_backend._tools.evaluation.report import format_results
-from nsa_backend._tools.evaluation.rows import make_row
+from nsa_backend._tools.evaluation.rows import Row
 from nsa_backend._tools.evaluation.setting import Setting, group_by_work, sparse_settings
-from nsa_backend._tools.evaluation.trial import Phase, Trial
+from nsa_backend._tools.evaluation.tables import format_results
+from nsa_backend._tools.evaluation.trial import Answer, Phase, Trial
 from nsa_backend._tools.evaluation.verdict import Advice, judge, recommend
 
 SELECTED = Phase(Counts(100, 100, 400, 0), 100)
 
 
 def bounds(estimate):
-    return pytest.approx((estimate["low"], estimate["high"]), abs=1e-3)
+    return pytest.approx((estimate.low, estimate.high), abs=1e-3)
 
 
 def test_intervals_have_their_textbook_values():
@@ -26,7 +26,7 @@ def test_intervals_have_their_textbook_values():
     assert bounds(intervals.paired_change([[0] * 10] * 10)) == (-0.027, 0.027)
     assert bounds(intervals.positive_mean([[4], [5], [6]])) == (2.516, 7.484)
     assert bounds(intervals.positive_mean([[9]] * 5 + [[10]] + [[11]] * 5)) == (9.328, 10.672)
-    assert intervals.positive_mean([[1, 2]]) == {"value": 1.5, "low": 0, "high": None}
+    assert intervals.positive_mean([[1, 2]]) == intervals.Estimate(1.5, 0, None)
 
 
 def test_intervals_cover_the_truth_when_documents_fail_together():
@@ -35,7 +35,7 @@ def test_intervals_cover_the_truth_when_documents_fail_together():
         chances = [draw.uniform(0, 0.6) for _ in range(6)]
         losses = [[-(draw.random() < chance) for _ in range(24)] for chance in chances]
         estimate = intervals.paired_change(losses)
-        covered += estimate["low"] < -0.3 < estimate["high"]
+        covered += estimate.low < -0.3 < estimate.high
     assert covered > 0.93 * 400
 
 
@@ -84,12 +84,12 @@ def row(size=1024, length=8192, lost=(0,) * 8, known=20, shifts=(0.02,) * 8, pha
 
     def trial(correct, shift):
         prediction = Prediction.of({0: math.log(0.5 + shift), 1: math.log(0.5 - shift)})
-        answers = [{"correct": n < correct, "task": "one_key", "depth": 0.5} for n in range(24)]
+        answers = [Answer("one_key", 0.5, "1", "1", n < correct) for n in range(24)]
         return Trial(answers, [prediction], phases)
 
     trials = [trial(known - loss, shift) for loss, shift in zip(lost, shifts, strict=False)]
     setting = Setting("decode", size) if size > 1 else Setting("decode", share=size)
-    return make_row(setting, length, trials, [trial(known, 0)] * len(trials))
+    return Row(setting, length, trials, [trial(known, 0)] * len(trials))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_the_recommendation_holds_at_every_length_with_no_failure_above_it():
 def test_a_share_under_the_floor_is_not_what_held(length, failing, expected, words):
     shares = 1 / 32, 1 / 16, 1 / 8
     rows = [row(share, length, lost=[5 * (share in failing)] * 8) for share in shares]
-    assert [each["budget"] for each in rows] == [max(1536, length * share) for share in shares]
+    assert [each.budget for each in rows] == [max(1536, length * share) for share in shares]
     assert advice(*rows) == Advice(None, *expected)
     assert advice_lines(rows)[0].startswith(f'For "decode", {words}')
 
@@ -159,23 +159,23 @@ def test_a_share_under_the_floor_is_not_what_held(length, failing, expected, wor
 def test_what_decode_read_is_reported():
     counts = Counts(100, 100, 400, decode_keys=4000, decode_skipped_keys=3750)
     measured = row(phases=[Phase(Counts(), 0), Phase(counts, 100)])
-    assert measured["read_share"] == 1 / 16
+    assert measured.read_share == 1 / 16
     assert "6.2%" in format_results([measured]).split()
 
 
 def test_the_guards_share_is_reported():
     guarded = row(phases=[Phase(Counts(0, 100, 300, 100), 100), SELECTED])
-    assert (guarded["guarded_heads"], guarded["guarded_share"]) == (800, 1 / 8)
-    assert "12.5%" in format_results([guarded | {"prefill_budget": 1024}]).split()
+    assert (guarded.guarded_heads, guarded.guarded_share) == (800, 1 / 8)
+    guarded.prefill_budget = 1024
+    assert "12.5%" in format_results([guarded]).split()
 
 
 @pytest.mark.parametrize(("given", "prefill"), [("{}", 1024), ('{"prefill_budget": 2048}', 2048)])
 def test_the_advice_names_every_budget_that_was_measured(given, prefill):
-    rows = [
-        row(setting.budget, lost=[5 * (setting.budget == 512)] * 8)
-        | {"sparse": setting.mode, "settings": setting.server_settings}
-        for setting in sparse_settings(["decode", "all"], [512, 1024], given)
-    ]
+    rows = []
+    for setting in sparse_settings(["decode", "all"], [512, 1024], given):
+        rows.append(each := row(setting.budget, lost=[5 * (setting.budget == 512)] * 8))
+        each.sparse, each.settings = setting.mode, setting.server_settings
     assert advice_lines(rows) == [
         'For "decode", use a budget of 1024.',
         f'For "all", use a budget of 1024 and a prefill_budget of {prefill}.',

@@ -6,15 +6,17 @@ import pytest
 
 from nsa_backend._cli import main
 from nsa_backend._tools import evaluation
-from nsa_backend._tools.evaluation import lossless
+from nsa_backend._tools.engines import ENGINES
 from nsa_backend._tools.text import encode, paragraphs
 from nsa_backend._tools.throughput.load import decode_rate
 from nsa_backend._tools.throughput.points import Point
 from nsa_backend._tools.throughput.sweep import plan_sweep
 from support import forked
 from support.models import checkpoint
-from tools.test_eval import tiny_tokenizer
-from tools.test_throughput import SECONDS, fake, saved  # noqa: F401  # fixtures
+from tools.fake_sweep import SECONDS
+from tools.reading import tiny_tokenizer
+
+pytestmark = pytest.mark.usefixtures("saved")
 
 TEXT = "Déjà vu.\n" + "".join(paragraphs()[:20]).strip()
 
@@ -37,7 +39,7 @@ def test_eval_confirms_the_output_unless_drafts_go_unverified(model, tmp_path, m
                 self.post("/collective_rpc", {"method": "accept_every_draft"})
             return self
 
-    monkeypatch.setattr(lossless, "VllmServer", Server)
+    monkeypatch.setitem(ENGINES, "vllm", Server)
     options = "--sparse lossless --lengths 640 --budgets 64 192 --documents 1 --questions 2"
     options += ' --steps 24 --settings {"sink":0,"local":1} -- --dtype=float32'
     options += " --kv-cache-memory-bytes=64M --worker-extension-cls=support.worker_probe.Probe"
@@ -63,7 +65,7 @@ def test_eval_names_what_it_cannot_confirm(capsys, options, message):
 
 def test_eval_drafts_at_the_default_budget_one_request_at_a_time(model, monkeypatch):
     plans = []
-    monkeypatch.setattr(evaluation, "_confirm_all", lambda options, plan, _: plans.append(plan))
+    monkeypatch.setattr(evaluation, "confirm_lossless", lambda plan, _: plans.append(plan) or "")
     options = "--sparse=lossless", "--lengths=2048", "--documents=1", f"--output={model}-eval"
     assert main(["eval", model, *options]) == 0
     (setting,) = plans[0].settings
@@ -73,7 +75,7 @@ def test_eval_drafts_at_the_default_budget_one_request_at_a_time(model, monkeypa
 def test_prompts_are_different_passages_of_the_text(model, tmp_path):
     sweep = plan_sweep(model, None, ["200:8:4:4"], [], tmp_path / "text.txt")
     assert list(sweep.backends)[-1] == "lossless"
-    prompts, tokens = sweep.prompts.of(Point(200, 8, 4, 4)), encode(tiny_tokenizer(), TEXT)
+    prompts, tokens = sweep.prompts(Point(200, 8, 4, 4)), encode(tiny_tokenizer(), TEXT)
     assert len({tuple(prompt) for prompt in prompts}) == 4
     for first, *passage in prompts:
         assert first == 1 and len(passage) == 199

@@ -22,6 +22,13 @@ def test_rows_formatted_one_at_a_time_line_up():
     assert "\n".join(format_table([row], columns) for row in rows) == format_table(rows, columns)
 
 
+def test_a_table_ignores_the_terminal_and_takes_no_markup(monkeypatch):
+    for name, value in {"TERM": "dumb", "COLUMNS": "20", "FORCE_COLOR": "1"}.items():
+        monkeypatch.setenv(name, value)
+    cell = "[bold]:smile: " * 20 + "end"
+    assert format_table([[cell, 1]]) == f"{cell}  1"
+
+
 def test_a_cell_is_one_line_of_text():
     assert format_table([["é\x1b[2J\n\u202e", "日本"]]) == r"é\x1b[2J\n\u202e  日本"
 

@@ -1,7 +1,6 @@
 """`nsa-rocm throughput`. One test has real servers, and none depends on a time."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -15,100 +14,23 @@ from nsa_backend._tools.engines import ServerError
 from nsa_backend._tools.engines.server import Counts
 from nsa_backend._tools.engines.vllm import StandbyServer
 from nsa_backend._tools.throughput.load import LoadGenerator, summarise
-from nsa_backend._tools.throughput.plot import draw
 from nsa_backend._tools.throughput.points import Point, parse_points
-from nsa_backend._tools.throughput.prompts import RandomPrompts
-from nsa_backend._tools.throughput.report import Report
+from nsa_backend._tools.throughput.report import Report, Row
 from nsa_backend._tools.throughput.sweep import DEFAULT_BASELINE, plan_sweep
 from project.released import save_model
 from support import forked
-from support.examples import FOLDER, arguments_for
+from support.examples import arguments_for
 from support.models import checkpoint
+from tools.fake_sweep import LLAMA, SECONDS, fail, result_of, sweep
 
-LLAMA = str(FOLDER / "llama-8b-shape")
-SECONDS = {"BASE": 0.4, "exact": 0.5, "decode": 0.1}
+pytestmark = pytest.mark.usefixtures("saved")
+
 NSA = {"model_type": "nsa"}
 INFLLM = {
     "model_type": "llama",
     "architectures": ["MiniCPMForCausalLM"],
     "sparse_config": {"topk": 8},
 }
-
-
-@pytest.fixture(autouse=True)
-def saved(tmp_path, monkeypatch):
-    """Where the results go by default."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("NSA_ROCM", raising=False)
-    return tmp_path / "nsa-rocm-throughput.json"
-
-
-def result_of(point, seconds=1.0):
-    return {
-        "failed": 0,
-        "errors": [""] * point.requests,
-        "input_lens": [point.input_tokens] * point.requests,
-        "output_lens": [point.output_tokens] * point.requests,
-        "ttfts": [seconds] * point.requests,
-        "itls": [[seconds / 10] * (point.output_tokens - 1)] * point.requests,
-        "output_throughput": 1 / seconds,
-        "progress": [[(n * seconds / 10, n) for n in range(point.output_tokens)]]
-        * point.concurrency,
-    }
-
-
-@pytest.fixture
-def fake(monkeypatch):
-    """Stands in for servers and their load. `faults` maps an event to a function to call at it."""
-    fake = SimpleNamespace(events=[], faults={}, running=set(), each_load=Counts())
-
-    def happen(event):
-        fake.events.append(event)
-        fake.faults.get(event, lambda: None)()
-
-    class Server:
-        def __init__(self, model, arguments, log, env, backend):
-            self.name, self.log, self.counted = log.stem, log, Counts(7, 7, 7, 7)
-            self.drafted = 40
-            fake.running.add(self.name)
-
-        def __enter__(self):
-            happen(f"start {self.name}")
-
-        def stop(self, *error):
-            fake.running.discard(self.name)
-
-        def metric(self, name):
-            return 0
-
-        def draft_counts(self):
-            return self.drafted, self.drafted * 3 // 4
-
-        def counts(self):
-            return self.counted
-
-        __exit__ = stop
-
-    def run(server, point):
-        happen(f"{server.name} {point}")
-        if server.name == "decode":
-            server.counted = Counts.total([server.counted, fake.each_load])
-        server.drafted += 100 * (server.name == "lossless")
-        return result_of(point, SECONDS[server.name])
-
-    machine = {"device": "GPU", "versions": {}}
-    load = SimpleNamespace(machine=machine, run=run, close=lambda: None)
-    monkeypatch.setattr(throughput, "StandbyServer", Server)
-    monkeypatch.setattr(throughput, "LoadGenerator", lambda *_: load)
-    return fake
-
-
-def sweep(*points):
-    return main(["throughput", LLAMA, "--backends", *SECONDS, "--points", *points])
-
-
-def fail():
-    raise ServerError("it broke")
 
 
 @pytest.mark.engine
@@ -152,11 +74,13 @@ def test_default_points_are_those_that_fit(tmp_path):
 
 
 def stand_in_for_launches(monkeypatch, launch):
-    def measure(run, *_):
-        run.report.device = "GPU"
-
-    monkeypatch.setattr(throughput, "LoadGenerator", lambda *_: SimpleNamespace(close=lambda: None))
-    monkeypatch.setattr(throughput._Run, "_measure_backend", measure)
+    load = SimpleNamespace(machine={"device": "GPU", "versions": {}}, close=lambda: None)
+    monkeypatch.setattr(throughput, "LoadGenerator", lambda *_: load)
+    monkeypatch.setattr(
+        throughput, "time_point", lambda _, name, __, at: Row.of(name, at, Counts())
+    )
+    monkeypatch.setattr(throughput, "_show", lambda *_: None)
+    monkeypatch.setattr(StandbyServer, "__enter__", lambda server: server)
     monkeypatch.setattr(StandbyServer, "_launch", launch)
     monkeypatch.setattr(StandbyServer, "stop", lambda server: None)
 
@@ -218,7 +142,7 @@ def test_an_nsa_checkpoint_is_timed_with_no_options(fake, tmp_path, saved, monke
     monkeypatch.setitem(SECONDS, "trained", 0.2)
     assert main(["throughput", str(tmp_path)]) == 0
     rows = Report.read(saved).rows
-    assert [(row["backend"], row["first_token_ms"]) for row in rows] == [("trained", 200)] * 2
+    assert [(row.backend, row.first_token_ms) for row in rows] == [("trained", 200)] * 2
 
 
 @pytest.mark.parametrize(
@@ -249,7 +173,7 @@ def test_an_nsa_checkpoint_is_timed_with_no_options(fake, tmp_path, saved, monke
         ("--served", "", "--served takes only vllm or sglang"),
         ("-- stray", "", "not 'stray'"),
         ("", '{"bugdet": 64}', "unknown field `bugdet`"),
-        ("", '{"sparse": "decode"}', "--backends sets it"),
+        ("", '{"sparse": "decode"}', "sets 'sparse' itself"),
     ],
 )
 def test_mistakes_start_no_server(fake, monkeypatch, capsys, options, settings, message):
@@ -279,42 +203,21 @@ def test_matplotlib_is_missed_at_start_up(fake, monkeypatch, capsys):
 def test_a_request_that_did_less_gives_no_time(damage, message):
     point = Point(64, 8, 1, 2)
     with pytest.raises(ServerError, match=message):
-        summarise(point, result_of(point) | damage)
+        summarise(point, result_of(point) | damage, "exact.log")
 
 
 def test_a_load_generator_that_dies_names_its_log(tmp_path):
-    load = LoadGenerator(RandomPrompts(512), tmp_path / "load.log")
+    load = LoadGenerator(None, tmp_path / "load.log")
     load.close()
     with pytest.raises(ChildProcessError, match=r"load\.log"):
         _ = load.machine
-
-
-def test_the_table_and_plot_give_speed_over_the_baselines(fake, saved, capsys):
-    assert sweep("8k,64k:16:1", "1k:1:4") == 0
-    assert fake.events[:5] == [
-        "start BASE",
-        *(f"BASE {p}:1" for p in ("8k:8", "8k:16", "32k:8", "64k:16")),
-    ]
-    table = capsys.readouterr().out.splitlines()[:-1]
-    rows = [" ".join(line.split()) for line in table]
-    assert rows[3] == "8k:16:1 decode 100.00 4.00x 10.00 4.00x 10.00 4.00x 100.00 4.00x 0"
-    assert rows[8] == "1k:1:4 exact 500.00 0.80x - - 2.00 0.80x - - 0"
-
-    saved.with_suffix(".png").unlink()
-    assert main(["throughput", "--redraw", str(saved)]) == 0
-    assert capsys.readouterr().out.splitlines()[:-1] == table
-    assert saved.with_suffix(".png").exists()
-    panels = draw(Report.read(saved), saved.with_suffix(".png")).axes
-    assert [list(line.get_ydata()) for line in panels[0].lines] == [[400] * 2, [500] * 2, [100] * 2]
-    assert {text.get_text().strip() for text in panels[0].texts} == {"0.80x", "4.00x"}
-    assert [bar.get_height() for bar in panels[-1].patches] == [2.5, 2, 10]
 
 
 def test_a_row_says_what_the_guard_kept_exact(fake, saved, capsys):
     """One layer is all guarded, so it has no sparse query although the others selected."""
     fake.each_load = Counts(0, 10, 60, 20)
     assert sweep("8k:16:1") == 0
-    assert [row["guarded_share"] for row in Report.read(saved).rows] == [None, None, 0.25]
+    assert [row.guarded_share for row in Report.read(saved).rows] == [None, None, 0.25]
     remarked = [line for line in capsys.readouterr().out.splitlines() if "the guard" in line]
     assert len(remarked) == 1
     assert remarked[0].endswith("0  (the guard kept 25.0% of the KV heads exact)")
@@ -323,7 +226,7 @@ def test_a_row_says_what_the_guard_kept_exact(fake, saved, capsys):
 def test_a_row_says_what_decode_read(fake, saved, capsys):
     fake.each_load = Counts(10, 10, 20, decode_keys=800, decode_skipped_keys=750)
     assert sweep("8k:16:1") == 0
-    assert [row["read_share"] for row in Report.read(saved).rows] == [None, None, 0.0625]
+    assert [row.read_share for row in Report.read(saved).rows] == [None, None, 0.0625]
     assert capsys.readouterr().out.count("(decode read 6.2% of the keys)") == 1
 
 
@@ -331,7 +234,7 @@ def test_a_failure_is_reported_and_the_rest_is_measured(fake, saved):
     fake.faults = {"BASE 1k:16:1": fail, "start exact": fail}
     assert sweep("1k,2k:16:1") == 1
     report = Report.read(saved)
-    measured = [(row["backend"], row["input_tokens"]) for row in report.rows]
+    measured = [(row.backend, row.input_tokens) for row in report.rows]
     assert measured == [("BASE", 2048), ("decode", 1024), ("decode", 2048)]
     assert report.errors[0].startswith("BASE at 1k:16:1: it broke")
     assert report.errors[1:] == ["exact: it broke"]
@@ -344,7 +247,7 @@ def test_a_baseline_that_fails_is_a_row_with_its_reason(fake, saved, capsys):
     assert [" ".join(line.split()) for line in table.splitlines()[1:-1]] == [
         "1k:16:1 exact 500.00 1.00x 50.00 1.00x 2.00 1.00x 20.00 1.00x 0",
         "1k:16:1 decode 100.00 5.00x 10.00 5.00x 10.00 5.00x 100.00 5.00x 0",
-        "all BASE FAILED: it broke",
+        "FAILED BASE: it broke",
         "Ratios are to exact, since BASE has no figures.",
     ]
     assert main(["throughput", "--redraw", saved.name]) == 0
@@ -394,27 +297,6 @@ print(DEFAULT_BASELINE, *(engine.baseline for engine in ENGINES.values()))
     assert names.split() == ["ROCM_ATTN", "ROCM_ATTN", "aiter"]
 
 
-def test_the_users_text_stays_text(fake, saved, capsys):
-    assert sweep("1k:16:1") == 0
-    text = saved.read_text().replace("BASE", "$_$\\u001b[2J\\ud800")
-    saved.write_text(text.replace("llama-8b-shape", "a$_$b"))
-    assert main(["throughput", "--redraw", saved.name]) == 0
-    assert r"$_$\x1b[2J\ud800" in capsys.readouterr().out
-    title = draw(Report.read(saved), saved.with_suffix(".png")).texts[0]
-    assert title.get_text().startswith("a$_$b on GPU") and not title.get_parse_math()
-
-
-@pytest.mark.parametrize("link", [None, os.symlink, os.link])
-def test_a_plot_never_replaces_its_results(fake, saved, tmp_path, capsys, link):
-    assert sweep("1k:16:1") == 0
-    (plot := tmp_path / "x.png").write_text(text := saved.read_text())
-    if link:
-        link(plot, tmp_path / "x.json")
-    with pytest.raises(SystemExit, match="2"):
-        main(["throughput", "--redraw", "x.json" if link else "x.png"])
-    assert "would overwrite the input" in capsys.readouterr().err and plot.read_text() == text
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -437,49 +319,9 @@ def test_a_sweep_overwrites_no_input(fake, tmp_path, monkeypatch, capsys, option
     assert "would overwrite the input" in capsys.readouterr().err and not fake.events
 
 
-def test_a_huge_report_is_not_read(saved):
-    with saved.open("wb") as file:
-        file.truncate(4 << 30)  # which takes no room
-    with pytest.raises(ValueError, match="over the limit of 16 MiB"):
-        Report.read(saved)
-
-
 def test_a_terminated_run_stops_its_servers_and_keeps_its_results(fake, saved):
     fake.faults = {"exact 2k:16:1": lambda: signal.raise_signal(signal.SIGTERM)}
     assert sweep("1k,2k:16:1") == 130
     assert not fake.running
-    assert [row["backend"] for row in Report.read(saved).rows] == ["BASE", "BASE", "exact"]
+    assert [row.backend for row in Report.read(saved).rows] == ["BASE", "BASE", "exact"]
     assert Report.read(saved).format_table().endswith("the sweep did not reach its end")
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('{"format_version": 2}', "format_version is 2"),
-        ('{"format_version": 1}', "lacks 'model'"),
-        ("[1]", "Expected `object`"),
-        ('{"format_ver', "cannot use the throughput report"),
-        pytest.param("[" * 100_000, "cannot use the throughput report", id="nested"),
-    ],
-)
-def test_another_file_is_not_redrawn(saved, capsys, text, message):
-    saved.write_text(text)
-    with pytest.raises(SystemExit, match="2"):
-        main(["throughput", "--redraw", str(saved)])
-    assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('"preemptions"', '"other"', "lacks 'preemptions'"),
-        ("400.0", '"fast"', "first_token_ms"),
-        ("400.0", "NaN", "first_token_ms"),
-        ("1024", "0", "under 1"),
-    ],
-)
-def test_a_damaged_row_is_named(fake, saved, old, new, message):
-    assert sweep("1k:16:1") == 0
-    saved.write_text(saved.read_text().replace(old, new))
-    with pytest.raises(ValueError, match=message):
-        Report.read(saved)

@@ -10,8 +10,8 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -25,7 +25,7 @@ PRIVATE |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
 ON_ROCM = torch.version.hip is not None
 GREEDY = {"temperature": 0, "ignore_eos": True}
 _TIMEOUT_SECONDS = 900
-# Its input ends when this process does, even by SIGKILL.
+# A watchdog for a server. Its input ends when this process does, even by SIGKILL.
 _KILL_GROUP_AT_END_OF_INPUT = 'read line; kill -s KILL -- "-$0"'
 
 Settings = Mapping[str, Any]  # nsa_rocm's, as in NSA_ROCM
@@ -68,7 +68,7 @@ class Reply(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """What selection has done, under the names of the workers' statistics."""
+    """A server's counters of sparse attention, under the names that its workers report."""
 
     sparse_queries: int = 0  # in which a KV head selected, in the layer that has fewest
     eligible_queries: int = 0  # those, and the ones that were kept exact on purpose
@@ -77,6 +77,10 @@ class Counts(NamedTuple):
     sharing_queries: int = 0  # which would have selected, but were exact through a shared prefix
     decode_keys: int = 0  # that generating queries see, over those layers and their KV heads
     decode_skipped_keys: int = 0
+    # The rest are vLLM's own metrics, which only `counts_and_metrics` reads.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
 
     @classmethod
     def of(cls, stats: Mapping[str, int]) -> Self:
@@ -91,7 +95,7 @@ class Counts(NamedTuple):
 
     @property
     def guarded_share(self) -> float | None:
-        """The share of the KV heads that came before prefill's guard which it kept exact."""
+        """Of the KV heads that could have selected, the share that prefill's guard kept exact."""
         heads = self.sparse_heads + self.guarded_heads
         return self.guarded_heads / heads if heads else None
 
@@ -101,38 +105,29 @@ class Counts(NamedTuple):
         return 1 - self.decode_skipped_keys / self.decode_keys if self.decode_keys else None
 
 
-def flag_names(arguments: Sequence[str]) -> list[str]:
-    """Strip the values from arguments: `--a_b=1` and `--a-b.key` both give `--a-b`."""
-    return [re.split("[=.]", argument)[0].replace("_", "-") for argument in arguments]
+def refuse_flags(arguments: Sequence[str], reasons: Mapping[str, str]) -> None:
+    """Refuse the flags in `reasons`, also as `--a_b=1`, as `--a-b.key` or abbreviated."""
+    for given in (re.split("[=.]", argument)[0].replace("_", "-") for argument in arguments):
+        for flag, reason in reasons.items():
+            if len(given) > 2 and flag.startswith(given):
+                raise ValueError(f"leave out {flag}: {reason}")
 
 
 def read_flags(arguments: Sequence[str], flags: Mapping[str, str]) -> dict[str, Any]:
     """Find the values of some of an engine's flags. `flags` maps a key of the result to a flag."""
-    parser = argparse.ArgumentParser("nsa-rocm eval ... --", add_help=False, allow_abbrev=False)
+    parser = argparse.ArgumentParser("nsa-rocm ... --", add_help=False, allow_abbrev=False)
     for key, flag in flags.items():
         action = "store_true" if key == "trust_remote_code" else "store"
         parser.add_argument(*{flag, "--" + flag[2:].replace("-", "_")}, action=action, dest=key)
-    return vars(parser.parse_known_args(arguments)[0])
-
-
-@contextmanager
-def signals_as_interrupts() -> Iterator[None]:
-    """Raise KeyboardInterrupt on SIGTERM and SIGHUP, so that servers are stopped on the way out.
-
-    A server has a session of its own, and would outlive a command that just died.
-    """
-    with ExitStack() as stack:
-        for number in signal.SIGTERM, signal.SIGHUP:
-            if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
-                usual = signal.signal(number, signal.default_int_handler)
-                stack.callback(signal.signal, number, usual)
-        yield
+    undotted = [re.sub(r"^(--[\w-]+)\.", r"\1=", each) for each in arguments]  # vLLM's --flag.key
+    return vars(parser.parse_known_args(undotted)[0])
 
 
 class Server(ABC):
-    """An engine's `serve` process. It starts when made; `with` waits for it and then stops it.
+    """An engine's `serve` process, which starts as soon as this object is made.
 
-    Without `backend`, `arguments` choose one.
+    `with` waits until it answers, and stops it at the end. Without `backend`, `arguments` or the
+    engine choose the attention backend.
     """
 
     baseline: ClassVar[str]  # the engine's own backend that speeds are compared with
@@ -244,7 +239,7 @@ class Server(ABC):
         return ServerError(f"the server {problem} (see {self.log})")
 
     def max_length(self) -> int:
-        """The tokens of the longest request that it takes, with the output."""
+        """The most tokens that a request may have, prompt and output together."""
         return self.post("/v1/models", None)["data"][0]["max_model_len"]
 
     def generate(self, prompt: list[int], count: int) -> Reply:
@@ -265,9 +260,8 @@ class Server(ABC):
     @classmethod
     def read_eval_arguments(cls, arguments: Sequence[str]) -> ModelOptions:
         """Read the user's arguments for `serve`, and refuse those that the evaluation sets."""
-        for name in flag_names(arguments):
-            if name in ("--attention-backend", "--host", "--port", *cls._eval_flags):
-                raise ValueError(f"the evaluation sets {name} itself: leave it out")
+        ours = "--attention-backend", "--host", "--port", *cls._eval_flags
+        refuse_flags(arguments, dict.fromkeys(ours, "the evaluation sets it"))
         return cls.model_options(arguments)
 
     @classmethod
@@ -312,7 +306,7 @@ class Server(ABC):
 
     @abstractmethod
     def counts(self) -> Counts:
-        """What selection has done since start-up."""
+        """The counters' totals since start-up."""
 
     def sparse_queries(self) -> int:
         """How many queries have selected since start-up."""

@@ -37,7 +37,7 @@ class VllmServer(Server):
 
     @classmethod
     def read_eval_arguments(cls, arguments: Sequence[str]) -> ModelOptions:
-        """Also check a worker extension: vLLM takes one, so the user's would replace ours."""
+        """Also refuse a worker extension that lacks our counters, since vLLM takes only one."""
         name = read_flags(arguments, {"name": "--worker-extension-cls"})["name"]
         with suppress(ImportError, AttributeError):  # the server may find what this process cannot
             if name is not None and not hasattr(resolve_name(name), "nsa_rocm_stats"):
@@ -76,7 +76,7 @@ class VllmServer(Server):
 
     @staticmethod
     def env_for(baselines: Iterable[str]) -> dict[str, str]:
-        """AITER's backends get their fused kernels only with its switch, unless the user set it."""
+        """Turn AITER's kernels on if a baseline is AITER's. A value that the user set is kept."""
         if any(name.startswith("ROCM_AITER") for name in baselines) or _USE_AITER in os.environ:
             return {_USE_AITER: os.environ.get(_USE_AITER, "1")}
         return {}
@@ -117,13 +117,20 @@ class VllmServer(Server):
         return int(self.metric(name.format("draft"))), int(self.metric(name.format("accepted")))
 
     def counts(self) -> Counts:
-        """Workers see the same queries, and divide the heads or the layers among them."""
+        """Add up the workers' heads and keys, but not their queries, which they all see."""
         results = self.post("/collective_rpc", {"method": "nsa_rocm_stats"})["results"]
         workers = [Counts.of(stats) for stats in results]
         return Counts.total(workers)._replace(
             sparse_queries=max(worker.sparse_queries for worker in workers),
             eligible_queries=max(worker.eligible_queries for worker in workers),
             sharing_queries=max(worker.sharing_queries for worker in workers),
+        )
+
+    def counts_and_metrics(self) -> Counts:
+        drafted, accepted = self.draft_counts()
+        preemptions = int(self.metric("vllm:num_preemptions_total"))
+        return self.counts()._replace(
+            drafted_tokens=drafted, accepted_tokens=accepted, preemptions=preemptions
         )
 
 

@@ -6,30 +6,32 @@ independent questions would have, and Student's over the documents' means.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import TypedDict
 
 _Z = 1.96
-_T = (12.706, 4.303, 3.182, 2.776, 2.571)  # by degrees of freedom; a series is close beyond
 
 Groups = Sequence[Sequence[float]]  # a value for each observation of each document
 
 
-class Estimate(TypedDict):
+@dataclass(frozen=True)
+class Estimate:
     value: float
     low: float
     high: float | None  # None if the data set no bound
 
-
-def _t(freedom: int) -> float:
-    return _T[freedom - 1] if freedom <= len(_T) else _Z + 2.37 / freedom + 3.3 / freedom**2
+    def __format__(self, spec: str) -> str:
+        high = "inf" if self.high is None else format(self.high, spec)
+        return f"{self.value:{spec}} [{self.low:{spec}}, {high}]"
 
 
 def _margin(groups: Groups) -> float:
     """Student's margin of error over the documents' means. With one document it is infinite."""
-    if len(groups) < 2:
+    from scipy.special import stdtrit  # of the extra `tools`
+
+    if (count := len(groups)) < 2:
         return math.inf
-    return _t(len(groups) - 1) * stdev(map(fmean, groups)) / math.sqrt(len(groups))
+    return float(stdtrit(count - 1, 0.975)) * stdev(map(fmean, groups)) / math.sqrt(count)
 
 
 def _pooled(groups: Groups) -> list[float]:
@@ -40,7 +42,7 @@ def _covering(groups: Groups, centre: float, margin: float, least: float) -> Est
     """Widen an interval for independent questions until it covers Student's too."""
     value, between = fmean(_pooled(groups)), _margin(groups)
     low, high = min(centre - margin, value - between), max(centre + margin, value + between)
-    return {"value": value, "low": max(low, least), "high": min(high, 1.0)}
+    return Estimate(value, max(low, least), min(high, 1.0))
 
 
 def proportion(groups: Groups) -> Estimate:
@@ -61,5 +63,4 @@ def paired_change(groups: Groups) -> Estimate:
 def positive_mean(groups: Groups) -> Estimate:
     """Estimate a mean that cannot be negative, such as KL, with Student's interval."""
     value, margin = fmean(_pooled(groups)), _margin(groups)
-    high = value + margin if math.isfinite(margin) else None
-    return {"value": value, "low": max(0.0, value - margin), "high": high}
+    return Estimate(value, max(0.0, value - margin), value + margin if margin < math.inf else None)

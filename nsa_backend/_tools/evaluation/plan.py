@@ -1,78 +1,68 @@
-"""Turn the command's options into the work to do, with every check that needs no server."""
+"""Turn the options of `eval` into the settings to compare and the prompts to send."""
 
 import argparse
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any
 
 from nsa_backend._core.method import trained_with
 from nsa_backend._methods.sketch import DEFAULT_BUDGET
-from nsa_backend._serving.settings import SETTINGS_VARIABLE, ServerConfig
-from nsa_backend._tools.engines import ENGINES
-from nsa_backend._tools.engines.server import ModelOptions
+from nsa_backend._serving.settings import ServerConfig
+from nsa_backend._tools.engines import ENGINES, Server
 from nsa_backend._tools.harness.model import read_saved_config
-from nsa_backend._tools.limits import (
-    MAX_DOCUMENT_TOKENS,
-    MAX_DOCUMENTS,
-    MAX_LENGTH,
-    MAX_LENGTHS,
-    MAX_STEPS,
-    MAX_TURN_TOKENS,
-    check_limit,
-)
-from nsa_backend._tools.output import note
-from nsa_backend._tools.text import (
-    Text,
-    Tokenizer,
-    check_text_options,
-    encode,
-    load_tokenizer,
-    paragraphs,
-    read_and_preview,
-)
+from nsa_backend._tools.inputs import length_limit, require, served_files
+from nsa_backend._tools.limits import MAX_STEPS, check_limit
+from nsa_backend._tools.output import check_outputs, note
+from nsa_backend._tools.text import Text, encode, load_tokenizer, paragraphs, read_and_preview
 
 from .conversations import passage_as_turns
-from .rendering import Request, Requests
-from .request_file import Entry, read_entries
+from .divergence import TOP
+from .options import check_options
+from .rendering import Request, Requests, Wanted, render_requests
 from .setting import BUDGETS, EXACT, LOSSLESS, SHARES, Setting, group_by_work, sparse_settings
 from .similar_lines import SIMILAR_LINES, make_similar_lines
-from .tasks import DEPTHS, TASKS, Document, make_document, make_passages
+from .tasks import Document, make_document, make_passages
 
-LENGTHS, DOCUMENTS, QUESTIONS, REQUESTS = [16384], 8, 24, 64
-_FOR_DOCUMENTS = {  # the options that --prompts has no use for, with their defaults
-    "lengths": LENGTHS,
-    "documents": DOCUMENTS,
-    "questions": QUESTIONS,
-    "tasks": [*TASKS],
-    "depths": [*DEPTHS],
-    "text": None,
-    "seed": 0,
-    "turns": None,
-}
+RESULTS, PLOT, _RENDER_LOG = "results.json", "accuracy.png", "render.log"
 
 
-@dataclass(frozen=True)
 class Plan:
-    """What to measure: every document under exact attention, and then under each setting."""
+    """The model, the settings, and either the documents or the requests of one run."""
 
-    engine: str  # a key of ENGINES
-    settings: list[Setting]  # the sparse ones
-    documents: dict[int, list[Document]]  # by length
-    tokenizer: Tokenizer
-    vocabulary: int
-    text: Text | None
-    baseline: str | None = None
-    entries: Sequence[Entry] = ()  # the user's own requests, in the place of documents
-    requests: Requests | None = None  # those to measure, once a server has rendered them
-    end_tokens: frozenset[int] = frozenset()  # at which the continuation of one stops
+    def __init__(self, options: argparse.Namespace, engine: str) -> None:
+        self.options, self.engine = options, engine
+        budgets, shares = _sizes(options)
+        self.settings = sparse_settings(options.sparse, budgets, options.settings, shares)
+        baselines = [Setting(backend=options.baseline)] if options.baseline else []
+        self.compared = [EXACT, *baselines, *self.settings]
+
+        loading = ENGINES[engine].read_eval_arguments(options.engine_arguments)
+        if not (config := read_saved_config(options.model, loading.revision)):
+            raise ValueError(f"{options.model} has no config.json")
+        if trained_with(SimpleNamespace(**config)):
+            raise ValueError(f"{options.model} was trained sparse: it has no budget to choose")
+        config = config.get("text_config", config)
+        exact_layers = ServerConfig.load(self.settings[0].server_settings, None).exact_layers
+        if exact_layers >= config.get("num_hidden_layers", exact_layers + 1):
+            raise ValueError(
+                f"with exact_layers {exact_layers}, no layer of this model would select"
+            )
+        self.limit = length_limit(SimpleNamespace(**config), loading)
+        self.tokenizer = load_tokenizer(options.model, loading)
+        self.vocabulary: int = config.get("vocab_size", len(self.tokenizer))
+        self.top = min(TOP, self.vocabulary)  # the logprobs to ask for
+        ends = config.get("eos_token_id")
+        ends = {self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self.end_tokens = frozenset(ends - {None})
+
+        self.text: Text | None = None
+        self.documents: dict[int, list[Document]] = {}  # by length
+        self.requests: Requests | None = None
 
     @cached_property
     def _ends(self) -> dict[int, int]:
-        """The length of the longest request with its output, for each length of prompt."""
+        """For each length of prompt, the length of the longest request with its output."""
         if self.requests:
             turns = (turn for request in self.requests.usable for turn in request.turns)
             sizes = sorted((len(turn.tokens), turn.new_tokens) for turn in turns)
@@ -87,24 +77,17 @@ class Plan:
         """The length of the longest request, with its output."""
         return max(self._ends.values())
 
-    @property
-    def compared(self) -> list[Setting]:
-        """Exact attention, the baseline if there is one, and the sparse settings."""
-        baselines = [Setting(backend=self.baseline)] if self.baseline else []
-        return [EXACT, *baselines, *self.settings]
-
     @cached_property
     def runs(self) -> dict[Setting, list[Setting]]:
-        """The settings that get a server, exact first, each with all that it stands for."""
+        """The settings that get a server, exact first, each with those that share its results."""
         return group_by_work(self.compared, self._ends)
 
-
-def _check_environment(engine: str) -> None:
-    for module, extra in ("matplotlib", "tools"), (engine, engine):
-        if find_spec(module) is None:
-            raise ValueError(f"the evaluation needs {module}: install nsa-rocm[{extra}]")
-    if os.environ.get(SETTINGS_VARIABLE, "").strip():
-        raise ValueError(f"unset {SETTINGS_VARIABLE}, and give its other keys in --settings")
+    def start(self, setting: Setting) -> Server:
+        """Start the server of a setting. All but a lossless one can be forced through a text."""
+        options, top = self.options, 0 if setting.mode == LOSSLESS else TOP
+        log, backend = options.output / setting.log_name, setting.server_backend
+        arguments = options.model, options.engine_arguments, log, backend, self.longest, top
+        return ENGINES[self.engine].for_eval(*arguments)
 
 
 def _sizes(options: argparse.Namespace) -> tuple[list[int], list[float]]:
@@ -137,158 +120,90 @@ def _note_exact_prompts(settings: list[Setting], lengths: list[int]) -> None:
             )
 
 
-def _check_modes(modes: list[str], engine: str) -> None:
-    if LOSSLESS in modes and engine != "vllm":
-        raise ValueError("--sparse lossless needs vLLM")
-    if LOSSLESS in modes and set(modes) != {LOSSLESS}:
-        raise ValueError("--sparse lossless is confirmed, and not measured: run it alone")
+def _check_outputs(plan: Plan) -> None:
+    options, folder = plan.options, plan.options.output
+    if (folder / RESULTS).exists():
+        raise ValueError(f"{folder} already has results: move them, or give another --output")
+    existing = next(path for path in [folder, *folder.absolute().parents] if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ValueError(f"cannot write to {folder}")
+    names = PLOT, _RENDER_LOG, *(setting.log_name for setting in plan.compared)
+    inputs = options.text, options.prompts, *served_files(options.model, options.engine_arguments)
+    check_outputs((folder / name for name in names), inputs)
 
 
-def _check_tasks(tasks: list[str]) -> None:
-    if SIMILAR_LINES in tasks and (others := [task for task in tasks if task != SIMILAR_LINES]):
-        raise ValueError(
-            f"{SIMILAR_LINES} fills a whole document, so it cannot share one with {others[0]}: "
-            "run it alone"
-        )
+def _passages(plan: Plan, text: Text, length: int, sequel: int) -> list[Document]:
+    seed, count = plan.options.seed, plan.options.documents
+    return make_passages(plan.tokenizer, text.content, length, seed, count, sequel)
 
 
-def _load(model: str, loading: ModelOptions) -> tuple[dict[str, Any], Tokenizer]:
-    """Load the config of the model's language part, and its tokenizer."""
-    if not (config := read_saved_config(model, loading.revision)):
-        raise ValueError(f"{model} has no config.json")
-    if trained_with(SimpleNamespace(**config)):
-        raise ValueError(f"{model} was trained sparse: it has no budget to choose")
-    return config.get("text_config", config), load_tokenizer(model, loading)
-
-
-def _documents(
-    options: argparse.Namespace, tokenizer: Tokenizer, text: Text | None, length: int
-) -> list[Document]:
+def _documents(plan: Plan, length: int) -> list[Document]:
     """Make the documents with questions, and the passages of the user's text for KL.
 
-    Without such a text, KL is measured as each document goes on, so one prefill serves both.
+    Without such a text, KL is measured on how each document goes on, so one prefill serves both.
     """
-    count, sequel = options.documents, options.steps + 2  # one ends the prompt, one is prefill's
+    options, tokenizer = plan.options, plan.tokenizer
+    sequel = options.steps + 2  # one token ends the prompt, and prefill predicts one
     tasks = list(dict.fromkeys(options.tasks))
     make = partial(
         make_similar_lines if SIMILAR_LINES in tasks else partial(make_document, tasks=tasks),
         questions=options.questions,
         depths=tuple(options.depths),
-        sequel=0 if text else sequel,
+        sequel=0 if plan.text else sequel,
     )
-    documents = [make(tokenizer, length, f"{options.seed}.{number}") for number in range(count)]
-    if text is not None:
-        documents += make_passages(tokenizer, text.content, length, options.seed, count, sequel)
-    elif SIMILAR_LINES not in tasks and length > (
-        prose := len(encode(tokenizer, "".join(paragraphs())))
-    ):
+    documents = [make(tokenizer, length, f"{options.seed}.{n}") for n in range(options.documents)]
+    if plan.text:
+        return documents + _passages(plan, plan.text, length, sequel)
+    prose = len(encode(tokenizer, "".join(paragraphs())))
+    if SIMILAR_LINES not in tasks and length > prose:
         copying = f"so KL at {length} is of copying. Give a longer --text."
         note(f"The built-in prose repeats after {prose} tokens, {copying}")
     return documents
 
 
-def _length_limit(config: dict[str, Any], loading: ModelOptions) -> int | None:
-    """The longest request, or None if the engine works that out, and refuses at start-up."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if loading.max_model_len is not None:
-        return int(loading.max_model_len) if loading.max_model_len.isdecimal() else None
-    if loading.hf_overrides or ("factor" in rope and rope.get("rope_type") != "llama3"):
-        return None
-    return config.get("max_position_embeddings")
-
-
-def _check_layers(setting: Setting, config: dict[str, Any]) -> None:
-    exact_layers = ServerConfig.load(setting.server_settings, None).exact_layers
-    if exact_layers >= config.get("num_hidden_layers", exact_layers + 1):
-        raise ValueError(f"with exact_layers {exact_layers}, no layer of this model would select")
-
-
-def _check_size(options: argparse.Namespace) -> None:
-    lengths, count = set(options.lengths), options.documents
-    check_limit("the longest of --lengths", max(lengths), MAX_LENGTH)
-    check_limit("the number of --lengths", len(lengths), MAX_LENGTHS)
-    check_limit("--documents", count, MAX_DOCUMENTS)
-    check_limit("--documents times the sum of --lengths", count * sum(lengths), MAX_DOCUMENT_TOKENS)
-    check_limit("--steps, over all documents,", options.steps * count * len(lengths), MAX_STEPS)
-
-
-def _check_turns(options: argparse.Namespace) -> None:
-    if not options.text or len(set(options.lengths)) > 1:
-        raise ValueError("--turns needs --text, and one of --lengths for a conversation to grow to")
-    for name in "questions", "tasks", "depths":
-        if getattr(options, name) != _FOR_DOCUMENTS[name]:
-            raise ValueError(f"--{name} is for retrieval questions: leave it out with --turns")
-    length, turns = options.lengths[0], options.turns * options.documents
-    if (added := length // options.turns) <= options.steps:
-        raise ValueError(
-            f"a turn adds {added} tokens, which must be more than its reply of {options.steps}: "
-            "lower --turns or --steps"
-        )
-    check_limit("--steps, over all turns,", options.steps * turns, MAX_STEPS)
-    check_limit("the sum of the prompts of all turns", length * turns // 2, MAX_TURN_TOKENS)
-
-
-def _check_inputs(options: argparse.Namespace, settings: list[Setting]) -> None:
-    if LOSSLESS in options.sparse and (options.prompts or options.turns or options.baseline):
-        raise ValueError("--sparse lossless takes none of --prompts, --turns and --baseline")
-    if options.prompts:
-        for name, default in _FOR_DOCUMENTS.items():
-            if getattr(options, name) != default:
-                raise ValueError(f"--{name} is for made-up documents: leave it out with --prompts")
-        return
-    if options.requests != REQUESTS or options.replay:
-        raise ValueError("--requests and --replay are for the file of --prompts, and there is none")
-    if options.turns:
-        _check_turns(options)
-    _check_size(options)
-    _check_tasks(options.tasks)
-    _check_lengths(settings, min(options.lengths))
-    check_text_options(options.text, options.encoding)
-
-
-def _with_documents(plan: Plan, options: argparse.Namespace, limit: int | None) -> Plan:
-    lengths = sorted(set(options.lengths))
+def _add_documents(plan: Plan) -> None:
+    """Make the documents of each length or, with --turns, the conversations."""
+    options, limit, lengths = plan.options, plan.limit, sorted(set(plan.options.lengths))
+    _check_lengths(plan.settings, lengths[0])
     if limit is not None and lengths[-1] > limit:  # before the work of making the documents
         raise ValueError(f"--lengths has {lengths[-1]} tokens, and the model takes {limit}")
+    plan.text = read_and_preview(options.text, options.encoding)
     if options.turns and plan.text:
-        sizes = lengths[0], options.seed, options.documents, options.steps
-        passages = make_passages(plan.tokenizer, plan.text.content, *sizes)
+        passages = _passages(plan, plan.text, lengths[0], options.steps)
         made = [Request(None, None, passage_as_turns(each, options.turns)) for each in passages]
-        plan = replace(plan, requests=Requests(made))
+        plan.requests = Requests(made)
     else:
-        documents = {each: _documents(options, plan.tokenizer, plan.text, each) for each in lengths}
-        plan = replace(plan, documents=documents)
+        plan.documents = {length: _documents(plan, length) for length in lengths}
     if limit is not None and plan.longest > limit:
         raise ValueError(
             f"requests come to {plan.longest} tokens, and the model takes {limit}: "
             f"give --lengths of at most {limit - (plan.longest - lengths[-1])}"
         )
     _note_exact_prompts(plan.settings, lengths)
-    return plan
 
 
-def _with_entries(plan: Plan, options: argparse.Namespace, config: dict[str, Any]) -> Plan:
+def _add_requests(plan: Plan) -> None:
+    """Read the file of --prompts, and have a server turn its requests into tokens."""
+    from .request_file import read_entries  # it needs pydantic, which comes with the engine
+
+    options, log = plan.options, plan.options.output / _RENDER_LOG
     entries = read_entries(options.prompts, options.encoding, plan.vocabulary, options.replay)
-    steps = sorted(min(entry.max_tokens or options.steps, options.steps) for entry in entries)
-    check_limit("--steps, over all requests,", sum(steps[-options.requests :]), MAX_STEPS)
-    ends = config.get("eos_token_id")
-    ends = {plan.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-    return replace(plan, entries=entries, end_tokens=frozenset(ends - {None}))
+    steps = sorted(each.new_tokens(options.steps) * max(1, len(each.turn_ends)) for each in entries)
+    check_limit("--steps, over the whole run,", sum(steps[-options.requests :]), MAX_STEPS)
+    shortest = min(rule.selects_from for each in plan.settings for rule in each.rules if rule)
+    wanted = Wanted(options.requests, options.steps, shortest, plan.end_tokens)
+    options.output.mkdir(parents=True, exist_ok=True)
+    note(f"Rendering the requests: starting a server, which logs to {log}")
+    with ENGINES[plan.engine].for_rendering(options.model, options.engine_arguments, log) as server:
+        plan.requests = render_requests(server, options.prompts, entries, wanted)
 
 
 def make_plan(options: argparse.Namespace) -> Plan:
     engine = options.engine or next(filter(find_spec, ENGINES), "vllm")
-    _check_modes(options.sparse, engine)
-    _check_environment(engine)
-    loading = ENGINES[engine].read_eval_arguments(options.engine_arguments)
-    budgets, shares = _sizes(options)
-    settings = sparse_settings(options.sparse, budgets, options.settings, shares)
-    _check_inputs(options, settings)
-    text = options.text and read_and_preview(options.text, options.encoding)
-    config, tokenizer = _load(options.model, loading)
-    _check_layers(settings[0], config)
-    vocabulary, limit = config.get("vocab_size", len(tokenizer)), _length_limit(config, loading)
-    plan = Plan(engine, settings, {}, tokenizer, vocabulary, text, options.baseline)
-    if options.prompts:
-        return _with_entries(plan, options, config)
-    return _with_documents(plan, options, limit)
+    check_options(options, engine)
+    require("tools", "matplotlib", "scipy")
+    require(engine, engine)
+    _check_outputs(plan := Plan(options, engine))
+    (_add_requests if options.prompts else _add_documents)(plan)
+    options.output.mkdir(parents=True, exist_ok=True)
+    return plan

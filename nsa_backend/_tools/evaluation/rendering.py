@@ -1,22 +1,36 @@
 """Have a server turn the user's requests into tokens, and choose those to measure."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nsa_backend._tools.engines import RefusedError, Server
 from nsa_backend._tools.limits import MAX_TURN_TOKENS, check_limit
 
-from .conversations import Turn, answered_turns, turn_ends
-from .request_file import Entry
+from .conversations import Turn, answered_turns
+
+
+class Entry(NamedTuple):
+    """One request of the user's file, before a server has rendered it."""
+
+    line: int
+    name: str | float | None  # its `custom_id`
+    body: str  # as JSON, which takes less memory than its objects
+    max_tokens: int | None
+    turn_ends: Sequence[int] = ()  # if it is to be replayed, the messages in each turn's prompt
+
+    def new_tokens(self, steps: int) -> int:
+        return min(self.max_tokens or steps, steps)
 
 
 class Request(NamedTuple):
+    """One request as tokens. Only a conversation has several turns."""
+
     line: int | None  # None for a conversation that was made of --text
-    name: str | float | None  # its `custom_id`
-    turns: list[Turn]  # only a conversation has several
+    name: str | float | None
+    turns: list[Turn]
 
 
 @dataclass
@@ -32,26 +46,19 @@ class Wanted(NamedTuple):
     requests: int
     new_tokens: int  # at most
     shortest: int  # the context at which some setting selects
-    by_turn: bool = False  # whether each request is a conversation to replay
     end_tokens: frozenset[int] = frozenset()
 
 
-def _tokens(server: Server, file: Path, line: int, body: dict[str, Any]) -> list[int] | None:
-    if body.get("prompt") in ("", []):
-        return []
-    try:
-        return server.render(body | {"max_tokens": 1})
-    except RefusedError as error:
-        problem = f"the server refuses it: {error.reason:.1000}"
-        raise ValueError(f"{file}, line {line}: {problem}") from None
-
-
-def _bodies(entry: Entry, by_turn: bool) -> list[dict[str, Any]]:
-    """The request that a client would send at each turn."""
-    body = json.loads(entry.body)
-    if not by_turn:
-        return [body]
-    return [body | {"messages": body["messages"][:end]} for end in turn_ends(body["messages"])]
+def _prompts(server: Server, entry: Entry, room: int) -> list[list[int]] | None:
+    """The prompt of each turn, or None if one has more than `room` tokens."""
+    whole, prompts = json.loads(entry.body) | {"max_tokens": 1}, []
+    turns = [whole | {"messages": whole["messages"][:end]} for end in entry.turn_ends]
+    for body in turns or [whole]:
+        tokens = [] if body.get("prompt") in ("", []) else server.render(body)
+        if tokens is None or len(tokens) > room:
+            return None
+        prompts.append(tokens)
+    return prompts
 
 
 def render_requests(
@@ -60,23 +67,22 @@ def render_requests(
     """Render the entries of `file`, as far as the last one that is needed."""
     found, longest, held = Requests(), server.max_length(), 0
     for entry in entries:
-        prompts = []
-        for body in _bodies(entry, wanted.by_turn):
-            prompts.append(tokens := _tokens(server, file, entry.line, body))
-            if tokens is None or len(tokens) > longest:
-                break
-        rendered = [prompt for prompt in prompts if prompt is not None]
-        new_tokens = min(entry.max_tokens or wanted.new_tokens, wanted.new_tokens)
-        if tokens is None or max(map(len, rendered)) + new_tokens > longest:
+        new_tokens = entry.new_tokens(wanted.new_tokens)
+        try:
+            prompts = _prompts(server, entry, longest - new_tokens)
+        except RefusedError as error:
+            problem = f"the server refuses it: {error.reason:.1000}"
+            raise ValueError(f"{file}, line {entry.line}: {problem}") from None
+        if prompts is None:
             found.too_long.append(entry.line)
-        elif not tokens or len(tokens) + new_tokens <= wanted.shortest:
+        elif not prompts[-1] or len(prompts[-1]) + new_tokens <= wanted.shortest:
             found.too_short.append(entry.line)
         else:
-            earlier = answered_turns(rendered, new_tokens, wanted.end_tokens)
-            turns = [*earlier, Turn(tokens, new_tokens)]
+            earlier = answered_turns(prompts, new_tokens, wanted.end_tokens)
+            turns = [*earlier, Turn(prompts[-1], new_tokens)]
             found.usable.append(Request(entry.line, entry.name, turns))
             held += sum(len(turn.tokens) for turn in earlier)
-            check_limit("the sum of the prompts of all --requests", held, MAX_TURN_TOKENS)
+            check_limit("the sum of the prompts of all turns", held, MAX_TURN_TOKENS)
         if len(found.usable) == wanted.requests:
             break
     if not found.usable:

@@ -1,12 +1,13 @@
 """The kinds of attention that are compared."""
 
-import json
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from nsa_backend._methods.sketch import DEFAULT_BUDGET
 from nsa_backend._serving.settings import ServerConfig
+from nsa_backend._tools.engines.server import Reply
+from nsa_backend._tools.inputs import other_settings
 from nsa_kernels.common.block_indices import TopK
 from nsa_kernels.common.draw_rule import DrawRule
 from nsa_kernels.common.schedule import PREFILL_QUERY_BLOCK
@@ -85,7 +86,7 @@ class Setting:
         ]
 
     def is_under_floor(self, context: int) -> bool:
-        """Whether the share of that context is less than the floor, and so has no say."""
+        """Whether the share of that context is less than the floor, which then applies."""
         if self.share is None or (rule := self.rules[0]) is None:
             return False
         return rule._replace(budget=0).budget_at(context) < rule.budget
@@ -100,8 +101,16 @@ class Setting:
             count += len(range(first, prompt_positions.stop - PROMPT_END_LEN))
         return count
 
+    def eligible_in(self, reply: Reply) -> int:
+        """Count those among the queries that a server computed for one request."""
+        length, cached, tokens, _ = reply
+        return self.eligible(range(cached, length), range(length, length + len(tokens) - 1))
+
     def work(self, longest: Mapping[int, int]) -> Hashable:
-        """The budget of each query that selects. `longest` is a request's end, by length."""
+        """The budget of every query of a run, which is equal for settings that give equal results.
+
+        `longest` maps each length of prompt to that of its longest request with the output.
+        """
         decode, prefill = self.rules
         steps = (context for length, end in longest.items() for context in range(length, end + 1))
         end = max(longest.values()) + 1
@@ -121,14 +130,7 @@ def sparse_settings(
 
     `given` is --settings.
     """
-    try:
-        others = json.loads(given)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"--settings is not valid JSON: {error}") from None
-    if not isinstance(others, dict):
-        raise ValueError(f'--settings takes an object such as {{"local": 512}}, not {given}')
-    if swept := [key for key in _SWEPT if key in others]:
-        raise ValueError(f"the evaluation sets {swept[0]!r} itself: take it out of --settings")
+    others = other_settings(given, "--settings", _SWEPT)
     if "prefill_budget" in others and "all" not in modes:
         raise ValueError("prefill_budget has no effect without --sparse all")
     shared = {key: value for key, value in others.items() if key != "prefill_budget"}
@@ -147,9 +149,9 @@ def sparse_settings(
 def group_by_work(
     settings: Sequence[Setting], longest: Mapping[int, int]
 ) -> dict[Setting, list[Setting]]:
-    """Map each setting that needs a server to all that it stands for, itself included.
+    """Group the settings that do the same work, under the one whose server will run it.
 
-    The default budget stands for any group that it is in.
+    That is the default budget if the group has it, and otherwise the first.
     """
     groups: dict[Hashable, list[Setting]] = {}
     for setting in settings:

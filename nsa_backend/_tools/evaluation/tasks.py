@@ -127,7 +127,7 @@ def _choose_facts(draw: random.Random, tasks: Sequence[str], count: int) -> list
 def _spread(
     draw: random.Random, facts: Sequence[Fact], depths: tuple[float, float]
 ) -> list[tuple[float, str]]:
-    """Give each line of the facts a depth, one in each equal share of the range."""
+    """Give each line of the facts a depth, so that they are spread evenly over the range."""
     owners = [fact for fact in facts for _ in fact.lines]
     draw.shuffle(owners)
     unplaced = {fact: iter(fact.lines) for fact in facts}

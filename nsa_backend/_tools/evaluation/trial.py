@@ -1,19 +1,22 @@
 """Run one document on one server."""
 
-from concurrent.futures import Executor
+import operator
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
+from functools import partial
+from typing import NamedTuple
 
-from nsa_backend._tools.engines import Server
-from nsa_backend._tools.engines.server import Counts, Reply
+from nsa_backend._tools.engines.server import Counts, Reply, Server
 
-from .divergence import TOP, Prediction
+from .divergence import Prediction
 from .plan import Plan
 from .setting import Setting
 from .tasks import Document
 
 
-class Answer(TypedDict):
+@dataclass(frozen=True)
+class Answer:
     task: str
     depth: float
     expected: str
@@ -22,14 +25,13 @@ class Answer(TypedDict):
 
 
 class Phase(NamedTuple):
-    """Some requests: what the workers counted, and how many queries they had to count."""
+    """What a server counted during some requests, and how many queries it had to count."""
 
     counts: Counts
     eligible: int
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     """What a server made of one document."""
 
     answers: list[Answer]
@@ -37,43 +39,35 @@ class Trial:
     phases: tuple[Phase, ...]  # the document's prefill, and then all that follows it
 
 
+def send_all(setting: Setting, requests: Iterable[Callable[[], Reply]]) -> list[Reply]:
+    """Send requests on one document, as many at once as the setting allows."""
+    pool = ThreadPoolExecutor(setting.concurrency)
+    try:
+        return list(pool.map(operator.call, requests))
+    finally:  # after an interrupt, the threads are free only once the server has stopped
+        pool.shutdown(wait=False)
+
+
 def _phase(setting: Setting, replies: list[Reply], counts: Counts) -> Phase:
-    eligible = (
-        setting.eligible(range(cached, length), range(length, length + len(output) - 1))
-        for length, cached, output, _ in replies
-    )
-    return Phase(counts, sum(eligible))
+    return Phase(counts, sum(map(setting.eligible_in, replies)))
 
 
-def run_trial(
-    server: Server, pool: Executor, plan: Plan, setting: Setting, document: Document
-) -> Trial:
-    """Fill the prefix cache with the document, and then run its questions and sequel in `pool`."""
+def run_trial(server: Server, plan: Plan, setting: Setting, document: Document) -> Trial:
+    """Fill the prefix cache with the document, and then run its questions and its sequel."""
     before, tokens, sequel = server.counts(), document.tokens, document.sequel
     filling, filled = server.generate(tokens, 1), server.counts()
-    top = min(TOP, plan.vocabulary)
-    forced = pool.submit(server.force, tokens + sequel[:1], sequel[1:], top) if sequel else None
-    asked = [
-        pool.submit(server.generate, tokens + question.tokens, question.new_tokens)
+    requests = [
+        partial(server.generate, tokens + question.tokens, question.new_tokens)
         for question in document.questions
     ]
-    answers, replies = [], []
-    for question, future in zip(document.questions, asked, strict=True):
-        replies.append(future.result())
-        completion = plan.tokenizer.decode(replies[-1].tokens)
-        answers.append(
-            Answer(
-                task=question.task,
-                depth=question.depth,
-                expected=question.answer,
-                completion=completion,
-                correct=question.is_answered_by(completion),
-            )
-        )
-    predictions = []
-    if forced is not None:
-        replies.append(forced.result())
-        predictions = [*map(Prediction.of, replies[-1].logprobs)][1:]  # the first is prefill's
+    if sequel:
+        requests.append(partial(server.force, tokens + sequel[:1], sequel[1:], plan.top))
+    replies, answers = send_all(setting, requests), []
+    for question, reply in zip(document.questions, replies, strict=False):
+        completion = plan.tokenizer.decode(reply.tokens)
+        correct = question.is_answered_by(completion)
+        answers.append(Answer(question.task, question.depth, question.answer, completion, correct))
+    predictions = [*map(Prediction.of, replies[-1].logprobs)][1:] if sequel else []  # of decode
     prefill = _phase(setting, [filling], filled.since(before))
     rest = _phase(setting, replies, server.counts().since(filled))
     return Trial(answers, predictions, (prefill, rest))

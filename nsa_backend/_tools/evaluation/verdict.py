@@ -1,6 +1,7 @@
 """Whether a setting holds, and which one to recommend."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from .rows import Row
@@ -17,7 +18,8 @@ RULE = (
 _Size = TypeVar("_Size", int, float)
 
 
-class Verdict(NamedTuple):
+@dataclass(frozen=True)
+class Verdict:
     outcome: Literal["holds", "fails", "unclear"]
     reason: str = ""
 
@@ -26,22 +28,22 @@ class Verdict(NamedTuple):
 
 
 def judge(row: Row) -> Verdict:
-    kl, exact = row["kl"], row["exact_correct"]
-    if row["sharing_queries"] > (1 - MIN_SELECTED) * row["eligible_queries"]:
+    kl, exact = row.kl, row.exact_correct
+    if row.sharing_queries > (1 - MIN_SELECTED) * row.eligible_queries:
         return Verdict("unclear", "requests shared a prefix, and so were exact")
-    if (row["counted_share"] or 0) < MIN_SELECTED:
+    if (row.counted_share or 0) < MIN_SELECTED:
         return Verdict("unclear", "selection did not run on every eligible query")
-    if not row["sparse_heads"]:
+    if not row.sparse_heads:
         return Verdict("unclear", "nothing selected: the guard kept every KV head exact")
-    if kl is None or kl["high"] is None or len(row["kl_by_step"]) < MIN_DOCUMENTS:
+    if kl is None or kl.high is None or len(row.kl_by_step) < MIN_DOCUMENTS:
         return Verdict("unclear", f"needs {MIN_DOCUMENTS} documents")
-    if kl["value"] > MAX_KL:
+    if kl.value > MAX_KL:
         return Verdict("fails", f"KL is over {MAX_KL}")
     if exact < MIN_EXACT_CORRECT:
         return Verdict("unclear", f"needs {MIN_EXACT_CORRECT} questions that exact answers")
-    if (exact - row["correct"]) / exact > MAX_LOSS:
+    if (exact - row.correct) / exact > MAX_LOSS:
         return Verdict("fails", f"loses over {MAX_LOSS:.0%} of the answers")
-    if -row["change"]["low"] * row["questions"] > 2 * MAX_LOSS * exact or kl["high"] > 2 * MAX_KL:
+    if -row.change.low * row.questions > 2 * MAX_LOSS * exact or kl.high > 2 * MAX_KL:
         return Verdict("unclear", "the intervals are too wide; add documents")
     return Verdict("holds")
 
@@ -64,13 +66,13 @@ def _smallest(judged: Iterable[tuple[_Size, Row]]) -> _Size | None:
 
 
 def _advise(rows: Sequence[Row]) -> Advice:
-    budget = _smallest((row["budget"] or 0, row) for row in rows if not row["budget_share"])
-    share = _smallest((row["budget_share"], row) for row in rows if row["budget_share"])
-    floored = (row["under_floor"] for row in rows if row["budget_share"] == share)
+    budget = _smallest((row.budget or 0, row) for row in rows if not row.budget_share)
+    share = _smallest((row.budget_share, row) for row in rows if row.budget_share)
+    floored = (row.under_floor for row in rows if row.budget_share == share)
     return Advice(budget, share, floor_holds=share is not None and all(floored))
 
 
 def recommend(rows: Sequence[Row]) -> dict[str, Advice]:
     """The advice for each sparse mode."""
-    modes = dict.fromkeys(row["sparse"] for row in rows if row["budget"])
-    return {mode: _advise([row for row in rows if row["sparse"] == mode]) for mode in modes}
+    modes = dict.fromkeys(row.sparse for row in rows if row.budget)
+    return {mode: _advise([row for row in rows if row.sparse == mode]) for mode in modes}

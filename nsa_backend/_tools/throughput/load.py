@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from itertools import pairwise
 from multiprocessing import Pipe
@@ -16,16 +15,17 @@ from nsa_backend._tools.engines import ServerError, VllmServer
 from nsa_backend._tools.engines.server import PRIVATE
 
 from .points import Point
-from .prompts import Passages, RandomPrompts
+from .prompts import Prompts
+from .report import Row
 
 _COMMAND = sys.executable, "-u", "-m", "nsa_vllm._tools.load_generator"
 _NO_PROXY = {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
 
 
 class LoadGenerator:
-    """`vllm bench serve`, in one process for a whole sweep. It loads while a server starts."""
+    """The client of `vllm bench serve`, in one process for a whole sweep, to import vLLM once."""
 
-    def __init__(self, prompts: RandomPrompts | Passages, log: Path) -> None:
+    def __init__(self, prompts: Prompts, log: Path) -> None:
         self._prompts, self._log = prompts, log
         self._pipe, theirs = Pipe()
         with theirs, log.open("w") as output:
@@ -49,9 +49,7 @@ class LoadGenerator:
     def run(self, server: VllmServer, point: Point) -> dict[str, Any]:
         """Send a point's requests, and return the detailed result of `vllm bench serve`."""
         model = server.post("/v1/models", None)["data"][0]["id"]
-        return self._answer(
-            server.url, server.headers, model, self._prompts.of(point), asdict(point)
-        )
+        return self._answer(server.url, server.headers, model, self._prompts(point), vars(point))
 
     def _answer(self, *job: object) -> dict[str, Any]:
         try:
@@ -81,17 +79,19 @@ def decode_rate(progress: Sequence[Sequence[tuple[float, int]]], concurrency: in
     return tokens / seconds if seconds else None
 
 
-def summarise(point: Point, result: Mapping[str, Any]) -> dict[str, Any]:
+def summarise(point: Point, result: Mapping[str, Any], log: Path) -> dict[str, Any]:
     """Reduce a result to its median TTFT, its median ITL and its two rates of output.
 
     Raises unless every request ran in full, since one that did less would look fast.
     """
     if failed := result["failed"]:
         cause = next(filter(None, result["errors"]), "no cause given").strip().splitlines()[-1]
-        raise ServerError(f"{failed} of {point.requests} requests failed: {cause}")
+        raise ServerError(f"{failed} of {point.requests} requests failed: {cause} (see {log})")
     for kind, asked in ("input", point.input_tokens), ("output", point.output_tokens):
         if (lengths := set(result[f"{kind}_lens"])) != {asked}:
-            raise ServerError(f"requests had {sorted(lengths)} {kind} tokens, not {asked}")
+            raise ServerError(
+                f"requests had {sorted(lengths)} {kind} tokens, not {asked} (see {log})"
+            )
     itls = [itl for request in result["itls"] for itl in request]
     return {
         "first_token_ms": 1000 * statistics.median(result["ttfts"]),
@@ -101,24 +101,9 @@ def summarise(point: Point, result: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def measure(load: LoadGenerator, server: VllmServer, point: Point) -> dict[str, Any]:
+def time_point(load: LoadGenerator, backend: str, server: VllmServer, point: Point) -> Row:
     """Warm up and then time a point. The counters leave out the warm-up."""
-    summarise(point.warm_up(), load.run(server, point.warm_up()))
-    counts, preemptions, drafts = server.counts(), _preemptions(server), server.draft_counts()
-    figures = summarise(point, load.run(server, point))
-    counts = server.counts().since(counts)
-    drafted, accepted = (
-        now - then for now, then in zip(server.draft_counts(), drafts, strict=True)
-    )
-    return figures | {
-        "drafted_tokens": drafted,
-        "accepted_tokens": accepted,
-        "sparse_queries": counts.sparse_queries,
-        "guarded_share": counts.guarded_share,
-        "read_share": counts.read_share,
-        "preemptions": _preemptions(server) - preemptions,
-    }
-
-
-def _preemptions(server: VllmServer) -> int:
-    return int(server.metric("vllm:num_preemptions_total"))
+    summarise(point.warm_up(), load.run(server, point.warm_up()), server.log)
+    before = server.counts_and_metrics()
+    figures = summarise(point, load.run(server, point), server.log)
+    return Row.of(backend, point, server.counts_and_metrics().since(before), **figures)

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from nsa_backend._tools.output import PLAIN_PLOT, plain
 
 from .points import format_count
-from .report import METRICS, Metric, Report, Row, point_of
+from .report import METRICS, Metric, Report, Row
 
 _STYLES = {
     "exact": ("nsa_rocm, exact", "#0072b2"),
@@ -33,22 +33,22 @@ def _style(report: Report, backend: str) -> tuple[str, str]:
 
 def _ratio_text(report: Report, row: Row, metric: Metric) -> str:
     ratio = report.ratio(row, metric)
-    return "" if ratio is None or row["backend"] == report.baseline else f"{ratio:.2f}x"
+    return "" if ratio is None or row.backend == report.baseline else f"{ratio:.2f}x"
 
 
 def _bars(axes: Any, report: Report, rows: Sequence[Row], metric: Metric) -> None:
-    colours = [_style(report, row["backend"])[1] for row in rows]
-    bars = axes.bar(range(len(rows)), [row[metric.key] for row in rows], 0.6, color=colours)
+    colours = [_style(report, row.backend)[1] for row in rows]
+    bars = axes.bar(range(len(rows)), [row.figure(metric) for row in rows], 0.6, color=colours)
     axes.bar_label(bars, [_ratio_text(report, row, metric) for row in rows], padding=2)
-    axes.set(xticks=[], xlabel=f"Context of {format_count(rows[0]['input_tokens'])} tokens")
+    axes.set(xticks=[], xlabel=f"Context of {format_count(rows[0].input_tokens)} tokens")
 
 
 def _lines(axes: Any, report: Report, rows: Sequence[Row], metric: Metric) -> None:
     """Draw a line and a speedup for each backend. Later lines are thinner, so none is hidden."""
-    contexts, ends = sorted({row["input_tokens"] for row in rows}), []
+    contexts, ends = sorted({row.input_tokens for row in rows}), []
     for index, backend in enumerate(report.backends):
-        if line := [row for row in rows if row["backend"] == backend]:
-            x, y = [row["input_tokens"] for row in line], [row[metric.key] for row in line]
+        if line := [row for row in rows if row.backend == backend]:
+            x, y = [row.input_tokens for row in line], [row.figure(metric) for row in line]
             size, colour = 1 - index / max(5, len(report.backends)), _style(report, backend)[1]
             axes.plot(x, y, "o-", color=colour, lw=3 * size, ms=8 * size)
             ends.append(line[-1])
@@ -57,33 +57,33 @@ def _lines(axes: Any, report: Report, rows: Sequence[Row], metric: Metric) -> No
     axes.minorticks_off()
     axes.set(xlabel="Context, tokens", xmargin=0.05)
 
-    height, gap = 0.0, 0.08 * max(row[metric.key] for row in rows)
-    for row in sorted(ends, key=lambda row: row[metric.key]):
+    height, gap = 0.0, 0.08 * max(row.figure(metric) for row in rows)
+    for row in sorted(ends, key=lambda row: row.figure(metric)):
         if text := _ratio_text(report, row, metric):
-            height = max(row[metric.key], height + gap)
-            colour = _style(report, row["backend"])[1]
-            axes.text(row["input_tokens"], height, f"  {text}", color=colour, va="center")
+            height = max(row.figure(metric), height + gap)
+            colour = _style(report, row.backend)[1]
+            axes.text(row.input_tokens, height, f"  {text}", color=colour, va="center")
 
 
 @rc_context(PLAIN_PLOT)
 def draw(report: Report, path: Path) -> Figure:
     loads = defaultdict(list)
-    for row in sorted(report.rows, key=lambda row: row["input_tokens"]):
-        loads[point_of(row).load].append(row)
+    for row in sorted(report.rows, key=lambda row: row.input_tokens):
+        loads[row.load].append(row)
 
     figure = Figure((11, 0.9 + 2.9 * len(loads)), layout="constrained")
     bands = figure.subfigures(len(loads), squeeze=False)[:, 0]
     for band, (load, rows) in zip(bands, sorted(loads.items()), strict=True):
         title = "{} at once, {} out" + ", temperature {:g}" * bool(load[-1])
         band.suptitle(title.format(*load), x=0.01, ha="left", weight="bold")
-        metrics = [metric for metric in METRICS if all(row[metric.key] for row in rows)]
-        panel = _lines if rows[0]["input_tokens"] < rows[-1]["input_tokens"] else _bars
+        metrics = [metric for metric in METRICS if all(row.figure(metric) for row in rows)]
+        panel = _lines if rows[0].input_tokens < rows[-1].input_tokens else _bars
         for column, metric in enumerate(metrics, 1):
             axes = band.add_subplot(1, len(metrics), column)
             panel(axes, report, rows, metric)
             better = "lower" if metric.unit == "ms" else "higher"
             axes.set_title(f"{metric.title}, {metric.unit} ({better} is better)", size=10)
-            axes.set(ylim=(0, 1.2 * max(row[metric.key] for row in rows)), axisbelow=True)
+            axes.set(ylim=(0, 1.2 * max(row.figure(metric) for row in rows)), axisbelow=True)
             axes.grid(axis="y", alpha=0.3)
             axes.spines[["top", "right"]].set_visible(False)
 

@@ -1,12 +1,9 @@
-"""The inter-token latency (ITL) of a served model shaped like Llama-3.1-8B, backend by backend.
+"""`throughput --served`: the inter-token latency (ITL) of six long requests, in either engine.
 
-It times six long requests while all are decoding, in either engine. The weights are random. It
-needs 80 GB. Arguments that it does not know go to every server.
+The model has the shape of Llama-3.1-8B and random weights. It needs 80 GB.
 """
 
-import argparse
 import itertools
-import random
 import statistics
 import tempfile
 import time
@@ -15,11 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from nsa_backend._tools.engines import ENGINES, Server, ServerError
-from nsa_backend._tools.engines.server import signals_as_interrupts
-from nsa_backend._tools.output import note, print_table, write_json
+from nsa_backend._tools.engines import Server, ServerError
+from nsa_backend._tools.output import show, write_json
+from nsa_backend._tools.runs import measure_each
 
-from .report import failure_cell, selection_remarks
+from .points import Point
+from .prompts import random_prompts
+from .report import Report, Row
 
 _MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -34,8 +33,8 @@ _MODEL = {
     "rope_theta": 500000.0,
     "dtype": "bfloat16",
 }
-_REQUESTS, _CONTEXT, _NEW_TOKENS = 6, 65536, 200
-_SETTINGS = {"exact": {}, "sparse": {"sparse": "decode"}}
+_POINT = Point(input_tokens=65536, output_tokens=200, concurrency=6, requests=6)
+_SETTINGS = {"exact": {"sparse": "off"}, "sparse": {"sparse": "decode"}}
 
 
 def _token_times(server: Server, new_tokens: int, prompt: list[int]) -> list[float]:
@@ -56,56 +55,34 @@ def decoding_gaps(server: Server, new_tokens: int, prompts: Sequence[list[int]])
     return gaps
 
 
-def median_itl_ms(server: Server, new_tokens: int, prompts: Sequence[list[int]] = ()) -> float:
-    """The median of `decoding_gaps`, by default for the benchmark's own prompts."""
-    draws = map(random.Random, range(_REQUESTS))
-    prompts = prompts or [draw.choices(range(100_000), k=_CONTEXT) for draw in draws]
+def median_itl_ms(server: Server, new_tokens: int, prompts: Sequence[list[int]]) -> float:
     return 1000 * statistics.median(decoding_gaps(server, new_tokens, prompts))
 
 
-def compare(
-    engine: type[Server], baselines: Sequence[str], arguments: list[str], logs: Path | None = None
-) -> int:
-    """Print a row for each baseline, for exact attention and for sparse decode, as each is timed.
-
-    Ratios are to the first that runs. Returns 1 if any failed.
-    """
+def compare(engine: type[Server], baselines: Sequence[str], arguments: list[str]) -> int:
+    """Time each baseline, exact attention and sparse decode. Return 1 if any failed."""
     if odd := [name for name in baselines if name in _SETTINGS or not name.isidentifier()]:
         raise ValueError(f"{odd[0]!r} is not the name of one of the engine's own backends")
-    names = [*dict.fromkeys(baselines or [engine.baseline]), *_SETTINGS]
-    capacity = engine.capacity_arguments(_REQUESTS, _CONTEXT + _NEW_TOKENS)
+    backends = dict.fromkeys(baselines or [engine.baseline]) | _SETTINGS
+    capacity = engine.capacity_arguments(_POINT.requests, _POINT.length)
     arguments = ["--load-format=dummy", "--skip-tokenizer-init", *capacity, *arguments]
-    folder, times = Path(tempfile.mkdtemp(prefix="nsa-rocm-")), []
+    folder = Path(tempfile.mkdtemp(prefix="nsa-rocm-"))
     write_json(folder / "config.json", _MODEL)
-    columns = [f"<{max(12, *map(len, names))}", ">8", ">6"]
-    for variable, value in (env := engine.env_for(names)).items():
-        note(f"Every server has {variable}={value}.")
-    for name in names:
-        log, backend = (logs or folder) / f"{name}.log", _SETTINGS.get(name, name)
-        try:
-            with (
-                signals_as_interrupts(),
-                engine(str(folder), arguments, log, env, backend) as server,
-            ):
-                itl, counts = median_itl_ms(server, _NEW_TOKENS), server.counts()
-        except ServerError as error:
-            print_table([[name, failure_cell(error)]], columns[:1])
-            continue
-        times.append(itl)
-        cells = f"{itl:.2f} ms", f"{times[0] / itl:.2f}x"
-        remarks = [f"{counts.sparse_queries} sparse queries"]
-        remarks += selection_remarks(counts.read_share, counts.guarded_share)
-        print_table([[name, *cells, " ".join(remarks)]], columns)
-    if not times:
+    report = Report(str(folder), arguments, backends, env=engine.env_for(backends))
+
+    def start(name: str) -> Server:
+        log = folder / f"{name}.log"
+        return engine(report.model, arguments, log, report.env, backends[name] or name)
+
+    def measure(name: str, server: Server) -> None:
+        itl = median_itl_ms(server, _POINT.output_tokens, random_prompts(100_000, _POINT))
+        report.rows.append(Row.of(name, _POINT, server.counts(), between_tokens_ms=itl))
+
+    try:
+        measure_each(backends, start, measure, report.fail)
+    finally:
+        if report.rows:
+            show(report.format_table())
+    if not report.rows:
         raise ServerError("no backend could be timed")
-    return int(len(times) < len(names))
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engine", choices=ENGINES, default="vllm", help="default: %(default)s")
-    parser.add_argument("--peer", help="the baseline (default: that of `throughput --served`)")
-    parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
-    options, arguments = parser.parse_known_args()
-    baselines = [options.peer] if options.peer else []
-    return compare(ENGINES[options.engine], baselines, arguments, options.logs)
+    return int(bool(report.errors))

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,15 +11,15 @@ import torch
 
 from nsa_backend._core.method import trained_with
 from nsa_backend._serving import SETTINGS_KEY, SETTINGS_VARIABLE, ServerConfig
-from nsa_backend._serving.settings import parse_variable
-from nsa_backend._tools.engines.server import Settings, flag_names
+from nsa_backend._tools.engines.server import Settings, refuse_flags
 from nsa_backend._tools.engines.vllm import VllmServer
 from nsa_backend._tools.harness.model import read_text_config
+from nsa_backend._tools.inputs import length_limit, other_settings
 from nsa_backend._tools.limits import MAX_BACKENDS, check_limit
-from nsa_backend._tools.text import check_text_options
+from nsa_backend._tools.text import load_tokenizer, read_and_preview
 
 from .points import Point, check_points, parse_points
-from .prompts import Passages, RandomPrompts
+from .prompts import Prompts, passages_of, random_prompts
 
 MODES = {
     "exact": "off",
@@ -44,7 +45,7 @@ class Sweep(NamedTuple):
     """Every point, on a server for each backend."""
 
     model: str
-    prompts: RandomPrompts | Passages
+    prompts: Prompts
     backends: dict[str, Settings | None]  # None for one of vLLM's own
     points: list[Point]
     arguments: list[str]  # for every server
@@ -60,28 +61,28 @@ def plan_sweep(
     encoding: str | None = None,
 ) -> Sweep:
     """Check the user's choices against the model, and fill in the defaults."""
-    flags = _checked_flags(arguments)
+    _check_arguments(arguments)
+    loading = VllmServer.model_options(arguments)
     points = [point for spec in specs or [DEFAULT_POINTS] for point in parse_points(spec)]
     check_points(points)
     _require_distinct("point", [str(point) for point in points])
-    config = read_text_config(model, "--trust-remote-code" in flags)
+    config = read_text_config(model, loading.trust_remote_code)
     backends = backends or _default_backends(config, has_text=text is not None)
     check_limit("the number of backends", len(backends), MAX_BACKENDS)
     _require_distinct("backend", backends)
     given = _given_settings(backends)
     settings = {name: _settings(name, config, given) for name in backends}
 
-    if limit := None if "--hf-overrides" in flags else _length_limit(config):
+    if limit := length_limit(config, loading):
         if specs is None:
             points = [point for point in points if point.length <= limit] or points
         if (longest := max(points, key=lambda point: point.length)).length > limit:
             raise ValueError(
                 f"point {longest} needs {longest.length} tokens, and {model} takes {limit}"
             )
-    check_text_options(text, encoding)
-    prompts: RandomPrompts | Passages = RandomPrompts(config.vocab_size)
-    if text is not None:
-        prompts = Passages.read(text, encoding, model, VllmServer.model_options(arguments), points)
+    prompts: Prompts = partial(random_prompts, config.vocab_size)
+    if read := read_and_preview(text, encoding):
+        prompts = passages_of(read.content, load_tokenizer(model, loading), points)
     arguments = [
         f"--max-num-seqs={max(point.concurrency for point in points)}",
         *arguments,
@@ -91,16 +92,12 @@ def plan_sweep(
     return Sweep(model, prompts, settings, points, arguments, VllmServer.env_for(backends))
 
 
-def _checked_flags(arguments: Sequence[str]) -> set[str]:
+def _check_arguments(arguments: Sequence[str]) -> None:
     if arguments and not arguments[0].startswith("-"):
         raise ValueError(f"expected an option of `vllm serve`, not {arguments[0]!r}")
-    flags = set(flag_names(arguments))
-    for flag, reason in _REFUSED.items():
-        if any(len(given) > 2 and flag.startswith(given) for given in flags):  # or abbreviated
-            raise ValueError(f"leave out {flag}: {reason}")
-    if "--additional-config" in flags and any(SETTINGS_KEY in text for text in arguments):
-        raise ValueError(f"give settings in {SETTINGS_VARIABLE}, not in --additional-config")
-    return flags
+    refuse_flags(arguments, _REFUSED)
+    if any(SETTINGS_KEY in text for text in arguments):
+        refuse_flags(arguments, {"--additional-config": f"give settings in {SETTINGS_VARIABLE}"})
 
 
 def _require_distinct(kind: str, names: Sequence[str]) -> None:
@@ -117,17 +114,14 @@ def _backends_for(config: Any) -> tuple[str, ...]:
 
 
 def _default_backends(config: Any, has_text: bool) -> list[str]:
-    """vLLM's own backends need a GPU, and the lossless mode's speed means nothing without text."""
+    """Leave out the baseline without a GPU, and the lossless mode without real text to draft."""
     usable = {DEFAULT_BASELINE: torch.cuda.device_count() > 0, "lossless": has_text}
     return [name for name in _backends_for(config) if usable.get(name, True)]
 
 
 def _given_settings(backends: Sequence[str]) -> Settings:
-    given = parse_variable(os.environ.get(SETTINGS_VARIABLE, "").strip() or "{}")
-    if not isinstance(given, dict):
-        raise ValueError(f'{SETTINGS_VARIABLE} takes an object such as {{"budget": 2048}}')
-    if "sparse" in given:
-        raise ValueError(f'leave "sparse" out of {SETTINGS_VARIABLE}: --backends sets it')
+    text = os.environ.get(SETTINGS_VARIABLE, "").strip() or "{}"
+    given = other_settings(text, SETTINGS_VARIABLE, varied=["sparse"])
     if "drafts" in given and "lossless" not in backends:
         raise ValueError(f"drafts, in {SETTINGS_VARIABLE}, is only for the backend lossless")
     return given
@@ -153,11 +147,3 @@ def _settings(backend: str, config: Any, given: Settings) -> Settings | None:
     settings.pop("prefill_budget" if backend == "lossless" else "drafts", None)  # another's key
     ServerConfig.load(settings, None).for_checkpoint(config)
     return settings
-
-
-def _length_limit(config: Any) -> int | None:
-    """The model's longest context, or None if RoPE scaling leaves that for vLLM to check."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type", "default") not in ("default", "llama3"):
-        return None
-    return getattr(config, "max_position_embeddings", None)

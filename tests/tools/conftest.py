@@ -1,0 +1,1 @@
+from tools.fake_sweep import fake, saved  # noqa: F401  # fixtures
