@@ -80,14 +80,14 @@ def test_sparse_decode_in_a_padded_batch_is_the_oracles(tmp_path, kind):
     sparse = generate(ours, padded(batch), 7)
     assert (sparse.logits[1] - exact.logits[1]).abs().amax(1).min() > 0.01
     for prompt, completion in zip(batch, completions(batch, sparse), strict=True):
-        make_sparse(theirs, SPARSE, len(prompt), layers=[1])
+        make_sparse(theirs.cpu(), SPARSE, len(prompt), layers=[1])
         assert_greedy_but_for_ties(theirs, [completion])
 
 
 def assert_only_generated_tokens_select(theirs, ours, prompt, **options):
     nsa_transformers.register(SPARSE, exact_layers=0)
     found = completions([prompt], generate(ours, padded([prompt]), 14, **options))
-    make_sparse(theirs, SPARSE, len(prompt))
+    make_sparse(theirs.cpu(), SPARSE, len(prompt))
     assert_greedy_but_for_ties(theirs, found)
 
 
@@ -101,7 +101,7 @@ def test_a_negative_prompt_is_a_prompt_too(tmp_path, use_cache):
     options = {"guidance_scale": 0.0, "negative_prompt_ids": padded([negative])["input_ids"]}
     result = generate(ours, padded([prompt]), 4, use_cache=use_cache, output_scores=True, **options)
     result.logits = result.scores
-    make_sparse(theirs, SPARSE, len(negative))
+    make_sparse(theirs.cpu(), SPARSE, len(negative))
     assert_greedy_but_for_ties(theirs, completions([negative], result))
 
 
