@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = [ROOT / "nsa_backend", *ROOT.glob("kernels/nsa_*"), *ROOT.glob("integration/nsa_*")]
 NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
@@ -56,7 +58,7 @@ def test_the_wheel_requires_only_small_libraries(site):
     """Or pip could replace an engine's ROCm build of PyTorch with one for CUDA."""
     requirements = PathDistribution(*site.glob("*.dist-info")).requires
     always = {re.match(r"[\w-]+", line)[0] for line in requirements if "extra ==" not in line}
-    assert always == {"msgspec", "prometheus-client", "requests", "tqdm"}
+    assert always == {"msgspec", "prometheus-client", "requests", "rich", "tqdm"}
 
 
 def test_each_entry_point_names_a_function_in_the_wheel(site):

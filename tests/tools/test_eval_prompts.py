@@ -20,7 +20,7 @@ from nsa_backend._tools.text import encode, paragraphs
 from project.released import save_model
 from support import forked
 from support.models import Completion, checkpoint, make_sparse, reference_logprobs
-from tools.test_eval import tiny_tokenizer
+from tools.reading import tiny_tokenizer
 from tools.test_eval_served import greedy
 
 TEMPLATE = (  # as strict as many are
@@ -104,15 +104,17 @@ def test_max_tokens_is_read_as_the_server_reads_it(tmp_path, most):
     [
         ('{"prompt": "cut', "not valid JSON"),
         pytest.param("[" * 100_000, "recursion", id="nested"),
-        pytest.param(lambda: {"prompt": "a" * (1 << 24)}, "over the limit", id="long"),
+        pytest.param(lambda: {"prompt": "a" * (1 << 24)}, "the limit is 16777216", id="long"),
         ("[", "a JSON array"),
         ('[{"prompt": "a"},', "a JSON array"),
         ([{"prompt": "a"}, {"prompt": "b"}], "a JSON array"),
-        ("{", "one whole request on each line"),
+        ("{", "each line must be one whole request"),
         ({"custom_id": math.nan, "prompt": "a"}, "custom_id must be"),
         ('{"custom_id": 1e999, "prompt": "a"}', "custom_id must be"),
         ({"input": "hello"}, 'either "prompt" or "messages"'),
         ({"prompt": 3}, "must be a string"),
+        ({"messages": []}, "with a role"),
+        ('"Once"', "not an object"),
         ({"prompt": [512]}, "token ids are from 0 to 511"),
         ({"messages": ["hello"]}, "with a role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "has image_url"),
@@ -133,7 +135,7 @@ def test_a_bad_line_is_named_before_any_server_starts(tmp_path, monkeypatch, cap
 
 
 def test_reading_ends_at_the_limit_and_says_so(tmp_path, capsys):
-    assert len(read(tmp_path, ['"a"'] * 100_000 + ["never read"])) == 100_000
+    assert len(read(tmp_path, ['{"prompt": "a"}'] * 100_000 + ["never read"])) == 100_000
     assert "Read the first 100000 lines" in capsys.readouterr().err
 
 
@@ -161,20 +163,21 @@ def render(tmp_path_factory):
 def test_each_form_of_request_is_rendered_by_the_server(render):
     forms = [
         ({"messages": ASKING}, ASKED),
-        (ASKING, ASKED),
         ({"custom_id": "a", "url": "/v1/chat/completions", "body": BATCH}, ASKED),
         ({"messages": ASKING, "prompt": math.nan, "use_beam_search": True}, ASKED),
-        ([{"role": "developer", "content": "Be brief"}, *ASKING], f"[system] Be brief\n{ASKED}"),
+        (
+            {"messages": [{"role": "developer", "content": "Be brief"}, *ASKING]},
+            f"[system] Be brief\n{ASKED}",
+        ),
         ({"messages": [{"role": "user", "content": PARTS}]}, "[user] one\ntwo\n[assistant]"),
         ({"messages": [CALL], **TOOLS}, "[assistant] Oslo\n1 tools\n[assistant]"),
         ({"prompt": ONCE}, f"<s>{ONCE}"),
         ({"prompt": ONCE, "add_special_tokens": False}, ONCE),
-        (json.dumps(ONCE), f"<s>{ONCE}"),
         ({"prompt": encode(tiny_tokenizer(), ONCE)}, ONCE),
         ({"prompt": [ONCE, "Twice upon a time"]}, f"<s>{ONCE}", "<s>Twice upon a time"),
     ]
     found = render([entry for entry, *_ in forms], requests=99).usable
-    assert [(each.line, tiny_tokenizer().decode(each.tokens)) for each in found] == [
+    assert [(each.line, tiny_tokenizer().decode(each.turns[0].tokens)) for each in found] == [
         (line, text) for line, (_, *texts) in enumerate(forms, 1) for text in texts
     ]
 
@@ -182,11 +185,11 @@ def test_each_form_of_request_is_rendered_by_the_server(render):
 @pytest.mark.engine
 @pytest.mark.host
 def test_the_server_says_what_fits_and_what_it_refuses(render):
-    robot = [{"role": "robot", "content": "Beep"}]
+    robot = {"messages": [{"role": "robot", "content": "Beep"}]}
     long = [
         {"prompt": [3] * 999},
         {"prompt": ONCE * 99},
-        [{"role": "user", "content": "a" * 99999}],
+        {"messages": [{"role": "user", "content": "a" * 99999}]},
     ]
     lines = [*({"prompt": [3] * size} for size in (0, 2, 3, 197)), *long, {"prompt": [3] * 196}]
     found = render([*lines, robot], requests=2)
@@ -197,7 +200,7 @@ def test_the_server_says_what_fits_and_what_it_refuses(render):
     with pytest.raises(
         ValueError, match=r"r\.jsonl, line 2: the server refuses it: .*no such role"
     ):
-        render([ASKING, robot])
+        render([{"messages": ASKING}, robot])
 
 
 @pytest.mark.engine
@@ -210,23 +213,31 @@ def test_requests_are_measured_as_transformers_computes_them(tmp_path, monkeypat
     model = checkpoint(tmp_path / "model", "qwen3")
     texts = "Hi", " ".join(paragraphs())[:1100]
     bodies = [{"messages": [{"role": "user", "content": text}]} for text in texts]
+    bodies[1]["messages"] += [{"role": "assistant", "content": "Yes</s>"}, *ASKING]
     write(tmp_path / "r.jsonl", [{"custom_id": "é\x1b[2J\n", "body": body} for body in bodies])
-    options = ["--prompts=r.jsonl", "--budgets=128", "--steps=6", "--baseline=NSA_ROCM"]
+    options = ["--prompts=r.jsonl", "--replay", "--budgets=128", "--steps=6", "--baseline=NSA_ROCM"]
     options += ["--settings", '{"local": 1, "exact_layers": 1}', "--", "--api-key", "hush"]
     assert main(["eval", "model", *options, "--dtype=float32", "--kv-cache-memory-bytes=64M"]) == 0
 
-    prompt = encode(tokenizer, f"[user] {texts[1]}\n[assistant]")
-    completion = Completion(prompt, greedy(model, prompt, 6), [])
-    p = reference_logprobs(model, completion)
-    make_sparse(model, SparseConfig(128, local=1, exact_below=0), len(prompt), layers=[1])
-    kl = (p.exp() * (p - reference_logprobs(model, completion))).sum(-1)
-    assert kl[1:].min() > 1e-4
+    first = encode(tokenizer, f"[user] {texts[1]}\n[assistant]")
+    last = encode(tokenizer, f"[user] {texts[1]}\n[assistant] Yes</s>\n{ASKED}")
+    turns = [Completion(first, encode(tokenizer, " Yes</s>"), [])]
+    turns.append(Completion(last, greedy(model, last, 6), []))
+    exact = [reference_logprobs(model, turn) for turn in turns]
 
     report = json.loads((tmp_path / "nsa-rocm-eval/results.json").read_text())
     (baseline,), (sparse,) = (each["requests"] for each in report["prompts"]["comparisons"])
-    torch.testing.assert_close(torch.tensor(sparse["kl_by_step"]), kl, rtol=0.01, atol=1e-5)
+    for turn, p, found in zip(turns, exact, [*sparse["earlier_turns"], sparse], strict=True):
+        # Only the last layer selects, so what the earlier turn left in the cache is exact.
+        make_sparse(model, SparseConfig(128, local=1, exact_below=0), len(turn.prompt), layers=[1])
+        kl = (p.exp() * (p - reference_logprobs(model, turn))).sum(-1)
+        assert kl[1:].min() > 1e-4
+        torch.testing.assert_close(torch.tensor(found["kl_by_step"]), kl, rtol=0.01, atol=1e-5)
+    assert sparse["earlier_turns"][0]["cached"] == 0
+    for cached in sparse["cached"], sparse["exact_cached"]:
+        assert len(first) - 64 < cached < len(last)
     assert max(baseline["kl_by_step"]) < 1e-5 and baseline["same_tokens"] == 6
     assert (sparse["selected"], baseline["selected"], report["complete"]) == (True, False, True)
     output = capsys.readouterr().out
     assert "1 of 2 requests were too short" in output and r"line 2 (é\x1b[2J\n)" in output
-    assert sparse["custom_id"] == "é\x1b[2J\n"
+    assert sparse["custom_id"] == "é\x1b[2J\n" and "missed" not in output
