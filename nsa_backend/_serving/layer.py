@@ -190,14 +190,16 @@ def selection_stats(layers: Iterable[Layer]) -> dict[str, int]:
     counters = {layer: Counter(count) for layer, count in read_counters(layers).items()}
     counts = counters.values()
     eligible = (count["sparse_queries"] + count["kept_exact_queries"] for count in counts)
+    skipped = "decode_skipped_keys", "prefill_skipped_keys"
     return {
         "sparse_layers": len(counts),
         "sparse_queries": min((count["sparse_queries"] for count in counts), default=0),
         "eligible_queries": min(eligible, default=0),
         "sparse_heads": sum(count["sparse_heads"] for count in counts),
         "sharing_queries": max((count["sharing_queries"] for count in counts), default=0),
-        "decode_keys": sum(
-            each["decode_keys"] * layer.kv_heads for layer, each in counters.items()
-        ),
-        "decode_skipped_keys": sum(count["decode_skipped_keys"] for count in counts),
+        **{name: sum(count[name] for count in counts) for name in skipped},
+        **{
+            name: sum(count[name] * layer.kv_heads for layer, count in counters.items())
+            for name in ("decode_keys", "prefill_keys")
+        },
     }

@@ -47,7 +47,7 @@ def fake(monkeypatch, saved):
 
     class Server:
         def __init__(self, model, arguments, log, env, backend):
-            self.name, self.log, self.counted = log.stem, log, Counts(7, 7, 7, 7)
+            self.name, self.log, self.counted = log.stem, log, Counts(7, 7, 7)
             self.drafted = 40
             fake.running.add(self.name)
 

@@ -130,8 +130,8 @@ def test_workers_share_their_queries_and_replicas_do_not(monkeypatch):
     }
     monkeypatch.setattr(Server, "_launch", lambda *_: None)
     monkeypatch.setattr(Server, "post", lambda server, path, body: replies[path])
-    assert VllmServer("model", [], None).counts() == Counts(5, 6, 12, 4, 2, 100, 70)
-    assert SglangServer("model", [], None).counts() == Counts(9, 12, 12, 4, 4, 100, 70)
+    assert VllmServer("model", [], None).counts() == Counts(5, 6, 12, 2, 100, 70)
+    assert SglangServer("model", [], None).counts() == Counts(9, 12, 12, 4, 100, 70)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
@@ -150,7 +150,7 @@ def test_a_signal_interrupts_unless_it_is_ignored(number):
 
 def test_throughput_reaches_the_served_benchmark(monkeypatch, capsys, tmp_path):
     times = iter([26.0, 20.0, 10.0])
-    counts = iter([Counts(), Counts(), Counts(7, 8, 99, 1, 0, 1000, 961)])
+    counts = iter([Counts(), Counts(), Counts(7, 8, 99, 0, 1000, 961)])
     monkeypatch.setitem(ENGINES, "sglang", StandIn)
     monkeypatch.setattr(StandIn, "counts", lambda server: next(counts))
     monkeypatch.setattr(served, "median_itl_ms", lambda *_: next(times))
@@ -161,7 +161,7 @@ def test_throughput_reaches_the_served_benchmark(monkeypatch, capsys, tmp_path):
         "64k:200:6       triton        26.00   1.00x               0",
         "64k:200:6       exact         20.00   1.30x               0",
         "64k:200:6       sparse        10.00   2.60x               7  "
-        "(decode read 3.9% of the keys) (the guard kept 1.0% of the KV heads exact)",
+        "(decode read 3.9% of the keys)",
     ]
 
 

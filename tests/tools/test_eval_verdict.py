@@ -14,7 +14,7 @@ from nsa_backend._tools.evaluation.tables import format_results
 from nsa_backend._tools.evaluation.trial import Answer, Phase, Trial
 from nsa_backend._tools.evaluation.verdict import Advice, judge, recommend
 
-SELECTED = Phase(Counts(100, 100, 400, 0), 100)
+SELECTED = Phase(Counts(100, 100, 400), 100)
 
 
 def bounds(estimate):
@@ -103,17 +103,16 @@ def row(size=1024, length=8192, lost=(0,) * 8, known=20, shifts=(0.02,) * 8, pha
         ({"shifts": [0] * 7 + [0.18]}, "unclear: the intervals"),
         ({"lost": [0] * 4}, "unclear: needs 5 documents"),
         ({"known": 4}, "unclear: needs 40 questions"),
-        ({"phases": [Phase(Counts(0, 100, 200, 200), 100)]}, "holds"),  # a layer is all guarded
-        ({"phases": [Phase(Counts(900, 990, 3600, 0), 950), SELECTED]}, "holds"),  # chunk ends
+        ({"phases": [Phase(Counts(900, 990, 3600), 950), SELECTED]}, "holds"),  # chunk ends
         ({"phases": [Phase(Counts(), 0), SELECTED]}, "holds"),  # an exact prompt
-        ({"phases": [Phase(Counts(90, 90, 360, 0), 100)]}, "unclear: selection did not run"),
+        ({"phases": [Phase(Counts(90, 90, 360), 100)]}, "unclear: selection did not run"),
         ({"phases": [Phase(Counts(), 100)]}, "unclear: selection did not run"),
         ({"phases": [Phase(Counts(), 0)]}, "unclear: selection did not run"),
-        ({"phases": [Phase(Counts(0, 100, 0, 400), 100)]}, "unclear: nothing selected"),
+        ({"phases": [Phase(Counts(0, 100, 0), 100)]}, "unclear: nothing selected"),
         # Drafts are counted too, so those that drew can outnumber the eligible queries.
-        ({"phases": [Phase(Counts(150, 150, 600, 0, 50), 100)]}, "unclear: requests shared"),
+        ({"phases": [Phase(Counts(150, 150, 600, 50), 100)]}, "unclear: requests shared"),
         (
-            {"phases": [Phase(Counts(9900, 9999, 9900, 0), 9600), Phase(Counts(), 100)]},
+            {"phases": [Phase(Counts(9900, 9999, 9900), 9600), Phase(Counts(), 100)]},
             "unclear: selection did not run",  # in decode, whatever the prompt did
         ),
     ],
@@ -163,11 +162,20 @@ def test_what_decode_read_is_reported():
     assert "6.2%" in format_results([measured]).split()
 
 
-def test_the_guards_share_is_reported():
-    guarded = row(phases=[Phase(Counts(0, 100, 300, 100), 100), SELECTED])
-    assert (guarded.guarded_heads, guarded.guarded_share) == (800, 1 / 8)
-    guarded.prefill_budget = 1024
-    assert "12.5%" in format_results([guarded]).split()
+def test_the_share_that_prefill_read_is_reported():
+    counts = Counts(100, 100, 400, prefill_keys=800, prefill_skipped_keys=700)
+    measured = row(phases=[Phase(counts, 100), SELECTED])
+    assert measured.prefill_read_share == 1 / 8
+    measured.prefill_budget = 1024
+    assert "12.5%" in format_results([measured]).split()
+
+
+def test_all_at_the_default_budget_has_the_default_of_prefill_too():
+    (setting,) = sparse_settings(["all"], [1536], "{}")
+    assert setting.budgets_at(63000) == [1536, 16384] and setting.budgets_at(1 << 18)[1] == 1 << 15
+    measured = row(1536)
+    measured.sparse, measured.settings = setting.mode, setting.server_settings
+    assert advice_lines([measured]) == ['For "all", use the default budgets.']
 
 
 @pytest.mark.parametrize(("given", "prefill"), [("{}", 1024), ('{"prefill_budget": 2048}', 2048)])

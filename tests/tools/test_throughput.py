@@ -213,16 +213,6 @@ def test_a_load_generator_that_dies_names_its_log(tmp_path):
         _ = load.machine
 
 
-def test_a_row_says_what_the_guard_kept_exact(fake, saved, capsys):
-    """One layer is all guarded, so it has no sparse query although the others selected."""
-    fake.each_load = Counts(0, 10, 60, 20)
-    assert sweep("8k:16:1") == 0
-    assert [row.guarded_share for row in Report.read(saved).rows] == [None, None, 0.25]
-    remarked = [line for line in capsys.readouterr().out.splitlines() if "the guard" in line]
-    assert len(remarked) == 1
-    assert remarked[0].endswith("0  (the guard kept 25.0% of the KV heads exact)")
-
-
 def test_a_row_says_what_decode_read(fake, saved, capsys):
     fake.each_load = Counts(10, 10, 20, decode_keys=800, decode_skipped_keys=750)
     assert sweep("8k:16:1") == 0

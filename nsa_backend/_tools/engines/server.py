@@ -70,13 +70,14 @@ class Reply(NamedTuple):
 class Counts(NamedTuple):
     """A server's counters of sparse attention, under the names that its workers report."""
 
-    sparse_queries: int = 0  # in which a KV head selected, in the layer that has fewest
+    sparse_queries: int = 0  # that selected, in the layer that has fewest
     eligible_queries: int = 0  # those, and the ones that were kept exact on purpose
     sparse_heads: int = 0  # pairs of a query and a KV head, in all layers
-    guarded_heads: int = 0
     sharing_queries: int = 0  # which would have selected, but were exact through a shared prefix
     decode_keys: int = 0  # that generating queries see, over those layers and their KV heads
     decode_skipped_keys: int = 0
+    prefill_keys: int = 0  # the same two, for prompt tokens
+    prefill_skipped_keys: int = 0
     # The rest are vLLM's own metrics, which only `counts_and_metrics` reads.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
@@ -95,9 +96,12 @@ class Counts(NamedTuple):
 
     @property
     def guarded_share(self) -> float | None:
-        """Of the KV heads that could have selected, the share that prefill's guard kept exact."""
-        heads = self.sparse_heads + self.guarded_heads
-        return self.guarded_heads / heads if heads else None
+        """A key of version 1 of the reports. No head is guarded, and None means none selected."""
+        return 0.0 if self.sparse_heads else None
+
+    @property
+    def prefill_read_share(self) -> float | None:
+        return 1 - self.prefill_skipped_keys / self.prefill_keys if self.prefill_keys else None
 
     @property
     def read_share(self) -> float | None:

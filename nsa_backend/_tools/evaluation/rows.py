@@ -38,8 +38,9 @@ class Row:
         self.eligible_queries = sum(phase.eligible for phase in phases)
         self.counted_queries, self.counted_share = counts.eligible_queries, _counted_share(trials)
         self.sparse_queries, self.sharing_queries = counts.sparse_queries, counts.sharing_queries
-        self.sparse_heads, self.guarded_heads = counts.sparse_heads, counts.guarded_heads
+        self.sparse_heads, self.guarded_heads = counts.sparse_heads, 0
         self.read_share, self.guarded_share = counts.read_share, counts.guarded_share
+        self.prefill_read_share = counts.prefill_read_share
 
         pairs = list(zip(exact, trials, strict=False))
         marks = [

@@ -126,7 +126,8 @@ def sparse_settings(
 ) -> list[Setting]:
     """List every mode at every budget and share, checked as a server would.
 
-    `given` is --settings.
+    `given` is --settings. In "all", a budget is prefill's too, but the default one goes with
+    prefill's default.
     """
     others = other_settings(given, "--settings", _SWEPT)
     if "prefill_budget" in others and "all" not in modes:
@@ -136,7 +137,9 @@ def sparse_settings(
     for mode in dict.fromkeys(modes):
         ours = others if mode == "all" else shared
         for budget in sorted(set(budgets)):
-            prefill = {"prefill_budget": budget} if mode == "all" else {}
+            prefill = (
+                {"prefill_budget": budget} if mode == "all" and budget != DEFAULT_BUDGET else {}
+            )
             settings.append(Setting(mode, budget, prefill | ours))
         settings += [Setting(mode, None, ours, share) for share in sorted(set(shares))]
     for setting in settings:

@@ -19,9 +19,9 @@ def _scores(row: Row) -> list[object]:
     if row.budget or row.backend:
         cells += [f"{row.change:+.1%}", f"{row.kl:.4f}" if row.kl else "-"]
     if row.budget:
-        shares = row.read_share, row.guarded_share if row.prefill_budget else None
-        read, guarded = ("-" if share is None else f"{share:.1%}" for share in shares)
-        cells += [f"{row.counted_queries} of {row.eligible_queries}", read, guarded, judge(row)]
+        shares = row.read_share, row.prefill_read_share if row.prefill_budget else None
+        read = ("-" if share is None else f"{share:.1%}" for share in shares)
+        cells += [f"{row.counted_queries} of {row.eligible_queries}", *read, judge(row)]
     return cells
 
 
@@ -38,6 +38,8 @@ def _budget_advice(rows: Sequence[Row], budget: int | None) -> str:
     if budget is None:
         return "no budget is shown to hold"
     ran = next(row.settings for row in rows if row.budget == budget)
+    if ran["sparse"] == "all" and budget == DEFAULT_BUDGET and "prefill_budget" not in ran:
+        return "use the default budgets"
     sizes = [f"a {key} of {ran[key]}" for key in ("budget", "prefill_budget") if key in ran]
     return f"use {' and '.join(sizes)}"
 
@@ -82,7 +84,7 @@ def format_results(rows: Sequence[Row]) -> str:
     tasks = [SIMILAR_LINES] if ran[0].answers[0][0].task == SIMILAR_LINES else TASKS
     counts = ["of exact", "correct", *tasks, "first third", "middle", "last third"]
     scores = ["budget", "accuracy", "change", "KL", "queries counted"]
-    scores += ["read", "guarded", "verdict"]
+    scores += ["read", "in prefill", "verdict"]
     twins = dict.fromkeys(
         f"{row.setting} has the budgets of {row.same_as} at these lengths, and its results."
         for row in rows
@@ -90,7 +92,7 @@ def format_results(rows: Sequence[Row]) -> str:
     )
     legend = (
         'Intervals are 95%, and a change is paired with exact. "read" is the share of the keys '
-        'that decode attended to, and "guarded" that of the KV heads which prefill kept exact.'
+        'that decode attended to, and "in prefill" is the same for prompt tokens.'
     )
     return "\n\n".join(
         [

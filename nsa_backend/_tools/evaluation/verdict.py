@@ -34,7 +34,7 @@ def judge(row: Row) -> Verdict:
     if (row.counted_share or 0) < MIN_SELECTED:
         return Verdict("unclear", "selection did not run on every eligible query")
     if not row.sparse_heads:
-        return Verdict("unclear", "nothing selected: the guard kept every KV head exact")
+        return Verdict("unclear", "nothing selected")
     if kl is None or kl.high is None or len(row.kl_by_step) < MIN_DOCUMENTS:
         return Verdict("unclear", f"needs {MIN_DOCUMENTS} documents")
     if kl.value > MAX_KL:

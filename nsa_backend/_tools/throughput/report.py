@@ -141,8 +141,6 @@ class Report:
         remarks = [f"({row.preemptions} preemptions)"] if row.preemptions else []
         if row.read_share:
             remarks.append(f"(decode read {row.read_share:.1%} of the keys)")
-        if row.guarded_share:
-            remarks.append(f"(the guard kept {row.guarded_share:.1%} of the KV heads exact)")
         if row.drafted_tokens and self.text:
             accepted = row.accepted_tokens / row.drafted_tokens
             remarks.append(f"({accepted:.0%} of the drafts were accepted)")
