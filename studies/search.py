@@ -34,9 +34,9 @@ from nsa_backend._tools.harness.config_keys import (
     options_for,
     shipped_config_keys,
 )
-from nsa_kernels.common import shipped
 from nsa_kernels.common.gpus import KNOWN_GPUS, Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
+from nsa_kernels.configs import shipped
 from nsa_kernels.variants import VARIANTS
 
 _MOST_PER_UNIT = 8
@@ -72,7 +72,9 @@ def cost(key: ConfigKey, config: KernelConfig, code: Code) -> tuple[float, ...]:
         return -min(code.waves_per_simd, 4), code.registers
     least, modelled = code.lds_cycles or (0, 0)
     conflicts = (modelled - least) / len(code.loops) / code.loops[0].instructions
-    if key.variant == "draw":  # a step of every candidate's scan gives each wave the same work
+    if (
+        key.variant == "sparse_decode"
+    ):  # a step of every candidate's scan gives each wave the same work
         return -min(code.waves_per_simd, 2), rules.scans(code)[0].instructions * (1 + conflicts)
     slots = rules.instructions_per_pair(config, code) * (1 + conflicts)
     attends = VARIANTS[key.variant].reads != "sketches"
@@ -86,7 +88,7 @@ def least_waves(key: ConfigKey, code: Code) -> int:
 
     So may the draw, which holds the registers of two loops.
     """
-    if key.shape.width > 256 or key.variant == "draw":
+    if key.shape.width > 256 or key.variant == "sparse_decode":
         return 1
     return 2 if code.lds_buffers or rules.is_tall(key) else 4
 
@@ -97,7 +99,9 @@ def acceptable(
     if code is None or rules.faults(gpu, key, config, code, fp16):
         return False
     as_asked = assembly.waves_for(code.registers) >= config.waves  # or it was eased, not to spill
-    as_asked |= key.variant == "draw"  # its row serves several kernels, and suits plain decode
+    as_asked |= (
+        key.variant == "sparse_decode"
+    )  # its row serves several kernels, and suits plain decode
     return as_asked and code.waves_per_simd >= least_waves(key, code)
 
 
@@ -123,13 +127,13 @@ class Search:
 
     def programs(self, uses: list[Use], config: KernelConfig) -> int:
         """The fewest programs that fit a unit, or 0 if the config breaks a rule somewhere."""
-        fewest = config.per_unit if uses[0].key.variant == "draw" else _MOST_PER_UNIT
+        fewest = config.per_unit if uses[0].key.variant == "sparse_decode" else _MOST_PER_UNIT
         for pool, use in product(reversed(self.pools), uses):
             code, in_fp16 = self.code(pool, use, config), use._replace(dtype="fp16")
             fp16 = self.code(pool, in_fp16, config) if use.dtype == "bf16" else None
             if code is None or not acceptable(self.gpu, use.key, config, code, fp16):
                 return 0
-            if use.key.variant != "draw":
+            if use.key.variant != "sparse_decode":
                 fewest = min(fewest, int(code.waves_per_simd * 4 / config.warps))
             code = self.code(pool, use, config, loaded=True)
             if code is None or rules.faults(self.gpu, use.key, config, code):
@@ -154,10 +158,10 @@ class Search:
 
 
 def write_table(table: dict[tuple[str, shipped.TableKey], KernelConfig]) -> None:
-    with open(str(files("nsa_kernels.common") / shipped.AMD_TABLE), "w", newline="") as file:
+    with open(str(files("nsa_kernels.configs") / shipped.AMD_TABLE), "w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         fields = [name for name in KernelConfig._fields if name != "max_registers"]
-        writer.writerow(["arch", "role", "head", "bytes", "for_rows", *fields])
+        writer.writerow(["arch", "variant", "head", "bytes", "for_rows", *fields])
         for (arch, row), config in sorted(table.items()):
             cells = config._asdict() | {"peel": int(config.peel)}
             writer.writerow([arch, *row, *map(cells.get, fields)])

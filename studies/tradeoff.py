@@ -49,7 +49,7 @@ def draw_panel(axes: Axes, report: Mapping[str, Any], speeds: Mapping[str, float
     for setting in settings:
         config = config_of(setting)
         top = max(rows[setting]["KL"] for rows in report["results"].values())
-        label = str((config._prefill_rule or config._rule).budget)
+        label = str((config._prefill_rule or config._decode_rule).budget)
         label = f"default, {label}" if config == SparseConfig(prefill=config.prefill) else label
         axes.annotate(label, (speeds[setting], top), (2, 7), textcoords="offset points", ha="right")
     axes.set(xlim=(1, 1.1 * max(speeds.values())), ylim=(0, 1.15 * axes.get_ylim()[1]))

@@ -88,7 +88,7 @@ class NSARocmBackend(AttentionBackend):
         return config
 
     def _make_batches(self, requests: int) -> Batches:
-        return Batches(self._runner, requests, self._config.method.reads_generating)
+        return Batches(self._runner, requests, self._config.method.reads_is_decode)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         if max_bs > self._batches.capacity:

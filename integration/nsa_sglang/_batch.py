@@ -85,7 +85,7 @@ class Batches:
             table[:requests, : firsts.shape[1]] = self._slots_in(name, firsts) // self._page_size
             sizes = starts[: requests + 1], lengths, longest
             steps[name] = BatchMetadata(
-                table[:requests], *sizes, is_decode, decode_len, spared=force_exact
+                table[:requests], *sizes, is_decode, decode_len, force_exact=force_exact
             )
         return steps
 

@@ -121,7 +121,7 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
         # Builders are made at start-up, so this also refuses the layers that cannot select.
         methods = [layers[name].impl.method_for(layers[name]) for name in layer_names]
         self._lossless = drafts_for_itself(vllm_config)
-        if any(method.reads_generating for method in methods) and not self._lossless:
+        if any(method.reads_is_decode for method in methods) and not self._lossless:
             self._is_decode = torch.zeros(tokens, dtype=torch.bool, device=device)
             self._force_exact = torch.zeros_like(self._is_decode)
         if vllm_config.model_config.is_mm_prefix_lm:
@@ -147,13 +147,13 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
             batch.query_start_loc,
             batch.seq_lens[: batch.num_reqs],
             int(batch.max_query_len),  # a NumPy integer for chunked layers
-            generating=self._upload_is_decode(batch),
-            generating_len=1 if one_each else self._decode_len,
+            is_decode=self._upload_is_decode(batch),
+            max_decode_len=1 if one_each else self._decode_len,
             causal=batch.causal,
             spans=self._upload_spans(batch),
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             exact=self._lossless and not self.is_for_drafts,
-            spared=self._upload_force_exact(batch),
+            force_exact=self._upload_force_exact(batch),
         )
         plans = PlanCache(ours)
         return NSARocmMetadata(

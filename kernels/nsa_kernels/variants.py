@@ -45,7 +45,7 @@ class Variant(NamedTuple):
         borrows: The variant whose AMD configs it runs on, if it has none of its own.
         tuned: Whether `tune` times it, so that a tuning table may name it.
         typed: Whether the dtypes of the queries and the cache can change its code.
-        widens: Whether it is for the 16-bit copy of an fp8 cache, and so for no other cache.
+        on_fp8_copy: Whether it is for the 16-bit copy of an fp8 cache, and so for no other cache.
     """
 
     name: str
@@ -59,7 +59,7 @@ class Variant(NamedTuple):
     borrows: str | None = None
     tuned: bool = False
     typed: bool = True
-    widens: bool = False
+    on_fp8_copy: bool = False
 
     @property
     def trained(self) -> bool:
@@ -94,7 +94,7 @@ VARIANTS = {variant.name: variant for variant in [
     Variant("widened", "The same, on the 16-bit copy of an fp8 context.",
             kernel="attend", methods=_DENSE, reads="kv", steps=(_PROMPT, _MIXED),
             options=(*_SPARSE_OPTIONS, "bidirectional", "chunked"), borrows="prefill", tuned=True,
-            widens=True),
+            on_fp8_copy=True),
     Variant("invariant", "Batch-invariant attention, which has one loop and no split-KV.",
             kernel="attend", methods=("exact",), reads="kv", options=_EXACT_OPTIONS),
     Variant("decode", "Exact attention for short runs of queries.",
@@ -103,8 +103,8 @@ VARIANTS = {variant.name: variant for variant in [
     Variant("shared", "Exact attention to a prefix, for all the short runs that share it.",
             kernel="attend", methods=_DENSE, reads="kv", steps=_SEVERAL, options=SCORE_OPTIONS,
             borrows="prefill", tuned=True),
-    Variant("draw", "Sparse decode: scans the sketches, draws tokens, and attends to them.",
-            kernel="draw", methods=("sketch",), reads="sketches", rows="group",
+    Variant("sparse_decode", "Scans the sketches, draws tokens, and attends to them.",
+            kernel="sparse_decode", methods=("sketch",), reads="sketches", rows="group",
             options=(*SCORE_OPTIONS, "sinks"), tuned=True),
     Variant("sparse_prefill", "Attention over the blocks that each query block drew.",
             kernel="attend", methods=("sketch",), reads="kv", steps=(_PROMPT, _MIXED),
@@ -148,10 +148,12 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="unite", methods=("given",), typed=False),
     Variant("write", "Writes new keys and values into the paged cache.",
             kernel="write", methods=_ALL, steps=()),
-    Variant("widen", "Copies the fp8 contexts of long runs of queries into 16 bits.",
-            kernel="widen", methods=_DENSE, steps=(_PROMPT, _MIXED), borrows="write", widens=True),
+    Variant("dequantize", "Copies the fp8 contexts of long runs of queries into 16 bits.",
+            kernel="dequantize", methods=_DENSE, steps=(_PROMPT, _MIXED), borrows="write",
+            on_fp8_copy=True),
     Variant("place", "Gives each of those contexts its pages in the copy.",
-            kernel="place", methods=_DENSE, steps=(_PROMPT, _MIXED), borrows="plan", widens=True),
+            kernel="place", methods=_DENSE, steps=(_PROMPT, _MIXED), borrows="plan",
+            on_fp8_copy=True),
     Variant("prefix", "Finds the prefixes that a step's requests share, from the block table.",
             kernel="prefix", methods=_DENSE, steps=_SEVERAL, borrows="plan", typed=False),
     Variant("plan", "Schedules a step on the GPU, as work lists with KV splits.",

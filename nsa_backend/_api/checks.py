@@ -151,8 +151,8 @@ def check_batch_tensors(batch: BatchMetadata, cache: PagedKVCache) -> None:
         ("query_start", batch.query_start, requests + 1, torch.int32),
         ("seq_lens", batch.seq_lens, requests, torch.int32),
     ]
-    if batch.generating is not None:
-        vectors.append(("generating", batch.generating, requests, torch.bool))
+    if batch.is_decode is not None:
+        vectors.append(("generating", batch.is_decode, requests, torch.bool))
     for name, tensor, size, dtype in vectors:
         check_tensor(name, tensor, [size], [dtype], device, dense_rows=True)
     if (reach := table.shape[1] * cache.page_size) > MAX_CONTEXT:

@@ -200,8 +200,9 @@ def paged_attention(
         out.zero_()
         return (out, lse_of_no_keys(q, score_mod)) if return_lse else out
 
-    arguments = out, q, cache._view, score_mod, sparse_count, method, batch, max_query_len, window
-    inputs = {} if gates is None else {"gates": gates}
+    tensors = out, q, cache._view, score_mod, sparse_count
+    arguments = *tensors, method, batch, max_query_len, window
+    inputs: dict[str, Any] = {} if gates is None else {"gates": gates}
     with on_device(device):
         if return_lse:
             return out, _attend(*arguments, **inputs)
@@ -221,9 +222,9 @@ def _attend(
     window: int | None,
     **inputs: torch.Tensor,
 ) -> torch.Tensor | None:
-    any_length = method.selects and batch.generating is not None
-    generating_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
-    batch = replace(batch, max_query_len=max_query_len, generating_len=generating_len)
+    any_length = method.selects and batch.is_decode is not None
+    max_decode_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
+    batch = replace(batch, max_query_len=max_query_len, max_decode_len=max_decode_len)
     plan = method.plan(batch, LayerSpec.of(q, cache, window), len(q))
     return plan.run(out, q, cache, score_mod, sparse_count, **inputs)
 
@@ -284,7 +285,7 @@ def _check_outputs(
         "block_table": batch.block_table,
         "query_start": batch.query_start,
         "seq_lens": batch.seq_lens,
-        "generating": batch.generating,
+        "generating": batch.is_decode,
         "sinks": score_mod.sinks,
         "alibi_slopes": score_mod.alibi_slopes,
     }

@@ -22,11 +22,11 @@ class BatchMetadata:
     query_start: torch.Tensor  # [requests + 1]
     seq_lens: torch.Tensor  # [requests]
     max_query_len: int  # an upper bound
-    generating: torch.Tensor | None = None  # [requests] bool: past the prompt; None for all
-    generating_len: int = GENERATING_LEN  # a request with more queries is never generating
+    is_decode: torch.Tensor | None = None  # [requests] bool: past the prompt; None for all
+    max_decode_len: int = GENERATING_LEN  # a request with more queries is never generating
     causal: bool | torch.Tensor = True  # for all requests, or [requests] bool
     spans: torch.Tensor | None = None  # [tokens, 2] int32: as in `nsa_kernels.attention.mask`
     batch_invariant: bool = False  # whether a query's bits must not depend on the other requests
     with_lse: bool = False  # whether a plan must return the log-sum-exp
     exact: bool = False  # whether even the layers that can select attend to every key
-    spared: torch.Tensor | None = None  # [requests] bool: the same, for single requests
+    force_exact: torch.Tensor | None = None  # [requests] bool: the same, for single requests

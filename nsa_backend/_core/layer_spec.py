@@ -53,5 +53,5 @@ class Limits(NamedTuple):
     """The largest step that an engine can schedule."""
 
     tokens: int
-    generating: int  # queries of requests that are past their prompt
+    decode_tokens: int  # queries of requests that are past their prompt
     max_len: int  # of one request's context

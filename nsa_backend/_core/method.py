@@ -61,8 +61,8 @@ class Method(ABC, Generic[Config]):
     inputs: ClassVar[tuple[str, ...]] = ()
     """The tensors that a call takes beyond q, k and v."""
 
-    reads_generating: ClassVar[bool] = False
-    """Whether the engine must fill in `BatchMetadata.generating`."""
+    reads_is_decode: ClassVar[bool] = False
+    """Whether the engine must fill in `BatchMetadata.is_decode`."""
 
     only_launches: ClassVar[bool] = False
     """Whether, on a GPU, its code only allocates, takes views and launches kernels of ours.

@@ -85,7 +85,7 @@ class SparseConfig:
         return DrawRule(budget, parts, sink_blocks, self.local, selects_from)
 
     @cached_property
-    def _rule(self) -> DrawRule:
+    def _decode_rule(self) -> DrawRule:
         return self._draw_rule(self.budget, DEFAULT_BUDGET, self.budget_share or 0, queries=1)
 
     @cached_property
@@ -119,14 +119,14 @@ class SketchFormat(SummaryFormat):
 
 class Sketch(Method[SparseConfig], config=SparseConfig):
     name = "sketch"
-    reads_generating = True
+    reads_is_decode = True
     only_launches = True
     counters = COUNTERS
     summary = SketchFormat()
 
     @property
     def selects_from(self) -> int:
-        rules = self.config._rule, self.config._prefill_rule
+        rules = self.config._decode_rule, self.config._prefill_rule
         return min(rule.selects_from for rule in rules if rule)
 
     def summarise(self, cache: CacheView, slots: torch.Tensor) -> None:
@@ -134,15 +134,17 @@ class Sketch(Method[SparseConfig], config=SparseConfig):
 
     def plan(self, batch: BatchMetadata, layer: LayerSpec, tokens: int) -> Plan:
         return path_for(batch.seq_lens.device).SketchPlan(
-            batch, layer, tokens, self.config._rule, self.config._prefill_rule
+            batch, layer, tokens, self.config._decode_rule, self.config._prefill_rule
         )
 
     def workspace_bytes(self, gpu: Gpu, layer: LayerSpec, limits: Limits) -> int:
         config = self.config
-        return SketchPlan.workspace_bytes(gpu, layer, limits, config._rule, config._prefill_rule)
+        return SketchPlan.workspace_bytes(
+            gpu, layer, limits, config._decode_rule, config._prefill_rule
+        )
 
     def describe(self) -> str:
-        config, rule = self.config, self.config._rule
+        config, rule = self.config, self.config._decode_rule
         text = (
             f"sparse decode (approximate, drawn) at contexts of {rule.selects_from} tokens "
             f"or more: {_describe_budget(rule.budget, rule.share)}, "

@@ -13,13 +13,13 @@ from .request import Request
 
 
 def _phase(request: Request) -> str:
-    return "decode" if request.generating else "prefill"
+    return "decode" if request.is_decode else "prefill"
 
 
 def tally(request: Request, selecting: int) -> Counter[str]:
     """The request's queries that cannot select, and the keys that all its queries see."""
     queries = len(request.tokens) if request.length > 1 else 0  # or else it may be padding
-    reason = "spared" if request.spared else "short" if request.generating else "prompt"
+    reason = "force_exact" if request.force_exact else "short" if request.is_decode else "prompt"
     keys = sum(range(request.length - queries + 1, request.length + 1))
     return Counter({f"{reason}_queries": queries - selecting, f"{_phase(request)}_keys": keys})
 

@@ -65,10 +65,10 @@ class SketchPlan:
     def selecting(self, request: Request) -> list[range]:
         """The query blocks that select, as consecutive tokens of q."""
         rule, size, tokens = self.rule, 1, request.tokens
-        if not request.generating:
+        if not request.is_decode:
             rule, size = self.prefill_rule, QUERY_BLOCK.value
             tokens = tokens[:-PROMPT_END_LEN]
-        if rule is None or request.spared:
+        if rule is None or request.force_exact:
             return []
         every = (tokens[at : at + size] for at in range(0, len(tokens), size))
         return [some for some in every if some.start + request.to_position + 1 >= rule.selects_from]
@@ -78,7 +78,7 @@ class SketchPlan:
     ) -> tuple[Attended, Counter[str]]:
         """Attention for one query block, and what it adds to the counters."""
         position = tokens + request.to_position
-        if request.generating:
+        if request.is_decode:
             assert self.rule is not None
             drawn = draw_tokens(request, q, position, self.rule)
             return drawn.attended, counters.of_tokens(drawn)

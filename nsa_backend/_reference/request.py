@@ -58,9 +58,9 @@ class Request:
             self._pages = torch.tensor(self.tokens, device=cache.device)
         else:
             self._pages = batch.block_table[index]
-        flagged = batch.generating is None or bool(batch.generating[index])
-        self.generating = flagged and len(self.tokens) <= batch.generating_len
-        self.spared = batch.spared is not None and bool(batch.spared[index])
+        flagged = batch.is_decode is None or bool(batch.is_decode[index])
+        self.is_decode = flagged and len(self.tokens) <= batch.max_decode_len
+        self.force_exact = batch.force_exact is not None and bool(batch.force_exact[index])
 
     def pieces(self, tokens: range) -> Iterator[torch.Tensor]:
         """Those tokens of the request, few enough at a time that their logits fit memory."""

@@ -159,7 +159,7 @@ class Layer:
     ) -> None:
         """Compile all that a step can launch on this cache, by running empty steps."""
         identity = "uncached" if batch.block_table is None else weakref.ref(cache)
-        kind = batch.exact, batch.generating_len
+        kind = batch.exact, batch.max_decode_len
         if identity == self._warm_for.get(kind) or not compiles_kernels(q.device):
             return
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -169,10 +169,10 @@ class Layer:
         for requests, longest in WARM_UP_STEPS:
             starts, lengths = zeros[: requests + 1], zeros[:requests]
             empty = replace(batch, query_start=starts, seq_lens=lengths, max_query_len=longest)
-            if batch.generating is not None:
-                empty = replace(empty, generating=zeros.bool())
-            if batch.spared is not None:
-                empty = replace(empty, spared=zeros.bool())
+            if batch.is_decode is not None:
+                empty = replace(empty, is_decode=zeros.bool())
+            if batch.force_exact is not None:
+                empty = replace(empty, force_exact=zeros.bool())
             rows = slice(requests * longest)  # only a step of few tokens is sure to split its keys
             plan = self.plan(empty, spec, len(q[rows]))
             plan.run(out[rows], q[rows], cache, self.score_mod, self.sparse_count, **inputs)

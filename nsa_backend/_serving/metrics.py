@@ -31,7 +31,7 @@ _SERIES: dict[str, tuple[str, dict[str, str]]] = {
     "sparse_queries": ("sparse_queries", {}),
     "prompt_queries": ("exact_queries", {"reason": "prompt"}),
     "short_queries": ("exact_queries", {"reason": "short_context"}),
-    "spared_queries": ("exact_queries", {"reason": "request"}),
+    "force_exact_queries": ("exact_queries", {"reason": "request"}),
     "sharing_queries": ("exact_queries", {"reason": "shared_prefix"}),
     "decode_keys": ("kv_tokens", {"phase": "decode"}),
     "prefill_keys": ("kv_tokens", {"phase": "prefill"}),

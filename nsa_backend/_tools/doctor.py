@@ -51,7 +51,7 @@ def _checks(gpu: Gpu) -> Iterator[Check]:
         launches += product([key], ["fp8"] if key.shape.cache_bytes == 1 else ["bf16", "fp16"])
     for key, dtype in dict.fromkeys(launches):
         yield from (Check(case, key) for case in cases_for(key, dtype))
-    key = config_keys_of(gpu, 128, "bf16", ("draw",))[0]
+    key = config_keys_of(gpu, 128, "bf16", ("sparse_decode",))[0]
     drawing = case_for(key, "bf16")
     yield Check(replace(drawing, name="draw-softcap-alibi-sinks-bf16", logit_options=True), key)
     yield Check(replace(drawing, name="draw-sharp-heads-bf16", like_model=True), key)
@@ -86,8 +86,8 @@ def _shrunk(case: Case) -> Case:
     longest = 12 if case.sparse or case.chosen else 40
     if getattr(case.sparse, "prefill", False):
         longest += PROMPT_END_LEN
-    if case.fp8 and case.max_query_len >= (widened := min_queries(case.heads // case.kv_heads)):
-        longest = widened
+    if case.fp8 and case.max_query_len >= (dequantized := min_queries(case.heads // case.kv_heads)):
+        longest = dequantized
     draws = case.method.name == "sketch" and case.is_decode
     most = 3300 if draws else 1400  # in a shorter context, nearly every draw is certain
     lengths = tuple(

@@ -13,7 +13,7 @@ from triton.compiler import CompiledKernel
 
 from nsa_kernels.common.gpus import KNOWN_GPUS, Gpu
 from nsa_kernels.common.kernel_config import KernelConfig
-from nsa_kernels.common.shipped import AMD_TARGETS
+from nsa_kernels.configs.shipped import AMD_TARGETS
 from nsa_kernels.variants import OPTIONS
 
 from .amd import assembly, rules

@@ -17,10 +17,10 @@ import triton
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._triton import tuning
 from nsa_backend._triton.stages.dequantize import min_queries
-from nsa_kernels.common import shipped
 from nsa_kernels.common.gpus import Gpu, gpu_of, overriding
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
-from nsa_kernels.variants import RETIRED_VARIANTS, VARIANTS
+from nsa_kernels.configs import shipped
+from nsa_kernels.variants import VARIANTS
 
 from .harness import candidates, measure, offline, oracle
 from .harness.cases import Case, K, Problem, decodes
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_serving_arguments(parser)
     parser.add_argument(
         "--only",
-        choices=tuning.TUNED_VARIANTS + RETIRED_VARIANTS,
+        choices=tuning.TUNED_VARIANTS,
         metavar="VARIANT",
         help=f"tune one kind of launch: {', '.join(tuning.TUNED_VARIANTS)}",
     )
@@ -88,7 +88,7 @@ def _dense_workloads(gpu: Gpu, base: Case, shape: Shape, queries: int) -> Worklo
         lone, chunk = decodes(1, 128 * K + 3, queries), ((2 * K, 48 * K),)
         # How many tokens are drawn, and so which loop matters, depends on the spread of attention.
         drawing = replace(base, sparse=SparseConfig(), like_model=True)
-        key = ConfigKey("draw", shape, shipped.DRAW_ROWS)
+        key = ConfigKey("sparse_decode", shape, shipped.DRAW_ROWS)
         found.append((key, [replace(drawing, lengths=lengths) for lengths in (long, lone)]))
         for variant in "sparse_prefill", "prompt_scan":
             key, (case,) = workload(variant, SparseConfig(prefill=True), chunk)
@@ -185,9 +185,6 @@ def store(path: Path, gpu: Gpu, chosen: Mapping[ConfigKey, KernelConfig]) -> Non
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.only in RETIRED_VARIANTS:
-        print(f"{options.only} is now part of the variant draw, so that is tuned.")
-        options.only = "draw"
     path, bases = _checked_path(options), attention_cases(options)
     if not torch.cuda.is_available():
         raise ValueError("tune needs a GPU, and PyTorch finds none")

@@ -8,8 +8,8 @@ from nsa_kernels.attention.attend import attend
 from nsa_kernels.attention.merge import Partials, merge
 from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices
 from nsa_kernels.common.kernel_config import KernelConfig
-from nsa_kernels.common.schedule import ScheduleRequest, SplitParams
 from nsa_kernels.common.work_list import UNBOUNDED
+from nsa_kernels.scheduling.schedule import ScheduleRequest, SplitParams
 
 from .stage import Buffer, Call, Launch, Stage, Step, nbytes
 

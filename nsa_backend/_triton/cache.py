@@ -8,7 +8,7 @@ from nsa_kernels.cache.sketch import summarise
 from nsa_kernels.cache.write import write as write_tokens
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
-from nsa_kernels.common.shipped import shape_of
+from nsa_kernels.configs.shipped import shape_of
 
 from .tuning import config_for
 

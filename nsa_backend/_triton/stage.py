@@ -15,10 +15,10 @@ from nsa_kernels.attention.output import Output
 from nsa_kernels.common.addressing import Context
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
-from nsa_kernels.common.schedule import Routing, ScheduleRequest
 from nsa_kernels.common.score_mod import ScoreMod
-from nsa_kernels.common.shipped import shape_of
 from nsa_kernels.common.work_list import LARGEST_TARGET, UNBOUNDED, WorkList
+from nsa_kernels.configs.shipped import shape_of
+from nsa_kernels.scheduling.schedule import Routing, ScheduleRequest
 
 from .tuning import config_for
 

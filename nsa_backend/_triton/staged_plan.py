@@ -12,13 +12,13 @@ from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_kernels.attention.mask import Mask
 from nsa_kernels.attention.output import Output
 from nsa_kernels.cache.sketch import BLOCK
-from nsa_kernels.common import schedule
 from nsa_kernels.common.addressing import Context, rows
 from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.launch import constant
-from nsa_kernels.common.schedule import Routing
 from nsa_kernels.common.score_mod import LOG2_E, ScoreMod
 from nsa_kernels.common.softmax import MIN_LOGIT
+from nsa_kernels.scheduling import schedule
+from nsa_kernels.scheduling.schedule import Routing
 
 from .stage import Call, Stage, Step
 
@@ -111,7 +111,7 @@ def _largest_batches(layer: LayerSpec, limits: Limits) -> Iterator[BatchMetadata
         return BatchMetadata(table, starts, lengths, longest, **options)
 
     yield batch(1, limits.tokens, batch_invariant=True)
-    for generating_len in (1, 2, 4, 8, 16, 32, 64):  # each has tiles and jobs of other sizes
-        requests = limits.generating // (generating_len // 2 + 1) + 1
-        for longest in generating_len, limits.tokens:
-            yield batch(requests, longest, generating_len=generating_len)
+    for max_decode_len in (1, 2, 4, 8, 16, 32, 64):  # each has tiles and jobs of other sizes
+        requests = limits.decode_tokens // (max_decode_len // 2 + 1) + 1
+        for longest in max_decode_len, limits.tokens:
+            yield batch(requests, longest, max_decode_len=max_decode_len)

@@ -10,15 +10,20 @@ import triton
 from msgspec import Meta
 
 from nsa_backend._core.files import read_json
-from nsa_kernels.common import kernel_config, shipped
+from nsa_kernels.common import kernel_config
 from nsa_kernels.common.gpus import Gpu, StandIn
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, KeyedConfig, Shape
+from nsa_kernels.configs import shipped
 from nsa_kernels.variants import RETIRED_VARIANTS, VARIANTS
 
 FORMAT_VERSION = 1
 VARIABLE = "NSA_ROCM_TUNING"
 TUNED_VARIANTS = tuple(name for name, variant in VARIANTS.items() if variant.tuned)
-_KEYS = {"draw": range(512, 4097), "prompt_scan": range(64, 4097), "sparse_prefill": range(65)}
+_KEYS = {
+    "sparse_decode": range(512, 4097),
+    "prompt_scan": range(64, 4097),
+    "sparse_prefill": range(65),
+}
 
 
 class _StoredConfig(msgspec.Struct, forbid_unknown_fields=True):
@@ -125,7 +130,7 @@ def describe(gpu: Gpu) -> str:
         return _origin(gpu)
     return (
         f"{_origin(gpu)} (its entries for {' and '.join(sorted(set(unused)))} are unused, as "
-        "draw and sparse_prefill replace them, which `nsa-rocm tune` can time)"
+        "sparse_decode and sparse_prefill replace them, which `nsa-rocm tune` can time)"
     )
 
 

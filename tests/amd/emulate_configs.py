@@ -19,7 +19,7 @@ from methods.test_sparse_prefill import check_prompts
 from methods.test_trained import check_trained
 from nsa_backend import NSAConfig
 from nsa_kernels.common import gpus
-from nsa_kernels.common.shipped import QUERY_BLOCK_ROWS, SHORT_ROWS, amd_table, table_key
+from nsa_kernels.configs.shipped import QUERY_BLOCK_ROWS, SHORT_ROWS, amd_table, table_key
 from nsa_kernels.variants import VARIANTS
 from support import oracle
 from support.emulator.device import emulating

@@ -28,9 +28,9 @@ from nsa_backend._tools.harness.config_keys import (
 from nsa_backend._tools.harness.launches import Pointer, recording
 from nsa_backend._tools.harness.layers import ServedLayer, serving_launches
 from nsa_backend._tools.harness.ours import Ours
-from nsa_kernels.common import shipped
 from nsa_kernels.common.gpus import KNOWN_GPUS
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
+from nsa_kernels.configs import shipped
 from nsa_kernels.variants import VARIANTS
 from support.batches import empty_cache
 
@@ -70,21 +70,25 @@ def test_every_shipped_config(arch, whole):
     covered = {shipped.table_key(key) for key, _ in launches}
     assert covered == {key for target, key in shipped.amd_table() if target == arch}
     launches = [launch for launch in launches if only in name_of(*launch)]
-    expected = {name for name, row in VARIANTS.items() if whole or not row.widens}
+    expected = {name for name, row in VARIANTS.items() if whole or not row.on_fp8_copy}
     assert {key.variant for key, _ in launches} == expected
     for key, dtype in launches:
         row = rows[name_of(key, dtype)]
         assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row
         assert row["lds_cycles"] is not None and not row["unwaited_barriers"], row
         assert not row["hostcall"], row
-        if key.variant == "draw":
+        if key.variant == "sparse_decode":
             check_the_waves_of_the_draw(rows, key, dtype)
         else:
             assert assembly.waves_for(row["registers"]) >= row["config"]["waves"], row
         if whole and dtype != "fp16":
             loaded = rows[name_of(key, dtype, options_for(key, EVERY_OPTION))]
             assert loaded["spills"] == 0 and loaded["lds_bytes"] <= LDS_BYTES[arch], loaded
-        if not VARIANTS[key.variant].reads or key.shape.width > 256 or key.variant == "draw":
+        if (
+            not VARIANTS[key.variant].reads
+            or key.shape.width > 256
+            or key.variant == "sparse_decode"
+        ):
             continue
         if key.rows == 16 or VARIANTS[key.variant].rows == "decode":
             assert row["waves_per_simd"] >= (2 if row["lds_buffers"] else 4), row
@@ -126,10 +130,10 @@ def test_fp8_lengthens_the_prefill_loop_by_at_most_30_percent(arch):
 
 @each_target
 def test_the_loop_over_a_copy_of_fp8_is_no_longer_than_bf16s(arch):
-    gpu, widened = KNOWN_GPUS[arch], ConfigKey("widened", Shape(128, 128, 2, 1))
+    gpu, dequantized = KNOWN_GPUS[arch], ConfigKey("widened", Shape(128, 128, 2, 1))
     copy, plain = (
         in_worker(read_code, gpu, dtype, None, key)[0]
-        for dtype, key in (("fp8", widened), ("bf16", PREFILL))
+        for dtype, key in (("fp8", dequantized), ("bf16", PREFILL))
     )
     assert copy.loops[0].instructions <= plain.loops[0].instructions and not copy.spills
 

@@ -9,10 +9,10 @@ from methods.test_sparse import SMALL, check_sparse
 from methods.test_trained import check_trained
 from nsa_backend import NSAConfig
 from nsa_backend._tools.harness.config_keys import config_keys_of
-from nsa_kernels.common import shipped
 from nsa_kernels.common.gpus import KNOWN_GPUS, overriding
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.common.softmax import rounded_by_hand
+from nsa_kernels.configs import shipped
 from nsa_kernels.variants import VARIANTS
 from support.batches import Batch
 
@@ -21,7 +21,7 @@ WIDEST_FIRST = sorted(shipped.amd_table().items(), key=lambda item: -item[0][1][
 CONFIGS = {
     (variant, rows, KernelConfig(config.rows, config.keys, per_unit=8, peel=config.peel)): head
     for (_, (variant, head, _, rows)), config in WIDEST_FIRST
-    if variant in ("prefill", "decode", "draw")
+    if variant in ("prefill", "decode", "sparse_decode")
 }
 
 
@@ -31,7 +31,7 @@ def test_the_tiles_of_the_table(kernels, variant, rows, config):
     config = config._replace(warps=2)  # too few for the products that ptxas can get wrong
     group, queries = max(rows, 16) // 8, 8
     lengths = [(150, 210)] if variant == "prefill" else [(queries, 650), (1, 70)]
-    sparse = SMALL if variant == "draw" else None
+    sparse = SMALL if variant == "sparse_decode" else None
     batch = Batch(kernels, lengths, (group, 1), dim, sparse=sparse)
     with overriding(configs={ConfigKey(variant, Shape(dim, dim, 2, 2), rows): config}):
         check_sparse(batch) if sparse else batch.check()

@@ -49,7 +49,10 @@ def test_addresses_that_only_bf16_computes_anew_are_a_fault():
 
 
 def test_each_loop_of_the_draw_is_held_to_its_own_loads():
-    key, config = ConfigKey("draw", Shape(128, 128, 2, 2), 16), KernelConfig(16, 2048, warps=4)
+    key, config = (
+        ConfigKey("sparse_decode", Shape(128, 128, 2, 2), 16),
+        KernelConfig(16, 2048, warps=4),
+    )
     scan = assembly.Loop(180, {"v_mfma_i32_16x16x32_i8": 16}, {16: 4}, 0, 0)
     gather = assembly.Loop(700, {"v_mfma_f32_16x16x16_bf16": 16}, {16: 8, 4: 44}, 0, 12)
 

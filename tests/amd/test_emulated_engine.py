@@ -33,7 +33,7 @@ def check_phases(server, arch, variants):
     runs = runs_of(server)
     assert {run.launch.gpu.arch for phase in runs.values() for run in phase} == {arch}
     assert max(cache_sizes(runs["profiling"])) < 2 << 30 < min(cache_sizes(runs["serving"]))
-    assert working_variants(runs["profiling"]) & {"decode", "draw"}
+    assert working_variants(runs["profiling"]) & {"decode", "sparse_decode"}
     assert working_variants(runs["serving"]) >= variants
     ready = {run.hash for run in runs["profiling"] + runs["warm-up"]}
     assert [run.launch for run in runs["serving"] if run.hash not in ready] == []
@@ -65,7 +65,7 @@ def test_an_fp8_cache_gives_the_logprobs_of_the_pytorch_path(serve, tmp_path, ar
     for options in ["--num-gpu-blocks-override=256"], arguments_for(arch):
         server = serve(tmp_path, *arguments, *options)
         completions.append(forced(server, [short]) + forced(server, [other, long]))
-    check_phases(server, arch, {"prefill", "place", "widen", "widened", "decode"})
+    check_phases(server, arch, {"prefill", "place", "dequantize", "widened", "decode"})
 
     in_pytorch, ours = map(logprobs, completions)
     truth = expected(model.float(), completions[0])

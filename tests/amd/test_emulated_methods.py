@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from attention.test_dequantize import check_every_number, copy_short_runs
 from attention.test_features import expected_with, fp8_dtype, per_head
 from attention.test_logit_range import shifted
 from attention.test_prefixes import TWO_LEVELS, own_from, two_levels
-from attention.test_widening import check_every_number, copy_short_runs
 from conftest import Path
 from methods.test_sparse import SMALL, check_sparse
 from methods.test_sparse_counters import ALL
@@ -30,7 +30,7 @@ from support.given import check_given_blocks
 MIXED = [(1, 900), (70, 70), (3, 130), (40, 330), (1, 1)]
 """A decode, a whole prompt, a verify step, a chunk over a prefix, and a first token."""
 
-SPARSE_DECODE = {"summarise", "total", "draw"}
+SPARSE_DECODE = {"summarise", "total", "sparse_decode"}
 
 each_target = pytest.mark.parametrize(
     "target", [Path(arch, "cpu", torch.bfloat16) for arch in TARGETS], ids=TARGETS
@@ -99,7 +99,7 @@ def test_exact_in_packed_fp8_with_softcap_alibi_sinks_and_a_window(target, runs)
 def test_prefill_that_widens_fp8_once(target, runs, flavour):
     Batch(target, [(70, 400)], (8, 2), 128, **fp8(target, flavour)).check()
     (prefill,) = (run for run in runs if run.launch.key.variant == "prefill")
-    assert prefill.did_work and prefill.launch.arguments[3].widens_once
+    assert prefill.did_work and prefill.launch.arguments[3].dequantizes_once
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -116,7 +116,7 @@ def test_exact_on_a_copy_of_packed_fp8_with_softcap_alibi_and_sinks(target, runs
         options |= per_head(target, option, heads=8)
     lengths = [(70, 70), (39, 130), (40, 330)]
     FarBatch(target, lengths, (8, 2), 128, layout="packed", **fp8(target)).check(**options)
-    assert working_variants(runs) >= {"place", "widen", "widened", "prefill"}
+    assert working_variants(runs) >= {"place", "dequantize", "widened", "prefill"}
 
 
 def test_exact_in_fp16_with_an_image_span(target, runs):
@@ -149,7 +149,10 @@ def test_the_counters_are_those_of_the_pytorch_path(target, runs):
     """Rounding tips a few draws, and so may move a head's dropped mass to the next bucket."""
     config, lengths = replace(ALL, budget=1024), [(1, 2900), (1, 200), (1, 1100), (200, 700)]
     batch = Batch(target, lengths, (8, 2), 128, sparse=config)
-    spec, rules = LayerSpec.of(batch.q, batch.cache, None), (config._rule, config._prefill_rule)
+    spec, rules = (
+        LayerSpec.of(batch.q, batch.cache, None),
+        (config._decode_rule, config._prefill_rule),
+    )
     plans = batch.plan(), SketchPlan(batch.metadata(), spec, len(batch.q), *rules)
     ours, theirs = torch.zeros(2, len(COUNTERS), dtype=torch.int64)
     for plan, counters in zip(plans, (ours, theirs), strict=True):

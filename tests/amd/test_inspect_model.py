@@ -9,7 +9,7 @@ import transformers
 
 from nsa_backend._cli import main
 from nsa_backend._tools.harness.model_options import max_length, traits_of
-from nsa_kernels.common.shipped import AMD_TARGETS
+from nsa_kernels.configs.shipped import AMD_TARGETS
 
 pytestmark = pytest.mark.compiles
 
@@ -94,7 +94,7 @@ def test_a_model_keeps_the_rules(inspect, arch, model, cache):
     arguments = "-tp", str(ranks), "--kv-cache-dtype", "fp8" if cache == "fp8" else "auto"
     exact_variants = {"write", "prefix", "plan", "prefill", "decode", "shared", "merge"}
     if cache == "fp8":
-        exact_variants |= {"place", "widen", "widened"}
+        exact_variants |= {"place", "dequantize", "widened"}
 
     layers, names = inspect(config, *arguments, arch=arch)
     assert layers == [f"{kind}, exact" for kind in kinds]
@@ -103,7 +103,7 @@ def test_a_model_keeps_the_rules(inspect, arch, model, cache):
 
     layers, names = inspect(config, *arguments, arch=arch, sparse="decode")
     assert layers[0] == f"{kinds[0]}, exact" and layers[-1] == f"{kinds[-1]}, sparse"
-    sparse_variants = {"summarise", "total", "draw"}
+    sparse_variants = {"summarise", "total", "sparse_decode"}
     assert {name.split("-")[0] for name in names} == exact_variants | sparse_variants
 
 

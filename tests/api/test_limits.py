@@ -39,7 +39,7 @@ def test_the_largest_sizes_keep_every_key(name):
 
 def test_the_largest_sizes_give_the_kernels_numbers_that_int32_holds():
     config = SparseConfig(sink=LONGEST, local=LONGEST, exact_below=INT32, prefill=True)
-    decode, prefill = config._rule, config._prefill_rule
+    decode, prefill = config._decode_rule, config._prefill_rule
     assert max(*decode, *prefill) <= INT32
     assert max(decode.budget, prefill.budget) + LONGEST <= INT32
 

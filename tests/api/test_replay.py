@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from attention.test_dequantize import LONG, copy_short_runs
 from attention.test_features import fp8_batch
-from attention.test_widening import LONG, copy_short_runs
 from methods.test_sparse import SMALL
 from methods.test_trained import INFLLM, NSA, gates_for
 from nsa_backend import PagedKVCache, SparseConfig, paged_attention, write_kv

@@ -22,8 +22,8 @@ from nsa_backend._methods import paths
 from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._serving.layer import Layer, PlanCache
 from nsa_backend._triton.stages import dequantize
-from nsa_kernels.common import schedule
 from nsa_kernels.common.score_mod import ScoreMod
+from nsa_kernels.scheduling import schedule
 from nsa_kernels.variants import WARM_UP_STEPS
 from support import oracle
 from support.batches import Batch, poisoned
@@ -187,7 +187,7 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
         starts = torch.arange(requests + 1, device="cuda").int() * queries
         lengths = ints(gpu, *[length] * requests)
         batch = BatchMetadata(
-            pool.table.repeat(requests, 1), starts, lengths, queries, generating_len=1
+            pool.table.repeat(requests, 1), starts, lengths, queries, max_decode_len=1
         )
         inputs = dict.fromkeys(layer.method.inputs, q[..., :3])
         layer.attend(torch.empty_like(q), q, pool.cache, PlanCache(batch), **inputs)
@@ -226,7 +226,7 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatc
         seen.clear()
         for requests, longest in steps:
             zeros = torch.zeros(requests, 512, dtype=torch.int32)
-            step = BatchMetadata(zeros, zeros[0], zeros[:, 0], longest, generating_len=1)
+            step = BatchMetadata(zeros, zeros[0], zeros[:, 0], longest, max_decode_len=1)
             method_of(sparse).plan(step, LayerSpec(group, 1, (64, 64), 2, cache_bytes), tokens=64)
         return set(seen)
 
@@ -243,7 +243,7 @@ def test_a_graph_captured_short_replays_long(gpu, sparse):
     lengths, out = batch.seq_lens.clone(), torch.empty_like(batch.q)
     layer = Layer(ScoreMod(64**-0.5, None, None, None), "cuda", method_of(sparse))
     shared = PlanCache(
-        BatchMetadata(batch.table, batch.starts, batch.seq_lens, 1, generating_len=1)
+        BatchMetadata(batch.table, batch.starts, batch.seq_lens, 1, max_decode_len=1)
     )
     gates = gates_for(batch)
     inputs = dict.fromkeys(layer.method.inputs, gates)

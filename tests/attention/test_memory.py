@@ -12,6 +12,8 @@ from nsa_backend import NSAConfig, PagedKVCache, SparseConfig, write_kv
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._core.method import method_of
+from nsa_backend._methods.given import GivenConfig
+from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._serving.layer import make_score_mod
 from nsa_backend._tools.harness.launches import recording
 from nsa_kernels.common.counters import COUNTERS
@@ -82,14 +84,14 @@ class PeakBytes(TorchDispatchMode):
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 @pytest.mark.parametrize("max_len", [1 << 13, 1 << 17, 1 << 20])
 @pytest.mark.parametrize(
-    ("requests", "generating_len", "longest"), [(1, 1, 1), (256, 1, 1), (64, 4, 4), (16, 4, 8192)]
+    ("requests", "max_decode_len", "longest"), [(1, 1, 1), (256, 1, 1), (64, 4, 4), (16, 4, 8192)]
 )
 @pytest.mark.parametrize(
     "config", [None, SparseConfig(), SparseConfig(prefill=True)], ids=["exact", "sparse", "all"]
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e5m2], ids=["bf16", "fp8"])
 def test_a_step_allocates_no_more_than_was_reserved(
-    config, arch, max_len, requests, generating_len, longest, dtype
+    config, arch, max_len, requests, max_decode_len, longest, dtype
 ):
     """On meta tensors, with the launches only recorded. ALiBi takes the most."""
 
@@ -98,17 +100,45 @@ def test_a_step_allocates_no_more_than_was_reserved(
 
     gpu, method = KNOWN_GPUS[arch], method_of(config)
     layer = LLAMA._replace(cache_bytes=dtype.itemsize)
-    q = tensor((requests - 1) * generating_len + longest, 32, 128, dtype=torch.bfloat16)
+    q = tensor((requests - 1) * max_decode_len + longest, 32, 128, dtype=torch.bfloat16)
     tensors = tensor(requests, max_len // 64), tensor(requests + 1), tensor(requests)
-    batch = BatchMetadata(*tensors, longest, generating_len=generating_len)
+    batch = BatchMetadata(*tensors, longest, max_decode_len=max_decode_len)
     score_mod = make_score_mod(0.1, alibi_slopes=tensor(32, dtype=torch.float32))
     with recording(gpu) as launches:
         cache = PagedKVCache.allocate(8, 64, 8, 128, dtype, "meta", config)
         plan = method.plan(batch, layer, len(q))
         with PeakBytes() as used:
             plan.run(q, q, cache._view, score_mod)
-    limits = Limits(len(q), requests * generating_len, max_len)
+    limits = Limits(len(q), requests * max_decode_len, max_len)
     assert launches and max_len < used.peak <= method.workspace_bytes(gpu, layer, limits)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [None, SparseConfig(prefill=True), NSAConfig(), InfLLMConfig(), GivenConfig(64, 8)],
+    ids=["exact", "all", "nsa", "infllm", "given"],
+)
+@pytest.mark.parametrize(("requests", "longest"), [(1, 1), (40, 4), (1, 4096), (9, 4096)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e5m2], ids=["bf16", "fp8"])
+def test_each_stage_allocates_what_it_states(config, requests, longest, dtype):
+    """Never more, and over 80% of it. Not every buffer is in use with every option."""
+
+    def tensor(*shape, dtype=torch.int32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    method, tokens = method_of(config), (requests - 1) * 4 + longest
+    q, counters = tensor(tokens, 32, 128, dtype=torch.bfloat16), tensor(len(method.counters)).long()
+    inputs = {"gates": q[..., :3], "block_indices": tensor(tokens, 8, 8)}
+    inputs = {name: inputs[name] for name in method.inputs}
+    batch = BatchMetadata(tensor(requests, 2048), tensor(requests + 1), tensor(requests), longest)
+    with recording(KNOWN_GPUS["gfx942"]):
+        cache = PagedKVCache.allocate(8, 64, 8, 128, dtype, "meta", method.summary and config)
+        plan = method.plan(batch, LayerSpec.of(q, cache._view), tokens)
+        call = plan.call(q, q, cache._view, make_score_mod(0.1), counters, **inputs)
+        for stage in plan.stages:
+            with PeakBytes() as used:
+                stage.run(call)
+            assert 0.8 * stage.workspace_bytes < used.peak <= stage.workspace_bytes, stage
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
@@ -132,7 +162,7 @@ def test_the_scratch_of_a_counted_draw_is_reserved_and_follows_no_length(
         with recording(gpu):
             cache = PagedKVCache.allocate(8, 64, kv_heads, dim, q.dtype, "meta", method.config)
             plan = method.plan(
-                BatchMetadata(*tensors, tokens, generating_len=tokens), layer, len(q)
+                BatchMetadata(*tensors, tokens, max_decode_len=tokens), layer, len(q)
             )
             with PeakBytes() as used:
                 plan.run(q, q, cache._view, make_score_mod(0.1), counters)

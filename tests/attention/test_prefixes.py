@@ -14,9 +14,9 @@ from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._triton import ExactPlan
 from nsa_backend._triton.stages import cascade
 from nsa_backend._triton.stages.cascade import Cascade
-from nsa_kernels.common.prefixes import LEVELS
-from nsa_kernels.common.schedule import SHARED_PREFIXES, SHORT_RUNS
 from nsa_kernels.common.work_list import Item
+from nsa_kernels.scheduling.prefixes import LEVELS
+from nsa_kernels.scheduling.schedule import SHARED_PREFIXES, SHORT_RUNS
 from support import oracle
 from support.batches import Batch
 
@@ -152,7 +152,7 @@ def planned(path, table, contexts, layer):
     """The plan of a decode step, which needs no cache."""
     lengths = torch.tensor(contexts, dtype=torch.int32, device=path.device)
     starts = torch.arange(len(contexts) + 1, dtype=torch.int32, device=path.device)
-    batch = BatchMetadata(table.int().to(path.device), starts, lengths, 1, generating_len=1)
+    batch = BatchMetadata(table.int().to(path.device), starts, lengths, 1, max_decode_len=1)
     return ExactPlan(batch, layer, len(contexts))
 
 

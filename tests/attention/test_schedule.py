@@ -11,11 +11,11 @@ from nsa_backend._core.batch import MAX_CONTEXT, BatchMetadata
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._triton.stage import Step
 from nsa_backend._triton.stages.decode import Decode
-from nsa_kernels.common import schedule
 from nsa_kernels.common.gpus import KNOWN_GPUS, gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
-from nsa_kernels.common.schedule import SHORT_RUNS, Routing, ScheduleRequest, SplitParams
 from nsa_kernels.common.work_list import UNBOUNDED, Item
+from nsa_kernels.scheduling import schedule
+from nsa_kernels.scheduling.schedule import SHORT_RUNS, Routing, ScheduleRequest, SplitParams
 from support import batches
 
 KEYS = 64

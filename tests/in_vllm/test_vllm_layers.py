@@ -64,13 +64,13 @@ def test_fast_prefill_keeps_which_requests_are_generating(config):
         batch = batch_of(*requests, is_prefilling=flags, max_logits_per_req=1, **last_tokens)
         step = builder.build(0, batch).plans.batch
         assert step.query_start.tolist() == [0, 1, 2, 3]
-        assert torch.equal(step.generating, ~flags)
+        assert torch.equal(step.is_decode, ~flags)
 
 
 def test_an_encoder_decoders_requests_generate_after_their_first_step(config):
     """Its runner gives no `is_prefilling`. The last request is a graph's padding."""
     step = builder_for(config, attention()).build(0, batch_of((1, 400), (4, 4), (1, 1), (0, 0)))
-    assert step.plans.batch.generating.tolist() == [True, False, False, False]
+    assert step.plans.batch.is_decode.tolist() == [True, False, False, False]
 
 
 def test_image_ranges_reach_the_step_and_do_not_outlive_it(config):

@@ -56,7 +56,7 @@ def test_mixed_batch(path, dim, page):
 def test_several_rounds_in_few_programs(kernels, monkeypatch):
     """A round is one tile, the last round is a partial one, and a program runs items in turn."""
     batch = Batch(kernels, [(2, 4500), (1, 100), (1, 600)], sparse=SMALL)
-    plan = partial(batch.plan, generating_len=2)
+    plan = partial(batch.plan, max_decode_len=2)
     monkeypatch.setattr(drawing, "ROUND_TOKENS", plan().stage(SparseDecode).draw.config.keys)
     monkeypatch.setattr(Step, "items_to_fill", lambda *_: 1)
     monkeypatch.setattr(

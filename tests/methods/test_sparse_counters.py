@@ -50,12 +50,12 @@ def test_every_query_is_sparse_or_has_a_reason(path):
     """The last request is an engine's padding. The second crosses the budget within its step."""
     lengths = [(1, 1500), (3, 385), (2, 500), (1, 600), (5, 90), (1, 1)]
     batch = Batch(path, lengths, sparse=SMALL)
-    layer, _ = served(batch, generating=[1, 1, 1, 0, 0, 1], spared=[0, 0, 1, 0, 0, 0])
+    layer, _ = served(batch, is_decode=[1, 1, 1, 0, 0, 1], force_exact=[0, 0, 1, 0, 0, 0])
     draws = run_decode(batch)[1][:2]
     assert without_mass(Meter().take([layer])) == {
         "sparse_queries": 2,
         "short_queries": 2,
-        "spared_queries": 2,
+        "force_exact_queries": 2,
         "prompt_queries": 6,
         "decode_keys": 1500 + 383 + 384 + 385 + 499 + 500,
         "decode_skipped_keys": unread(draws),
@@ -67,7 +67,7 @@ def test_the_keys_that_a_large_group_skips_are_a_mean_over_its_teams(path):
     batch = Batch(path, [(1, 1500)], (20, 1), sparse=SMALL)
     batch.q /= 4
     counters = batch.starts.new_zeros(len(COUNTERS), dtype=torch.int64)
-    plan, out = batch.plan(generating_len=1), torch.empty_like(batch.q)
+    plan, out = batch.plan(max_decode_len=1), torch.empty_like(batch.q)
     plan.run(out, batch.q, batch.cache._view, make_score_mod(64**-0.5), counters)
     reading, draws = dict(zip(COUNTERS, counters.tolist(), strict=True)), run_decode(batch)[1]
     assert reading["sparse_queries"] == 1 and sum(reading[name] for name in MASS_BUCKETS) == 20
@@ -203,18 +203,18 @@ def test_a_meter_gives_each_count_once_and_resets_nothing(path):
 def test_a_graph_counts_its_live_lengths(gpu):
     batch = Batch(gpu, [(1, 5000), (1, 3000)], sparse=SMALL)
     skipped = unread(run_decode(batch)[1])
-    spared, meter = torch.zeros(2, dtype=torch.bool, device=gpu.device), Meter()
-    layer, out = served(batch, spared=[0, 0])
+    force_exact, meter = torch.zeros(2, dtype=torch.bool, device=gpu.device), Meter()
+    layer, out = served(batch, force_exact=[0, 0])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        layer.attend(out, batch.q, batch.cache, PlanCache(batch.metadata(spared=spared)))
+        layer.attend(out, batch.q, batch.cache, PlanCache(batch.metadata(force_exact=force_exact)))
     meter.take([layer])
     graph.replay()
-    spared[0], batch.seq_lens[1] = True, 300
+    force_exact[0], batch.seq_lens[1] = True, 300
     graph.replay()
     reading = meter.take([layer])
     assert without_mass(reading) == {
         "sparse_queries": 2,
-        "spared_queries": 1,
+        "force_exact_queries": 1,
         "short_queries": 1,
         "decode_keys": 5000 + 3000 + 5000 + 300,
         "decode_skipped_keys": pytest.approx(skipped, abs=1),

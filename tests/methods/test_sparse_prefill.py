@@ -134,14 +134,16 @@ def test_a_long_verify_step_is_no_prompt(path):
 
 
 def test_a_spared_request_is_exact_beside_others_that_select(path):
-    """Each kind of request comes twice: a chunk and a decode, of which the second is spared."""
+    """Each kind of request comes twice: a chunk and a decode, of which the second is kept exact."""
     config = replace(SMALL, budget=448)
     batch = Batch(path, [(259, 800), (259, 800), (1, 3000), (1, 3000)], (2, 1), 32, sparse=config)
-    spared = torch.tensor([False, True, False, True], device=path.device)
+    force_exact = torch.tensor([False, True, False, True], device=path.device)
     out, usual = batch.q.new_empty((2, *batch.q.shape))
-    for into, flags in (out, spared), (usual, None):
-        batch.plan(spared=flags).run(into, batch.q, batch.cache._view, make_score_mod(32**-0.5))
-    rows, exact = spared.repeat_interleave(batch.starts.diff()), batch.expected()
+    for into, flags in (out, force_exact), (usual, None):
+        batch.plan(force_exact=flags).run(
+            into, batch.q, batch.cache._view, make_score_mod(32**-0.5)
+        )
+    rows, exact = force_exact.repeat_interleave(batch.starts.diff()), batch.expected()
     oracle.assert_close(out[rows], exact[rows])
     oracle.assert_close(out[~rows], usual[~rows].double())
     assert (usual - exact)[[300, -1]].abs().flatten(1).amax(1).min() > 0.02

@@ -49,7 +49,7 @@ def test_the_wheel_holds_the_packages_and_nothing_else(site):
     installed = files(path for path in site.iterdir() if path.suffix != ".dist-info")
     assert {
         Path("nsa_backend/py.typed"),
-        Path("nsa_kernels/common/amd_configs.csv"),
+        Path("nsa_kernels/configs/amd_configs.csv"),
     } <= installed.keys()
     assert installed == files(PACKAGES)
 

@@ -69,7 +69,7 @@ def draw(seed, gpu):
         dtype=rng.choice([torch.bfloat16] * 5 + [torch.float16] * 3 + [torch.float32]),
         page_size=rng.choice(pages),
         max_len=rng.choice([2000, 32768, 131072, 1 << 20]),
-        generating_len=rng.choice([1, 1, 2, 4, 8]),
+        max_decode_len=rng.choice([1, 1, 2, 4, 8]),
         summaries=sparse,
         selects=sparse is not None,
         cached=method != "uncached",

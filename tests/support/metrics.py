@@ -54,10 +54,13 @@ def assert_metrics_are_the_counts(server, field, heads, layers, has_statistics=F
     def added(found):
         return {name: found[name] - before[name] for name in wanted}
 
-    counts, (long, crossing, spared) = has_statistics and server.counts(), prompts(700, 254, 300)
+    counts, (long, crossing, force_exact) = (
+        has_statistics and server.counts(),
+        prompts(700, 254, 300),
+    )
     complete(server, [long], 4)
     complete(server, [crossing], 5)
-    complete(server, [spared], 2, **{field: {"nsa_rocm_exact": True}})
+    complete(server, [force_exact], 2, **{field: {"nsa_rocm_exact": True}})
     after = settled(server, lambda found: added(found) == pytest.approx(wanted))
     assert added(after) == pytest.approx(wanted)
     skipped = after["kv_tokens_skipped_total decode"] - before["kv_tokens_skipped_total decode"]

@@ -84,7 +84,7 @@ def test_a_group_of_four_reads_the_share_that_a_real_model_does(context, of_smol
     (request,) = requests_of(ours.batch, ours.layer, ours.view, problem.score_mod)
     last, k, draws = torch.tensor([context - 1]), request.read_run(0, context)[0], {}
     for nth, q in enumerate(problem.q.split(1)):  # each as if it were the last
-        chances = reference.token_chances(request, q, last, k, case.sparse._rule)
+        chances = reference.token_chances(request, q, last, k, case.sparse._decode_rule)
         draws[nth] = reference.times_counted(chances, context - 1, most_rarity=14)
     assert share_read(draws) == pytest.approx(of_smollm3, rel=0.1)
 

@@ -11,7 +11,7 @@ from nsa_backend._cli import main
 
 pytestmark = pytest.mark.slow
 
-DRAWING = "draw-h64-bf16-r16-g4"
+DRAWING = "sparse_decode-h64-bf16-r16-g4"
 TRAINED = "union-h64-bf16-r64"
 PROMPT = "prompt_scan-h128-bf16"
 CHECKED_BY = {

@@ -122,7 +122,7 @@ def test_forcing_sglang_names_our_processor_and_recovers_the_logprobs(server):
 
 
 def test_workers_share_their_queries_and_replicas_do_not(monkeypatch):
-    workers = (5, 6, 7, 1, 2, 50, 40), (4, 6, 5, 3, 2, 50, 30)
+    workers = (5, 6, 7, 2, 50, 40), (4, 6, 5, 2, 50, 30)
     stats = [dict(zip(Counts._fields, each, strict=False)) for each in workers]
     replies = {
         "/collective_rpc": {"results": stats},

@@ -26,7 +26,7 @@ from nsa_backend._triton.tuning import Setup
 from nsa_kernels.common.gpus import KNOWN_GPUS, Gpu, gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.common.launch import constant
-from nsa_kernels.common.shipped import AMD_WIDTHS, ptxas_may_miscompile, shipped_config
+from nsa_kernels.configs.shipped import AMD_WIDTHS, ptxas_may_miscompile, shipped_config
 from support.batches import Batch
 
 DATA = Path(__file__).parents[1] / "data"
@@ -119,10 +119,12 @@ def test_a_scan_of_8_rows_opens_and_ptxas_has_no_say_on_a_retired_entry(table):
 def test_the_draw_is_timed_on_what_launches_it_and_checked_by_its_rule(kernels, monkeypatch):
     gpu = gpu_of(device := torch.device(kernels.device, 0))
     found = tune.workloads(gpu, Case("", (), 4, 1, 64, dtype=kernels.dtype), queries=2)
-    ((key, cases),) = (each for each in found.items() if each[0].variant == "draw")
+    ((key, cases),) = (each for each in found.items() if each[0].variant == "sparse_decode")
     for case in cases:
         assert case.like_model
-        assert [each.key for each in offline.launches_of(offline.Job(gpu, case, "draw"))] == [key]
+        assert [
+            each.key for each in offline.launches_of(offline.Job(gpu, case, "sparse_decode"))
+        ] == [key]
 
     work = [Ours(Problem(replace(cases[0], lengths=((2, 8300),)), device))]
     assert tune.is_right(key, config := shipped_config(gpu, key), work)
@@ -135,15 +137,14 @@ def test_the_draw_is_timed_on_what_launches_it_and_checked_by_its_rule(kernels, 
     assert not tune.is_right(key, config, work)
 
 
-def test_only_takes_a_retired_variant_for_the_draw(table, tmp_path, monkeypatch, capsys):
+def test_only_tunes_one_variant(table, tmp_path, monkeypatch):
     transformers.LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)
     for name in "torch", "Problem", "Ours":
         monkeypatch.setattr(tune, name, mock.Mock())
     monkeypatch.setattr(tune, "gpu_of", lambda device: KNOWN_GPUS["sm90"])
     monkeypatch.setattr(tune, "best_config", lambda gpu, key, work: candidates.shapes(gpu, key)[0])
-    assert main(["tune", str(tmp_path), "--only", "scan"]) == 0
-    assert [key.variant for _, key in tuning.read(table)] == ["draw"]
-    assert "scan is now part of the variant draw" in capsys.readouterr().out
+    assert main(["tune", str(tmp_path), "--only", "sparse_decode"]) == 0
+    assert [key.variant for _, key in tuning.read(table)] == ["sparse_decode"]
 
 
 @pytest.mark.parametrize("other", [{"arch": "gfx950"}, {"units": 38}, {"triton": "2.0"}])
@@ -195,7 +196,7 @@ DOUBLED = json.dumps({"format_version": 1, "entries": 2 * json.loads(VERSION_1)[
                 ('"stages": 2', '"stages": 9', "entry 1, .* <= 8 .*tile.stages"),
                 ('"units": 304,', "", "entry 1, .* missing required field `units`"),
                 ('"rows": 16', '"rows": 128', "decode tile cannot be 128 x 32"),
-                ('"decode"', '"draw"', "draw tile cannot be 16 x 32"),
+                ('"decode"', '"sparse_decode"', "draw tile cannot be 16 x 32"),
                 ('"decode"', '"invariant"', "entry 1, .* value 'invariant' .*role"),
                 ('"3.8"', "3.8", "entry 1, .* got `float` .*triton"),
                 ('"gfx942"', '"sm90"', "option that sm90 does not take"),
@@ -283,7 +284,7 @@ def test_heads_are_read_from_the_model_and_divided_among_gpus(tmp_path):
     assert (case.heads, case.kv_heads, case.head_dim, case.dtype) == (4, 1, 96, torch.float16)
     keys = tune.workloads(KNOWN_GPUS["gfx942"], case, queries=5)
     shape = Shape(128, 128, 2, 1)
-    rows = dict(prefill=0, decode=32, widened=0, shared=0, draw=16)
+    rows = dict(prefill=0, decode=32, dequantized=0, shared=0, draw=16)
     rows |= dict(sparse_prefill=0, prompt_scan=0)
     assert list(keys) == [ConfigKey(variant, shape, count) for variant, count in rows.items()]
     with pytest.raises(ValueError, match="do not divide among 3"):

@@ -15,7 +15,7 @@ from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._serving.layer import Layer, PlanCache, make_score_mod
 from nsa_backend._tools.harness.launches import recording
 from nsa_kernels.common.gpus import KNOWN_GPUS
-from nsa_kernels.common.shipped import row_choices
+from nsa_kernels.configs.shipped import row_choices
 from nsa_kernels.variants import VARIANTS, WARM_UP_STEPS
 
 META = torch.device("meta")
@@ -44,7 +44,7 @@ def launches_by_step(gpu, config, batch_invariant, dtype):
     table = tensor(2, 512, dtype=torch.int32)
     starts, lengths = tensor(3, dtype=torch.int32), tensor(2, dtype=torch.int32)
     batch = BatchMetadata(
-        table, starts, lengths, 200, generating_len=1, batch_invariant=batch_invariant
+        table, starts, lengths, 200, max_decode_len=1, batch_invariant=batch_invariant
     )
     with recording(gpu) as launches:
         sparse = config if method.summary else None
@@ -87,7 +87,7 @@ def test_warm_up_launches_the_variants_that_the_table_gives_a_method(arch, metho
                 name, shape, rows = launch.key
                 steps_of[name].add(step)
                 assert launch.kernel == f"{VARIANTS[name].kernel}_kernel"
-                assert dtype.itemsize == 1 or not VARIANTS[name].widens
+                assert dtype.itemsize == 1 or not VARIANTS[name].on_fp8_copy
                 assert rows in row_choices(gpu, name, shape)
     expected = {name: row for name, row in VARIANTS.items() if method in row.methods}
     assert steps_of == {name: set(row.steps or [None]) for name, row in expected.items()}

@@ -14,19 +14,18 @@ from nsa_kernels.common.addressing import (
     Context,
     Rows,
     cache_pointers,
+    dequantized,
     load_columns,
     load_tile,
     pages_of,
     rows,
     scaled,
-    widened,
 )
 from nsa_kernels.common.block_indices import RARITY_SHIFT, BlockIndices, list_id_of
 from nsa_kernels.common.counters import count_dropped_mass
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant, goes_to_ptxas, launch
-from nsa_kernels.common.prefixes import load_sharer
 from nsa_kernels.common.score_mod import ScoreMod, alibi, per_head, soft_capped
 from nsa_kernels.common.softmax import (
     Softmax,
@@ -40,6 +39,7 @@ from nsa_kernels.common.softmax import (
     with_sink,
 )
 from nsa_kernels.common.work_list import Item, WorkList, item_rows, kv_split_range, load_item
+from nsa_kernels.scheduling.prefixes import load_sharer
 
 from .mask import Mask, visible_keys
 from .merge import Partials, store_partial
@@ -115,7 +115,7 @@ def _qk(
     valid: tl.tensor,
 ) -> tl.tensor:
     k = load_columns(cache_pointers(context.k, page, token, head), valid, context.k)
-    return tl.dot(q, widened(k, q, context.widens_once), input_precision="ieee")
+    return tl.dot(q, dequantized(k, q, context.dequantizes_once), input_precision="ieee")
 
 
 @triton.jit
@@ -174,7 +174,7 @@ def _attend_tile(
         scores = tl.where(members[None, :] & queries.bit[:, None] != 0, scores, -float("inf"))
 
     v_pointers = cache_pointers(context.v, page, token, kv.kv_head)
-    v = widened(load_tile(v_pointers, valid, context.v), queries.tile, context.widens_once)
+    v = dequantized(load_tile(v_pointers, valid, context.v), queries.tile, context.dequantizes_once)
     tl.static_assert(KEYS <= BLOCK or kv.drawn is None)
     bias = None if kv.drawn is None else rarity.to(tl.float32)
     if KIND == _UNSHIFTED:
@@ -184,7 +184,7 @@ def _attend_tile(
     if kv.drawn is not None:
         rescale = 1.0 if KIND == _UNSHIFTED else tl.exp2(state.row_max - updated.row_max)
         added = updated.row_sum - state.row_sum * rescale
-        unread = unread * rescale + added * (1 - tl.exp2(-bias))
+        unread = unread * rescale + added * (1 - tl.exp2(-rarity.to(tl.float32)))
     return updated, unread
 
 
@@ -303,7 +303,7 @@ def attend_kernel(
     drawn = selected if indices.rule is None else None
     kv = _KVRange(table, selected, blocks, members, drawn, kv_head, tl.min(first), tl.max(last) + 1)
     # Rows are narrowed together, so an overflow in one sharer would reach other requests.
-    NARROW: tl.constexpr = sharers is None and not context.widens_once
+    NARROW: tl.constexpr = sharers is None and not context.dequantizes_once
     q_tile, qk_scale = load_queries(q, token, head, context.k, score_mod.scale, NARROW)
     window_start = first if mask.window > 0 else None
     queries = _Queries(q_tile, qk_scale, head, position, window_start, last, bit)
@@ -388,7 +388,7 @@ def attend(
 ) -> None:
     """Launch attention over a work list. Split jobs leave their results in `partials`."""
     if config.stages == 1 and config.rows >= 64 and _is_fp8_on_amd(q, context):
-        context = context._replace(widens_once=constant(True))
+        context = context._replace(dequantizes_once=constant(True))
     grid = (work.items.shape[0] * context.k.heads.value,)
     arguments = out, partials, rows(q), context, mask, score_mod, indices, work, sharers
     constants = config.rows, config.keys, config.peel, config.lds

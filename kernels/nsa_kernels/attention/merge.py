@@ -9,9 +9,9 @@ from nsa_kernels.common.addressing import Context, load_tile, row_pointers
 from nsa_kernels.common.counters import count_dropped_mass
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.prefixes import LEVELS, load_segment
 from nsa_kernels.common.softmax import MIN_LOGIT, Softmax, softmax_init
 from nsa_kernels.common.work_list import UNBOUNDED, WorkList, item_rows, load_item
+from nsa_kernels.scheduling.prefixes import LEVELS, load_segment
 
 from .output import Output, row_number, store_output
 

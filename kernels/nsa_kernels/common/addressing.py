@@ -43,7 +43,7 @@ class Context(NamedTuple):
     # Nonzero if k and v hold block means (compressed attention). A key is then the average of this
     # many neighbouring means: 1 in NSA, 2 in InfLLM-V2.
     means_per_key: tl.constexpr = tl.constexpr(0)
-    widens_once: tl.constexpr = tl.constexpr(False)  # as in `widened`
+    dequantizes_once: tl.constexpr = tl.constexpr(False)  # as in `dequantized`
 
 
 class Rows(NamedTuple):
@@ -133,11 +133,11 @@ def load_columns(pointers: tl.tensor, valid: tl.tensor, cache: Paged) -> tl.tens
 
 
 @triton.jit
-def widened(tile: tl.tensor, q: tl.tensor, ONCE: tl.constexpr) -> tl.tensor:
+def dequantized(tile: tl.tensor, q: tl.tensor, ONCE: tl.constexpr) -> tl.tensor:
     """Convert a tile of K or V to the dtype of q. `ONCE` is for fp8 on AMD, with no pipelining.
 
-    There Triton would put the narrow tile in LDS, and every wave would widen all of it. It moves
-    nothing across an instruction with side effects, so an empty one keeps the widening before LDS.
+    There Triton would put the narrow tile in LDS, and every wave would convert all of it. It moves
+    nothing across an instruction with side effects, so an empty one keeps the conversion before LDS.
     Its pipeliner rejects such an instruction.
     """
     wide = tile.to(q.dtype)

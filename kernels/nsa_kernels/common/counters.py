@@ -21,7 +21,7 @@ HISTOGRAMS = {
 TALLY = (
     "prompt_queries",
     "short_queries",
-    "spared_queries",
+    "force_exact_queries",
     "sharing_queries",
     "decode_keys",
     "prefill_keys",

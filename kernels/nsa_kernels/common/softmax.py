@@ -40,7 +40,7 @@ def load_queries(
     tile = load_tile(row_pointers(q, token, head, keys.padded_dim), None, keys)
     qk_scale = scaled(scale * LOG2_E, keys)
     if NARROW and tile.dtype == tl.bfloat16 and keys.base.dtype.element_ty != tl.bfloat16:
-        # fp8 widens to float16 far more cheaply than to bfloat16. Scale q to fit float16.
+        # fp8 converts to float16 far more cheaply than to bfloat16. Scale q to fit float16.
         shrink = tl.maximum(tl.max(tl.abs(tile.to(tl.float32))) / 32768, 1.0)
         tile, qk_scale = (tile * (1 / shrink)).to(tl.float16), qk_scale * shrink
     return tile, qk_scale

@@ -167,7 +167,7 @@ def _count_skipped(counters: tl.tensor, context: Context, item: Item, draws: tl.
 
 
 @triton.jit
-def draw_kernel(
+def sparse_decode_kernel(
     out: Output,
     partials: Partials,
     lists: Lists,
@@ -247,10 +247,10 @@ def draw_kernel(
             _count_skipped(out.counters, context, item, draws)
 
 
-def queries_per_job(group: int, generating_len: int, config: KernelConfig) -> int:
+def queries_per_job(group: int, max_decode_len: int, config: KernelConfig) -> int:
     """How many of a request's queries share a scan and a list."""
     fit = config.rows // triton.next_power_of_2(group) if group <= TEAM.value else 1
-    return min(max(fit, 1), triton.next_power_of_2(generating_len))
+    return min(max(fit, 1), triton.next_power_of_2(max_decode_len))
 
 
 def _tile(context: Context, queries: int, config: KernelConfig) -> Tile:
@@ -287,4 +287,4 @@ def draw_and_attend(
     keys = gather_keys(context, q.itemsize, config.warps * (4 << 10))
     keys = min(2 * keys if keys >= 16 * config.warps else keys, 64)  # narrow heads leave room
     constants = _tile(context, queries, config), config.rows, keys, min(config.stages, 4)
-    launch(draw_kernel, (programs,), config, *arguments, *constants, config.lds)
+    launch(sparse_decode_kernel, (programs,), config, *arguments, *constants, config.lds)

@@ -30,10 +30,10 @@ from nsa_kernels.common.draw_rule import (
 )
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
-from nsa_kernels.common.schedule import tally_of
 from nsa_kernels.common.score_mod import ScoreMod, modified, per_head
 from nsa_kernels.common.softmax import MIN_LOGIT, load_queries
 from nsa_kernels.common.work_list import Item, WorkList, item_rows, load_item
+from nsa_kernels.scheduling.schedule import tally_of
 
 from .codes import quantise
 
@@ -198,7 +198,7 @@ def _store_quantised(
 
 
 def gather_keys(context: Context, query_bytes: int, tile_bytes: int) -> int:
-    """How many keys or values, widened to the queries' dtype, fill a tile of that size."""
+    """How many keys or values, in the queries' dtype, fill a tile of that size."""
     width = max(context.k.padded_dim.value, context.v.padded_dim.value, 128) * query_bytes
     return max(tile_bytes // width, 16)
 

@@ -3,7 +3,7 @@
 from nsa_kernels.cache.sketch import BLOCK, CODE_ROWS
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
-from nsa_kernels.common.shipped import SHORT_ROWS, as_read
+from nsa_kernels.configs.shipped import SHORT_ROWS, as_read
 from nsa_kernels.variants import VARIANTS
 
 from .assembly import Code, Loop
@@ -17,7 +17,7 @@ def step_bytes(key: ConfigKey, config: KernelConfig) -> int:
     For the draw, it is the least that a step of its gather loads.
     """
     shape, reads = as_read(key).shape, VARIANTS[key.variant].reads
-    if key.variant == "draw":
+    if key.variant == "sparse_decode":
         keys = min(max(16 * config.warps * 128 // max(shape.width, 128), 16), 64)
         return keys * (shape.key_dim + shape.value_dim) * shape.cache_bytes
     if reads == "sketches":
@@ -56,7 +56,7 @@ def faults(
     if VARIANTS[key.variant].reads:
         wide_loads = step_bytes(key, config) / (_WIDE * _WAVE_LANES * config.warps)
         loops, narrow, missing = code.loops, False, len(code.loops) < 1 + config.peel
-        if key.variant == "draw":  # its scan loads nothing but codes, and then it gathers
+        if key.variant == "sparse_decode":  # its scan loads nothing but codes, and then it gathers
             loops = [loop for loop in code.loops if loop not in scans(code)]
             narrow = any(set(loop.loads) != {_WIDE} for loop in scans(code))
             missing = not loops or not scans(code)

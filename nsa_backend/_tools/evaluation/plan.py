@@ -115,7 +115,7 @@ def _note_exact_prompts(settings: list[Setting], lengths: list[int]) -> None:
         floors = {setting.budgets_at(0)[1] for setting in settings}
         if floor := max((floor for floor in floors if floor and floor >= length), default=None):
             note(
-                f'With a share or the default budget, "all" leaves a prompt of up to {floor} tokens exact, so at '
+                f'By default, "all" leaves a prompt of up to {floor} tokens exact, so at '
                 f"{length} only decode selects. A prefill_budget in --settings changes that."
             )
 

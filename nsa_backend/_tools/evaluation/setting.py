@@ -64,7 +64,7 @@ class Setting:
         if self.mode == "off":
             return None, None
         config = ServerConfig.load(self.server_settings, None).method.config
-        return config._rule, config._prefill_rule
+        return config._decode_rule, config._prefill_rule
 
     @property
     def concurrency(self) -> int:

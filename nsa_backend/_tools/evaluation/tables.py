@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
+from nsa_backend._methods.sketch import DEFAULT_BUDGET
 from nsa_backend._serving import SETTINGS_VARIABLE
 from nsa_backend._tools.output import format_table
 

@@ -8,7 +8,7 @@ from nsa_backend._tools.amd.rules import is_tall, step_bytes
 from nsa_backend._triton.tuning import takes_keys
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
-from nsa_kernels.common.shipped import as_read, ptxas_may_miscompile
+from nsa_kernels.configs.shipped import as_read, ptxas_may_miscompile
 from nsa_kernels.variants import VARIANTS
 
 
@@ -22,7 +22,7 @@ def shapes(gpu: Gpu, key: ConfigKey) -> list[KernelConfig]:
         configs = filterfalse(partial(ptxas_may_miscompile, key), _nvidia_shapes(key))
     elif variant.kernel == "score":
         configs = _amd_score(key)
-    elif variant.kernel == "draw":
+    elif variant.kernel == "sparse_decode":
         configs = _amd_draw(key)
     elif variant.reads == "sketches":
         configs = _amd_short(key._replace(rows=16))
@@ -55,7 +55,7 @@ def _amd_tall(key: ConfigKey) -> Iterator[KernelConfig]:
     sizes = [(4, 16), (8, 16)] if split else [(4, 16)]
     if key.rows:
         sizes = [(key.rows // mfma, mfma) for mfma in (16, 32)]
-    elif split and width <= 128:  # widening fp8 takes registers, so it may need the smaller
+    elif split and width <= 128:  # dequantizing takes registers, so it may need the smaller
         sizes = [(4, 32), (4, 16)] if key.shape.cache_bytes == 1 else [(4, 32)]
     key_counts = (64, 32) if width <= 128 else (32, 16)
     for (warps, mfma), keys, stages in product(sizes, key_counts, (1, 2)):
@@ -93,7 +93,7 @@ def _amd_score(key: ConfigKey) -> Iterator[KernelConfig]:
 
 
 def _nvidia_shapes(key: ConfigKey) -> Iterator[KernelConfig]:
-    if (kernel := VARIANTS[key.variant].kernel) == "draw":
+    if (kernel := VARIANTS[key.variant].kernel) == "sparse_decode":
         sizes = [(1024, 1), (1024, 2), (2048, 2), (2048, 4), (4096, 4)]
         for (keys, warps), stages in product(sizes, (2, 3, 4)):
             yield KernelConfig(key.rows, keys, warps, stages, per_unit=8 // warps)

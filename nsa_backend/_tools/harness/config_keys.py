@@ -15,7 +15,7 @@ from nsa_backend._methods.trained import WIDEST_TRAINED_HEAD
 from nsa_backend._triton.stages.dequantize import min_queries
 from nsa_kernels.common.gpus import Gpu, overriding
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
-from nsa_kernels.common.shipped import AMD_WIDTHS, SHORT_ROWS, row_choices, shipped_config
+from nsa_kernels.configs.shipped import AMD_WIDTHS, SHORT_ROWS, row_choices, shipped_config
 from nsa_kernels.variants import TOTALS, VARIANTS, Variant
 
 from . import offline
@@ -57,13 +57,13 @@ def _worth_compiling(variant: Variant, dim: int, dtype: str) -> bool:
     """Whether to cover a variant at this head size and dtype. Heads of 128 get the most dtypes."""
     if dim != 128 and not variant.by_width:
         return False
-    if variant.widens:
+    if variant.on_fp8_copy:
         return dtype == "fp8"
     if dtype == "bf16" or not variant.typed:
         return dtype == "bf16"
     if dtype == "fp8" and variant.reads in ("mean_kv", "mean_k"):  # such a cache's means are fp16
         return dim == 128 and not variant.borrows
-    if variant.kernel in (*TOTALS, "draw"):  # bf16's longer code covers fp16
+    if variant.kernel in (*TOTALS, "sparse_decode"):  # bf16's longer code covers fp16
         return dim == 128 or dtype == "fp8"
     if variant.reads == "sketches":  # these are the same in any cache
         return dim == 128
@@ -111,7 +111,7 @@ def case_for(key: ConfigKey, dtype: str) -> Case:
     )
     if key.variant == "shared":
         return replace(case, lengths=((1, 9001), (4, 8300), (1, 8193), (2, 8500)), shared=8192)
-    if variant.widens:
+    if variant.on_fp8_copy:
         return replace(case, lengths=((min_queries(group) + 9, 1500),))
     if case.sparse and variant.prefill_only:
         case = replace(case, sparse=replace(_SELECTION, prefill=True, prefill_budget=128))
@@ -161,7 +161,7 @@ def launch_for(
         dims=key.shape[:2],
         dtype=case.dtype,
         fp8=case.fp8,
-        generating_len=min(case.max_query_len, GENERATING_LEN),
+        max_decode_len=min(case.max_query_len, GENERATING_LEN),
         summaries=case.sparse,
         selects=case.sparse is not None,
         invariant=case.invariant,

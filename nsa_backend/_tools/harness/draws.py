@@ -73,12 +73,12 @@ def draw_error(
 ) -> float:
     """How far the base-2 log of a chance lies from one that explains a query block's draw."""
     k = request.read_run(0, int(position[-1]) + 1)[0]
-    if request.generating:
+    if request.is_decode:
         chances = reference.token_chances(request, q, position, k, rule)[:, :: TEAM.value, 0]
     else:
         chances = reference.block_chances(request, q, position, k, rule)
         found = found[:, 0, ::BLOCK_SIZE]
-    most = MOST_RARITY if request.generating else MOST_BLOCK_RARITY
+    most = MOST_RARITY if request.is_decode else MOST_BLOCK_RARITY
     counted = partial(reference.times_counted, position=int(position[0]), most_rarity=most.value)
     edge = chances.round()
     other_side = counted(torch.where(chances > edge, edge - 0.5, edge + 0.5))

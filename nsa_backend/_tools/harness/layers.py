@@ -33,7 +33,7 @@ class ServedLayer:
     fp8: bool = False  # whether the cache is in the GPU's own e4m3
     page_size: int = BLOCK_SIZE
     max_len: int = 1 << 17
-    generating_len: int = 1  # a request's queries in a step that verifies drafts
+    max_decode_len: int = 1  # a request's queries in a step that verifies drafts
     summaries: Any = None  # the config of the method whose summaries the pages have room for
     head_sizes: frozenset[int] = frozenset()  # of all the layers, as that room depends on them
     selects: bool = False
@@ -108,15 +108,15 @@ def serve(spec: ServedLayer, cache: PagedKVCache) -> None:
     method = method_of(spec.summaries if spec.selects else None)
     layer = Layer(score_mod, _META, method, spec.window, spec.spans_in_window)
 
-    flagged = method_of(spec.summaries).reads_generating
+    flagged = method_of(spec.summaries).reads_is_decode
     batch = BatchMetadata(
         tensor(_REQUESTS, triton.cdiv(spec.max_len, cache.page_size), dtype=torch.int32),
         tensor(_REQUESTS + 1, dtype=torch.int32),
         tensor(_REQUESTS, dtype=torch.int32),
         max_query_len=_TOKENS - _REQUESTS + 1,
-        generating=tensor(_REQUESTS, dtype=torch.bool) if flagged else None,
-        spared=tensor(_REQUESTS, dtype=torch.bool) if flagged else None,
-        generating_len=spec.generating_len,
+        is_decode=tensor(_REQUESTS, dtype=torch.bool) if flagged else None,
+        force_exact=tensor(_REQUESTS, dtype=torch.bool) if flagged else None,
+        max_decode_len=spec.max_decode_len,
         causal=spec.causal,
         spans=tensor(_TOKENS, 2, dtype=torch.int32) if spec.spans else None,
         batch_invariant=spec.invariant,

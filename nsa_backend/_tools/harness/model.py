@@ -120,7 +120,7 @@ def _plain_layer(config: Any, options: argparse.Namespace) -> ServedLayer:
         dtype=dtype if dtype == torch.float16 else torch.bfloat16,
         fp8=options.kv_cache_dtype != "auto",
         max_len=getattr(config, "max_position_embeddings", None) or ServedLayer.max_len,
-        generating_len=1 + options.speculative_tokens,
+        max_decode_len=1 + options.speculative_tokens,
     )
 
 

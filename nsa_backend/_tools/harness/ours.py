@@ -49,7 +49,7 @@ class Ours:
             problem.query_start,
             problem.seq_lens,
             case.max_query_len,
-            generating_len=min(case.max_query_len, GENERATING_LEN),
+            max_decode_len=min(case.max_query_len, GENERATING_LEN),
             batch_invariant=case.invariant,
         )
         self.method: Any = case.method

@@ -24,7 +24,9 @@ from .ours import Ours
 def _selecting(ours: Ours) -> Iterator[tuple[Request, torch.Tensor, torch.Tensor]]:
     """The request, tokens and positions of each query block that selects."""
     config, q = ours.problem.case.sparse, ours.problem.q
-    plan = dense.SketchPlan(ours.batch, ours.layer, len(q), config._rule, config._prefill_rule)
+    plan = dense.SketchPlan(
+        ours.batch, ours.layer, len(q), config._decode_rule, config._prefill_rule
+    )
     for request in requests_of(ours.batch, ours.layer, ours.view, ours.problem.score_mod):
         for query_block in plan.selecting(request):
             token = torch.arange(query_block.start, query_block.stop, device=q.device)
@@ -66,7 +68,7 @@ def selection_error(ours: Ours, draws: Draws, samples: int) -> float:
     errors, config = [0.0], ours.problem.case.sparse
     for request, token, position in _selecting(ours):
         if (found := draws.get(int(token[0]))) is not None:
-            rule = config._rule if request.generating else config._prefill_rule
+            rule = config._decode_rule if request.is_decode else config._prefill_rule
             errors.append(draw_error(request, ours.problem.q[token], position, rule, found))
         elif not ours.problem.case.shared:  # or else it may be exact, to share its prefix
             return torch.inf

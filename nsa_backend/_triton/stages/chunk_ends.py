@@ -2,7 +2,7 @@
 
 import triton
 
-from nsa_kernels.common.schedule import CHUNK_ENDS, ScheduleRequest
+from nsa_kernels.scheduling.schedule import CHUNK_ENDS, ScheduleRequest
 from nsa_kernels.variants import PROMPT_END_LEN
 
 from ..attention import Attention, AttentionStage, split_params

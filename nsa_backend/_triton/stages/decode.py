@@ -2,9 +2,9 @@
 
 import triton
 
-from nsa_kernels.common import shipped
-from nsa_kernels.common.schedule import SHORT_RUNS, Routing, ScheduleRequest
 from nsa_kernels.common.work_list import LARGEST_TARGET, UNBOUNDED
+from nsa_kernels.configs import shipped
+from nsa_kernels.scheduling.schedule import SHORT_RUNS, Routing, ScheduleRequest
 
 from ..attention import Attention, AttentionStage, split_params
 from ..stage import Step
@@ -15,7 +15,7 @@ _MOST_DOUBLED_ROWS = 32  # taller tiles would need too much room for their parti
 
 def _tile_rows(step: Step) -> int:
     """The lowest tile that holds a generating request's queries, if any does."""
-    rows = step.batch.generating_len * step.layer.group
+    rows = step.batch.max_decode_len * step.layer.group
     return shipped.rows_holding(step.gpu, "decode", step.shape, rows)
 
 

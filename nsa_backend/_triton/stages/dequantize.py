@@ -6,9 +6,9 @@ The prefill loop would dequantize each key once for every tile of rows. The copy
 import torch
 import triton
 
-from nsa_kernels.cache.widen import PAGE, place, widen
+from nsa_kernels.cache.dequantize import PAGE, dequantize, place
 from nsa_kernels.common.addressing import Context, paged
-from nsa_kernels.common.schedule import COPIED_RUNS, Routing
+from nsa_kernels.scheduling.schedule import COPIED_RUNS, Routing
 
 from ..attention import AttentionStage, packed_attention
 from ..stage import Buffer, Call, Step
@@ -23,7 +23,7 @@ def min_queries(group: int) -> int:
 
 
 class Dequantize(AttentionStage):
-    """Launches `place` when planning, and then `widen`, `widened` and `merge`."""
+    """Launches `place` when planning, and then `dequantize`, `widened` and `merge`."""
 
     @staticmethod
     def is_needed(step: Step) -> bool:
@@ -68,5 +68,5 @@ class Dequantize(AttentionStage):
             block_table=table,
             table_stride=table.stride(0),
         )
-        widen(copy, context, self.placement, step.batch.seq_lens, step.config("widen"))
+        dequantize(copy, context, self.placement, step.batch.seq_lens, step.config("dequantize"))
         return copy

@@ -6,11 +6,11 @@ import torch
 import triton
 
 from nsa_kernels.attention.merge import merge
-from nsa_kernels.common import shipped
 from nsa_kernels.common.draw_rule import TEAM, DrawRule
 from nsa_kernels.common.launch import constant
-from nsa_kernels.common.schedule import DRAWING_QUERIES, Routing, ScheduleRequest
 from nsa_kernels.common.work_list import LARGEST_TARGET
+from nsa_kernels.configs import shipped
+from nsa_kernels.scheduling.schedule import DRAWING_QUERIES, Routing, ScheduleRequest
 from nsa_kernels.selection.draw import WORD_TOKENS, Lists, draw_and_attend, queries_per_job
 from nsa_kernels.selection.totals import FACTS, Prepared, find_totals
 
@@ -28,15 +28,16 @@ LIST_BYTES = 112 << 20
 
 
 class SparseDecode(Stage):
-    """Launches `total`, `draw` and `merge`, beside the stage for the short runs that stay exact.
+    """Launches `total`, `sparse_decode` and `merge`, beside `exact`.
 
-    One of the two mostly has no work, so in a graph they take a stream each.
+    That is the stage for the short runs that do not draw. One of the two mostly has no work, so in a
+    graph they take a stream each.
     """
 
     def __init__(self, step: Step, rule: DrawRule, exact: Stage | None) -> None:
         self._step, self._rule, self.exact = step, rule, exact
-        layer, longest = step.layer, step.batch.generating_len
-        config = step.config("draw", shipped.DRAW_ROWS)
+        layer, longest = step.layer, step.batch.max_decode_len
+        config = step.config("sparse_decode", shipped.DRAW_ROWS)
         self.job_queries = queries_per_job(layer.group, longest, config)
         job_rows = self.job_queries * min(layer.group, TEAM.value)
         jobs = min(step.requests * triton.cdiv(longest, self.job_queries), step.tokens)
@@ -58,9 +59,9 @@ class SparseDecode(Stage):
         batch = self._step.batch
         return (self.exact.route(routing) if self.exact else routing)._replace(
             selects_from=self._rule.selects_from,
-            generating_len=batch.generating_len,
-            generating=batch.generating,
-            spared=batch.spared,
+            max_decode_len=batch.max_decode_len,
+            is_decode=batch.is_decode,
+            force_exact=batch.force_exact,
         )
 
     @property

@@ -12,7 +12,7 @@ from methods.test_sparse import SMALL, check_sparse
 from nsa_backend._serving import make_score_mod
 from nsa_backend._triton.stages import dequantize
 from nsa_backend._triton.stages.dequantize import Dequantize
-from nsa_kernels.common.schedule import COPIED_RUNS, LONG_RUNS, SHARED_PREFIXES, SHORT_RUNS
+from nsa_kernels.scheduling.schedule import COPIED_RUNS, LONG_RUNS, SHARED_PREFIXES, SHORT_RUNS
 from support import oracle
 from support.batches import LAYOUTS, Batch
 

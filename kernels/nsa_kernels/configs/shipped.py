@@ -6,11 +6,10 @@ from importlib.resources import files
 
 import triton
 
+from nsa_kernels.common.draw_rule import TEAM
+from nsa_kernels.common.gpus import Gpu
+from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.variants import VARIANTS
-
-from .draw_rule import TEAM
-from .gpus import Gpu
-from .kernel_config import ConfigKey, KernelConfig, Shape
 
 AMD_TABLE = "amd_configs.csv"
 AMD_TARGETS = ("gfx942", "gfx950")
@@ -25,7 +24,7 @@ DRAW_ROWS = TEAM.value  # twice as many spill, and on an H200 take half as long 
 _HOPPER_PREFILL = {
     # Narrow heads leave room for tiles that load during the products.
     Shape(64, 64, 2, 2): KernelConfig(128, 64, 4, 5, per_unit=3, peel=True, max_registers=168),
-    # Each program widens every fp8 tile for itself, so fewer and taller programs do less of that.
+    # Each program dequantizes every tile for itself, so fewer and taller ones do less of that.
     Shape(128, 128, 2, 1): KernelConfig(256, 64, 8, 5, per_unit=1, peel=True),
 }
 
@@ -106,7 +105,7 @@ def amd_table() -> dict[tuple[str, TableKey], KernelConfig]:
     table = {}
     for row in csv.DictReader(files(__package__).joinpath(AMD_TABLE).read_text().splitlines()):
         cells: dict = {name: int(cell) if cell.isdigit() else cell for name, cell in row.items()}
-        arch, *key = (cells.pop(name) for name in ("arch", "role", "head", "bytes", "for_rows"))
+        arch, *key = (cells.pop(name) for name in ("arch", "variant", "head", "bytes", "for_rows"))
         table[arch, tuple(key)] = KernelConfig(**cells)._replace(peel=bool(cells["peel"]))
     return table
 
@@ -149,7 +148,9 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
     if variant.kernel == "prompt_scan":
         rows, keys = (64, 256) if shape.key_dim <= 128 else (32, 256 * 128 // shape.key_dim)
         return KernelConfig(rows, keys, warps=4, stages=5, per_unit=4)
-    if variant.kernel == "draw":  # with two warps, Hopper's products take far fewer registers
+    if (
+        variant.kernel == "sparse_decode"
+    ):  # with two warps, Hopper's products take far fewer registers
         if shape.width > 256:
             return KernelConfig(rows, 2048, warps=4, stages=2, per_unit=2)
         return KernelConfig(rows, 2048, warps=2, stages=4, per_unit=4)
@@ -161,7 +162,7 @@ def _short_run_config(key: ConfigKey) -> KernelConfig:
     """Attention for short runs of queries, on NVIDIA."""
     rows, width, is_fp8 = key.rows, key.shape.width, key.shape.cache_bytes == 1
     if is_fp8 and rows == 16 and width <= 128:
-        # Widening fp8 takes so many instructions that barriers between warps would dominate.
+        # Dequantizing takes so many instructions that barriers between warps would dominate.
         return KernelConfig(rows, 32, warps=1, stages=5, per_unit=8, peel=True)
     config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=3)
     if rows == 16 and width <= 128:  # without the cap, some layers fit only three programs a unit

@@ -82,7 +82,7 @@ def _last_placed(first_pages: tl.tensor, requests: int, page: tl.tensor) -> tl.t
 
 
 @triton.jit(do_not_specialize=["requests"])
-def widen_kernel(
+def dequantize_kernel(
     copy: Context,
     context: Context,
     first_pages: tl.tensor,
@@ -131,7 +131,7 @@ def place(
     return placement
 
 
-def widen(
+def dequantize(
     copy: Context,
     context: Context,
     placement: Placement,
@@ -143,4 +143,4 @@ def widen(
     tokens = min(_ELEMENTS_PER_TILE // widest, PAGE.value)
     grid = len(copy.k.base) * PAGE.value // tokens, context.k.heads.value
     arguments = copy, context, placement.first_pages, seq_lens, len(seq_lens)
-    launch(widen_kernel, grid, config, *arguments, tokens)
+    launch(dequantize_kernel, grid, config, *arguments, tokens)

@@ -16,9 +16,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .kernel_config import KernelConfig
-from .launch import launch
-from .work_list import (
+from nsa_kernels.common.kernel_config import KernelConfig
+from nsa_kernels.common.launch import launch
+from nsa_kernels.common.work_list import (
     UNBOUNDED,
     WIDTH,
     Item,

@@ -11,14 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from nsa_kernels.variants import PROMPT_END_LEN
-
-from .counters import TALLY
-from .draw_rule import QUERY_BLOCK, SHARE_UNIT
-from .kernel_config import KernelConfig
-from .launch import launch
-from .prefixes import NO_PREFIXES, Prefixes, write_shared_items
-from .work_list import (
+from nsa_kernels.common.counters import TALLY
+from nsa_kernels.common.draw_rule import QUERY_BLOCK, SHARE_UNIT
+from nsa_kernels.common.kernel_config import KernelConfig
+from nsa_kernels.common.launch import launch
+from nsa_kernels.common.work_list import (
     ITEM_FIELDS,
     UNBOUNDED,
     WIDTH,
@@ -28,6 +25,9 @@ from .work_list import (
     split_rate,
     store_items,
 )
+from nsa_kernels.variants import PROMPT_END_LEN
+
+from .prefixes import NO_PREFIXES, Prefixes, write_shared_items
 
 _UNBOUNDED = tl.constexpr(UNBOUNDED)
 
@@ -46,8 +46,8 @@ END_QUERIES = tl.constexpr(PROMPT_END_LEN)
 class Batch(NamedTuple):
     query_start: tl.tensor  # [requests + 1], also known as cu_seqlens_q
     seq_lens: tl.tensor  # [requests]
-    generating: tl.tensor  # [requests] bool: whether past its prompt; or None if all are
-    spared: tl.tensor  # [requests] bool: whether none of its queries may select; or None
+    is_decode: tl.tensor  # [requests] bool: whether past its prompt; or None if all are
+    force_exact: tl.tensor  # [requests] bool: whether none of its queries may select; or None
     first_pages: tl.tensor = None  # as in `Placement`
     own_from: tl.tensor = None  # as in `Prefixes`
 
@@ -63,9 +63,9 @@ class Routing(NamedTuple):
     first_pages: torch.Tensor | None = None  # as in `Placement`
     selects_from: int = 0  # the shortest context at which a generating query draws, or 0 for none
     prompts_from: int = 0  # the same for the first query of a query block of prompt tokens
-    generating_len: int = 0  # a request with more queries than this is in its prompt
-    generating: torch.Tensor | None = None  # as in `Batch`, like the next
-    spared: torch.Tensor | None = None
+    max_decode_len: int = 0  # a request with more queries than this is in its prompt
+    is_decode: torch.Tensor | None = None  # as in `Batch`, like the next
+    force_exact: torch.Tensor | None = None
 
 
 class SplitParams(NamedTuple):
@@ -97,8 +97,8 @@ class _Request(NamedTuple):
     query_start: tl.tensor
     query_len: tl.tensor
     seq_len: tl.tensor
-    generating: tl.tensor
-    spared: tl.tensor
+    is_decode: tl.tensor
+    force_exact: tl.tensor
     sharing: tl.tensor  # how many of its queries would select, but for a prefix that it shares
     selecting: tl.tensor  # how many of its last queries select, if it is generating
     query_blocks: tl.tensor  # or else how many of its last query blocks do
@@ -120,33 +120,35 @@ class _Workload(NamedTuple):
 @triton.jit
 def _request(batch: Batch, request: tl.tensor, sizes: tl.tuple, PARAMS: tl.constexpr) -> _Request:
     """Read a request. Padding tokens count as one more request, which has no keys."""
-    requests, tokens, _, generating_len = sizes
+    requests, tokens, _, max_decode_len = sizes
     real = request < requests
     start = tl.load(batch.query_start + request, request <= requests, other=tokens)
     query_len = tl.load(batch.query_start + request + 1, real, other=tokens) - start
     seq_len = tl.load(batch.seq_lens + request, real, other=0)
 
     sharing, selecting, query_blocks = query_len * 0, query_len * 0, query_len * 0
-    generating, spared = query_len <= generating_len, query_len < 0
+    is_decode, force_exact = query_len <= max_decode_len, query_len < 0
     if PARAMS.selects_from > 0:
-        if batch.generating is not None:
-            generating &= tl.load(batch.generating + request, real, other=0) != 0
+        if batch.is_decode is not None:
+            is_decode &= tl.load(batch.is_decode + request, real, other=0) != 0
         long_enough = tl.maximum(seq_len - PARAMS.selects_from + 1, 0)
-        selecting = tl.where(generating, tl.minimum(long_enough, query_len), 0)
+        selecting = tl.where(is_decode, tl.minimum(long_enough, query_len), 0)
         if PARAMS.prompts_from > 0:
             too_early = PARAMS.prompts_from - 1 - (seq_len - query_len)  # of its first queries
-            before_end = tl.where(generating, 0, tl.maximum(query_len - END_QUERIES, 0))
+            before_end = tl.where(is_decode, 0, tl.maximum(query_len - END_QUERIES, 0))
             early = tl.minimum(tl.maximum(too_early, 0), before_end)
             query_blocks = tl.cdiv(before_end, QUERY_BLOCK)
             query_blocks -= tl.cdiv(early, QUERY_BLOCK)
-        if batch.spared is not None:
-            spared = tl.load(batch.spared + request, real, other=0) != 0
-            selecting = tl.where(spared, 0, selecting)
-            query_blocks = tl.where(spared, 0, query_blocks)
+        if batch.force_exact is not None:
+            force_exact = tl.load(batch.force_exact + request, real, other=0) != 0
+            selecting = tl.where(force_exact, 0, selecting)
+            query_blocks = tl.where(force_exact, 0, query_blocks)
         if batch.own_from is not None:
             sharing = tl.where(tl.load(batch.own_from + request, real, other=0) > 0, selecting, 0)
             selecting -= sharing
-    return _Request(start, query_len, seq_len, generating, spared, sharing, selecting, query_blocks)
+    return _Request(
+        start, query_len, seq_len, is_decode, force_exact, sharing, selecting, query_blocks
+    )
 
 
 @triton.jit
@@ -207,21 +209,28 @@ def tally_of(work: WorkList) -> tl.tensor:
 def _write_tally(tally: tl.tensor, batch: Batch, sizes: tl.tuple, PARAMS: tl.constexpr) -> None:
     """Sum `TALLY` over the batch. Engines pad with contexts of one token, so those are left out."""
     zero = tl.zeros([WIDTH], tl.int64)
-    prompt, short, spared, sharing, decode_keys, prefill_keys = zero, zero, zero, zero, zero, zero
+    prompt, short, force_exact, sharing, decode_keys, prefill_keys = (
+        zero,
+        zero,
+        zero,
+        zero,
+        zero,
+        zero,
+    )
     for first in range(0, sizes[0], WIDTH):
         each = _request(batch, first + tl.arange(0, WIDTH), sizes, PARAMS)
         queries = tl.where(each.seq_len > 1, each.query_len, 0)
         unfilled = (-queries + END_QUERIES) & (QUERY_BLOCK - 1)  # of the last query block
         in_blocks = tl.maximum(each.query_blocks * QUERY_BLOCK - unfilled, 0)
-        exact = tl.where(each.spared, 0, queries - each.sharing - each.selecting - in_blocks)
+        exact = tl.where(each.force_exact, 0, queries - each.sharing - each.selecting - in_blocks)
         keys = queries.to(tl.int64) * (2 * each.seq_len - queries + 1) >> 1
-        prompt += tl.where(each.generating, 0, exact)
-        short += tl.where(each.generating, exact, 0)
-        spared += tl.where(each.spared, queries, 0)
+        prompt += tl.where(each.is_decode, 0, exact)
+        short += tl.where(each.is_decode, exact, 0)
+        force_exact += tl.where(each.force_exact, queries, 0)
         sharing += each.sharing
-        decode_keys += tl.where(each.generating, keys, 0)
-        prefill_keys += tl.where(each.generating, 0, keys)
-    sums = prompt, short, spared, sharing, decode_keys, prefill_keys
+        decode_keys += tl.where(each.is_decode, keys, 0)
+        prefill_keys += tl.where(each.is_decode, 0, keys)
+    sums = prompt, short, force_exact, sharing, decode_keys, prefill_keys
     for nth in tl.static_range(len(sums)):
         tl.store(tally + nth, tl.sum(sums[nth]))
 
@@ -335,7 +344,7 @@ def _nth(all_params: tuple[SplitParams, ...], index: int) -> SplitParams:
     return SplitParams(*all_params[index])  # the interpreter of Triton 3.6 passes plain tuples
 
 
-@triton.jit(do_not_specialize=["requests", "tokens", "short_len", "generating_len"])
+@triton.jit(do_not_specialize=["requests", "tokens", "short_len", "max_decode_len"])
 def plan_kernel(
     work_lists: tl.tuple,
     targets: tl.tuple,
@@ -344,7 +353,7 @@ def plan_kernel(
     requests: int,
     tokens: int,
     short_len: int,
-    generating_len: int,
+    max_decode_len: int,
     ALL_PARAMS: tl.constexpr,
 ) -> None:
     """One program writes one request's items for one launch, after those of the earlier requests.
@@ -353,7 +362,7 @@ def plan_kernel(
     """
     for nth in tl.static_range(len(work_lists)):
         if tl.program_id(1) == nth:
-            sizes = (requests, tokens, short_len, generating_len)
+            sizes = (requests, tokens, short_len, max_decode_len)
             _write_list(
                 work_lists[nth], batch, prefixes, sizes, targets[nth], _nth(ALL_PARAMS, nth)
             )
@@ -373,13 +382,13 @@ def plan(
     routing: Routing, requests: Sequence[ScheduleRequest], config: KernelConfig
 ) -> tuple[WorkList, ...]:
     """Build one work list for each request, with no device-to-host copy."""
-    flags = routing.generating, routing.spared, routing.first_pages, routing.prefixes.own_from
+    flags = routing.is_decode, routing.force_exact, routing.first_pages, routing.prefixes.own_from
     batch = Batch(routing.query_start, routing.seq_lens, *flags)
     work_lists = tuple(_allocate(each, routing) for each in requests)
     targets = tuple(float(each.target) for each in requests)  # an int would specialise
     thresholds = routing.selects_from, routing.prompts_from
     all_params = tuple(SplitParams(*each.params[:-2], *thresholds) for each in requests)
-    sizes = len(routing.seq_lens), routing.tokens, routing.short_len, routing.generating_len
+    sizes = len(routing.seq_lens), routing.tokens, routing.short_len, routing.max_decode_len
     arguments = work_lists, targets, batch, routing.prefixes, *sizes, all_params
     launch(plan_kernel, (sizes[0] + 1, len(work_lists)), config, *arguments)
     return work_lists

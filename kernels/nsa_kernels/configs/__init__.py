@@ -1,0 +1,1 @@
+"""The launch configs that ship."""
