@@ -64,7 +64,7 @@ def attend(
     if generated:
         is_decode = query.new_ones(len(query), dtype=torch.bool)
         part = step.part(in_prompt, step.queries)
-        parts.append(run(query[:, :, in_prompt:], part, sparse=sparse, is_decode=is_decode))
+        parts.append(run(query[:, :, in_prompt:], part, sparse=sparse, generating=is_decode))
     return torch.cat(parts, 1), None
 
 

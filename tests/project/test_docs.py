@@ -90,8 +90,10 @@ def test_the_reference_names_every_variant():
     assert not [name for name in VARIANTS if f"`{name}`" not in text]
 
 
-def test_the_walk_through_quotes_the_toy_method():
-    source = (ROOT / "tests/methods/test_toy_method.py").read_text()
+def test_the_walk_through_quotes_the_code():
+    files = "tests/methods/test_toy_method.py", "nsa_backend/_triton/plans.py"
+    files += ("nsa_backend/_triton/stages/chunk_ends.py",)
+    source = "".join((ROOT / file).read_text() for file in files)
     examples = python_examples("docs/extending.md")
     assert examples
     for example in examples:

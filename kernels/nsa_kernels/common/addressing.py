@@ -137,7 +137,7 @@ def dequantized(tile: tl.tensor, q: tl.tensor, ONCE: tl.constexpr) -> tl.tensor:
     """Convert a tile of K or V to the dtype of q. `ONCE` is for fp8 on AMD, with no pipelining.
 
     There Triton would put the narrow tile in LDS, and every wave would convert all of it. It moves
-    nothing across an instruction with side effects, so an empty one keeps the conversion before LDS.
+    nothing across an instruction with side effects, so an empty one keeps this step before LDS.
     Its pipeliner rejects such an instruction.
     """
     wide = tile.to(q.dtype)

@@ -30,8 +30,8 @@ LIST_BYTES = 112 << 20
 class SparseDecode(Stage):
     """Launches `total`, `sparse_decode` and `merge`, beside `exact`.
 
-    That is the stage for the short runs that do not draw. One of the two mostly has no work, so in a
-    graph they take a stream each.
+    That is the stage for the short runs that do not draw. One of the two mostly has no work, so in
+    a graph they take a stream each.
     """
 
     def __init__(self, step: Step, rule: DrawRule, exact: Stage | None) -> None:
