@@ -31,7 +31,7 @@ def counting_microseconds(requests: int, context: int) -> tuple[float, float]:
     case = Case("", decodes(requests, context), sparse=SparseConfig(), like_model=True)
     ours = Ours(problem := Problem(case, torch.device("cuda", 0)))
     counters = problem.seq_lens.new_zeros(len(ours.method.counters), dtype=torch.int64)
-    run = partial(ours.plan().run, problem.new_output(), problem.q, ours.cache, problem.score_mod)
+    run = partial(ours.plan().run, problem.new_output(), problem.q, ours.view, problem.score_mod)
     times = measure.median_microseconds({"plain": run, "counting": partial(run, counters)}, 201)
     return times["plain"], times["counting"] - times["plain"]
 

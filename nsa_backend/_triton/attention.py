@@ -79,7 +79,7 @@ class AttentionStage(Stage):
     attention: Attention
 
     @property
-    def launches(self) -> list[Launch]:
+    def scheduled(self) -> list[Launch]:
         return [self.attention]
 
     @property

@@ -126,8 +126,8 @@ class Stage(ABC):
 
     @property
     @abstractmethod
-    def launches(self) -> list[Launch]:
-        """Those that need a work list."""
+    def scheduled(self) -> list[Launch]:
+        """The launches that need a work list."""
 
     @property
     @abstractmethod

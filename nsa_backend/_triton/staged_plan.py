@@ -45,9 +45,9 @@ class StagedPlan(ABC):
         routing = Routing(batch.query_start, batch.seq_lens, tokens)
         for stage in self.stages:
             routing = stage.route(routing)
-        launches = [launch for stage in self.stages for launch in stage.launches]
-        requests = [launch.request for launch in launches]
-        work_lists = schedule.plan(routing, requests, step.config("plan"))
+        launches = [launch for stage in self.stages for launch in stage.scheduled]
+        scheduler = step.config("plan")  # the config of the kernel that writes the work lists
+        work_lists = schedule.plan(routing, [launch.request for launch in launches], scheduler)
         for launch, work in zip(launches, work_lists, strict=True):
             launch.work = work
 

@@ -219,7 +219,8 @@ def lds_of_each_kernel(gpu, name):
     with recording(gpu) as launches:
         ours = Ours(Problem(UNUSUAL[name], META))
         if name == "packed e5m2":
-            ours.cache = empty_cache("packed", 1 << 16, 64, 8, 128, 128, torch.float8_e5m2, META)
+            cache = empty_cache("packed", 1 << 16, 64, 8, 128, 128, torch.float8_e5m2, META)
+            ours.view = cache._view
         ours(ours.problem.new_output())
     kernels = map(offline.compile_launch, launches)
     return [(kernel.name, kernel.metadata.shared) for kernel in kernels]
@@ -236,7 +237,7 @@ def test_unusual_launches_fit_lds(arch):
         draws = isinstance(sparse, SparseConfig)
         names = [kernel for kernel, _ in kernels]
         assert names.count("attend_kernel") == 2 + shares + third, name
-        assert names.count("draw_kernel") == draws, name
+        assert names.count("sparse_decode_kernel") == draws, name
         assert max(size for _, size in kernels) <= LDS_BYTES[arch], (name, kernels)
 
 

@@ -298,7 +298,7 @@ def test_work_follows_live_lengths_not_the_maximum(kernels):
         batch.table = torch.nn.functional.pad(
             batch.table, (0, max_len // 64 - batch.table.shape[1])
         )
-        lists = [launch.work for stage in batch.plan().stages for launch in stage.launches]
+        lists = [launch.work for stage in batch.plan().stages for launch in stage.scheduled]
         seen.append([(len(work.items), work.items[: work.counts[0]].tolist()) for work in lists])
     assert seen[0] == seen[1]
     assert sum(bool(items) for _, items in seen[0]) == 3  # prefill, decode and the draw

@@ -40,7 +40,7 @@ def own_from(batch, **options):
 
 def launches_of(plan):
     """By the queries that they take."""
-    return {each.request.params.takes: each for stage in plan.stages for each in stage.launches}
+    return {each.request.params.takes: each for stage in plan.stages for each in stage.scheduled}
 
 
 def items_of(plan, takes):

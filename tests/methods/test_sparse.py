@@ -57,14 +57,14 @@ def test_several_rounds_in_few_programs(kernels, monkeypatch):
     """A round is one tile, the last round is a partial one, and a program runs items in turn."""
     batch = Batch(kernels, [(2, 4500), (1, 100), (1, 600)], sparse=SMALL)
     plan = partial(batch.plan, max_decode_len=2)
-    monkeypatch.setattr(drawing, "ROUND_TOKENS", plan().stage(SparseDecode).draw.config.keys)
+    monkeypatch.setattr(drawing, "ROUND_TOKENS", plan().stage(SparseDecode).drawing.config.keys)
     monkeypatch.setattr(Step, "items_to_fill", lambda *_: 1)
     monkeypatch.setattr(
         drawing,
         "LIST_BYTES",
         3 * sum(each.nbytes // each.shape[0] for each in plan().stage(SparseDecode)._lists),
     )
-    items = int(plan().stage(SparseDecode).draw.work.counts[0])
+    items = int(plan().stage(SparseDecode).drawing.work.counts[0])
     assert items == 2 and plan().stage(SparseDecode).programs == 3 and drawing.ROUND_TOKENS < 4500
     check_sparse(batch)
 
@@ -83,7 +83,7 @@ def test_a_query_that_draws_every_token_is_exact(path, monkeypatch):
     monkeypatch.setattr(Step, "items_to_fill", lambda *_: 1)
     if path.name == "interpreter":
         monkeypatch.setattr(
-            drawing, "ROUND_TOKENS", batch.plan().stage(SparseDecode).draw.config.keys
+            drawing, "ROUND_TOKENS", batch.plan().stage(SparseDecode).drawing.config.keys
         )
     out, draws = run_decode(batch)
     assert len(draws) == 2 and all((drawn == 1).all() for drawn in draws)

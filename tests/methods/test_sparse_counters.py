@@ -126,7 +126,7 @@ def test_a_prefix_is_read_exactly_only_where_that_is_cheaper(kernels, requests, 
     batch = BatchMetadata(*(x.to(kernels.device) for x in (table, starts, lengths)), 1)
     plan = method_of(SparseConfig()).plan(batch, LayerSpec(32, 8, (128, 128)), requests)
     assert cascade_of(plan).prefixes.own_from.tolist() == [shared * exact] * requests
-    assert (plan.stage(SparseDecode).draw.work.counts[0] == 0) == exact
+    assert (plan.stage(SparseDecode).drawing.work.counts[0] == 0) == exact
 
 
 @pytest.mark.parametrize("how", ["kv-splits", "no-split-in-rounds"])
@@ -135,7 +135,7 @@ def test_the_histogram_is_of_the_oracles_dropped_mass(path, how, monkeypatch):
     batch = Batch(path, [(2, 4200), (1, 200), (1, 900)], sparse=SMALL)
     if how != "kv-splits" and path.name != "torch":
         monkeypatch.setattr(
-            drawing, "ROUND_TOKENS", batch.plan().stage(SparseDecode).draw.config.keys
+            drawing, "ROUND_TOKENS", batch.plan().stage(SparseDecode).drawing.config.keys
         )
         monkeypatch.setattr(Step, "items_to_fill", lambda *_: 1)
     batch.q *= batch.q.new_tensor([0.1, 0.5, 0.9, 1.8])[:, None]

@@ -10,6 +10,8 @@ from attention.test_features import fp8_batch, per_head
 from nsa_backend import SparseConfig
 from nsa_backend._serving import make_score_mod
 from nsa_backend._triton.stages import sparse_prefill
+from nsa_kernels.common.gpus import overriding
+from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from support import oracle, oracle_sparse
 from support.batches import Batch
 from support.selections import query_blocks, run_prefill
@@ -57,6 +59,16 @@ def test_the_first_query_block_that_selects(path):
     check_prompts(batch)
 
 
+def test_rare_blocks_count_twice_even_if_none_is_dropped(path):
+    """There are two candidates, and both their coins win at a chance of a half."""
+    config = replace(SMALL, sink=0, local=2, exact_below=0)
+    batch = Batch(path, [(136, 328)], (1, 1), 32, sparse=config)
+    batch.q.zero_()
+    assert run_prefill(batch)[1][0].tolist() == [[2, 2, 1, 1]]
+    counted = batch.run(return_lse=True)[1].exp().round()[:8, 0]
+    assert counted.tolist() == list(range(321, 329))
+
+
 def test_exact_below_holds_for_prompts(path):
     config = replace(SMALL, exact_below=700)
     batch = Batch(path, [(130, 828), (130, 829)], (16, 1), 32, sparse=config, runs=True)
@@ -69,6 +81,13 @@ def test_logit_options_in_an_fp8_cache(path, option):
     config = replace(SMALL, sink=0, local=1)
     batch = fp8_batch(path, "e4m3", [(158, 1000)], sparse=config, layout="packed")
     check_prompts(batch, **per_head(path, option, 4))
+
+
+def test_the_widest_scan_that_a_tuning_table_may_name(kernels):
+    """Its tile is longer than the context, and must not reach into the next head's weights."""
+    config = KernelConfig(16, 4096, per_unit=1)
+    with overriding(configs={ConfigKey("prompt_scan", Shape(32, 32, 2, 2)): config}):
+        check_prompts(Batch(kernels, [(130, 900)], (2, 2), 32, sparse=SMALL, runs=True))
 
 
 def test_several_rounds_of_scoring(kernels, monkeypatch):

@@ -89,7 +89,7 @@ def run_prefill(batch, **options):
     with (
         _unreplayed(),
         _calls(reference, "draw_blocks") as chosen,
-        _calls(SparsePrefill, "sparse_decode") as listed,
+        _calls(SparsePrefill, "draw") as listed,
     ):
         out = batch.run(**options)
     if batch.path.name == "torch":

@@ -196,7 +196,7 @@ DOUBLED = json.dumps({"format_version": 1, "entries": 2 * json.loads(VERSION_1)[
                 ('"stages": 2', '"stages": 9', "entry 1, .* <= 8 .*tile.stages"),
                 ('"units": 304,', "", "entry 1, .* missing required field `units`"),
                 ('"rows": 16', '"rows": 128', "decode tile cannot be 128 x 32"),
-                ('"decode"', '"sparse_decode"', "draw tile cannot be 16 x 32"),
+                ('"decode"', '"sparse_decode"', "sparse_decode tile cannot be 16 x 32"),
                 ('"decode"', '"invariant"', "entry 1, .* value 'invariant' .*role"),
                 ('"3.8"', "3.8", "entry 1, .* got `float` .*triton"),
                 ('"gfx942"', '"sm90"', "option that sm90 does not take"),

@@ -292,7 +292,7 @@ def attend_kernel(
     if indices.cache_blocks is not None:
         selected, list_id = item.list_index >= 0, list_id_of(item, kv_head, context)
         dropped = tl.load(indices.dropped + list_id, selected, other=0)
-        if indices.members is None:
+        if indices.members is None and indices.rule is not None:
             selected = dropped > 0
         blocks = indices.blocks + list_id * indices.capacity
         table = _where_pointer(selected, indices.cache_blocks + list_id * indices.capacity, table)

@@ -7,12 +7,10 @@ those queries. So with the listed blocks laid end to end, a query moves back by 
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from .addressing import Context, pages_of
-from .launch import constant
 from .work_list import Item
 
 MAX_QUERY_BLOCK = 32  # the bits of an entry of `members`
@@ -39,8 +37,7 @@ class BlockIndices(NamedTuple):
     blocks: tl.tensor  # by their number in the request
     cache_blocks: tl.tensor  # by their number in the cache: the first slot over the block size
     members: tl.tensor  # bit i is set if query i keeps the block; or None if all the queries do
-    # [query blocks, kv_heads]: the blocks left out. Without `members`, 0 means that the KV head
-    # is exact and has no list.
+    # [query blocks, kv_heads]: the blocks left out. With 0, a single query's top-k needs no list.
     dropped: tl.tensor
     capacity: tl.tensor
     rule: Any  # a `TopK` of constants, or None if the blocks are drawn
@@ -48,18 +45,6 @@ class BlockIndices(NamedTuple):
 
 
 EVERY_BLOCK = BlockIndices(None, None, None, None, None, None, tl.constexpr(1))  # dense
-
-
-def indices_per_query_block(
-    rule: TopK, shape: tuple[int, int, int], query_block: int, members: bool, device: torch.device
-) -> BlockIndices:
-    """Allocate one list for each query block. `members` is for unions of the queries' top-k."""
-
-    def new(sizes: tuple[int, ...]) -> torch.Tensor:
-        return torch.empty(sizes, dtype=torch.int32, device=device)
-
-    tensors = new(shape), new(shape), new(shape) if members else None, new(shape[:2])
-    return BlockIndices(*tensors, shape[2], TopK(*map(constant, rule)), constant(query_block))
 
 
 @triton.jit

@@ -39,7 +39,7 @@ class Weights(NamedTuple):
     """The workspace for the blocks' weights, [query blocks, kv_heads, parts, blocks] float32.
 
     A part is the sum over some of the sampled rows. Query blocks that do not fit are taken in
-    further *rounds*.
+    further passes.
     """
 
     base: tl.tensor
@@ -163,8 +163,8 @@ def prompt_scan_kernel(
     """
     index, kv_head = tl.program_id(0) // context.k.heads, tl.program_id(0) % context.k.heads
     item = load_item(work.items, index)
-    in_round = (item.list_index >= first_query_block) & (item.list_index < end_query_block)
-    if (index >= tl.load(work.counts)) | ~in_round:
+    in_pass = (item.list_index >= first_query_block) & (item.list_index < end_query_block)
+    if (index >= tl.load(work.counts)) | ~in_pass:
         return
 
     sample = tl.program_id(1) * ROWS + tl.arange(0, ROWS)

@@ -21,7 +21,7 @@ Draws = dict[int, torch.Tensor]
 
 def read_draws(stage: SparseDecode, call: Call) -> Draws:
     """Run sparse decode in a single round, and read its marks. The kernels are a server's."""
-    launch, group, kv_heads = stage.draw, call.context.group.value, call.cache.kv_heads
+    launch, group, kv_heads = stage.drawing, call.context.group.value, call.cache.kv_heads
     items = [Item(*each) for each in launch.work.items[: int(launch.work.counts[0])].tolist()]
     if not items:
         return {}

@@ -65,7 +65,7 @@ class Cascade(Decode):
         return routing._replace(short_len=self.short_len, prefixes=self.prefixes)
 
     @property
-    def launches(self) -> list[Launch]:
+    def scheduled(self) -> list[Launch]:
         return [self.attention, self.shared]
 
     @property

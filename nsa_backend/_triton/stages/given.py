@@ -18,7 +18,7 @@ class GivenBlocks(QueryBlocks):
         self._unite = Launch(config, whole)  # one job for each query block, with no keys to split
 
     @property
-    def launches(self) -> list[Launch]:
+    def scheduled(self) -> list[Launch]:
         return [self._unite, self.union]
 
     @property

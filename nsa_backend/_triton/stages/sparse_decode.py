@@ -46,7 +46,7 @@ class SparseDecode(Stage):
         if jobs * _FEW_SPLITS > target:  # or rounding down would leave units idle
             target = min(2 * target, LARGEST_TARGET)
         params = split_params(step, DRAWING_QUERIES, config, job_rows)
-        self.draw = SplitLaunch(step, config, ScheduleRequest(params, jobs, target))
+        self.drawing = SplitLaunch(step, config, ScheduleRequest(params, jobs, target))
 
         self._codes = Buffer((jobs, layer.kv_heads, job_rows, step.shape.key_dim), torch.int8)
         self._facts = Buffer((jobs, layer.kv_heads, job_rows, FACTS.value))
@@ -65,19 +65,19 @@ class SparseDecode(Stage):
         )
 
     @property
-    def launches(self) -> list[Launch]:
-        return [*(self.exact.launches if self.exact else ()), self.draw]
+    def scheduled(self) -> list[Launch]:
+        return [*(self.exact.scheduled if self.exact else ()), self.drawing]
 
     @property
     def workspace_bytes(self) -> int:
-        own = nbytes(self._codes, self._facts, *self._lists) + self.draw.workspace_bytes
+        own = nbytes(self._codes, self._facts, *self._lists) + self.drawing.workspace_bytes
         return own + (self.exact.workspace_bytes if self.exact else 0)
 
     def run(self, call: Call) -> None:
-        launch = self.prepare(call)
+        run_kernels = self.prepare(call)
         with fork(call.q.device, nth=1) as second_stream:
             with second_stream:
-                launch()
+                run_kernels()
             if self.exact:
                 self.exact.run(call)
 
@@ -89,17 +89,21 @@ class SparseDecode(Stage):
         if call.counts_everything:
             call = call._replace(out=call.out._replace(counters=call.counters))
         out, q, cache, context, _, score_mod, counters, _ = call
-        config, work, job_rows = self.draw.config, self.draw.work, self.draw.request.params.rows
+        config, work, job_rows = (
+            self.drawing.config,
+            self.drawing.work,
+            self.drawing.request.params.rows,
+        )
         prepared = Prepared(self._codes.new(call), self._facts.new(call), constant(job_rows))
         marks, drawn = self._lists
         lists = lists or Lists(marks.new(call), drawn.new(call), ROUND_TOKENS)
-        partials, rule = self.draw.new_partials(call), DrawRule(*map(constant, self._rule))
+        partials, rule = self.drawing.new_partials(call), DrawRule(*map(constant, self._rule))
 
-        def launch() -> None:
+        def run_kernels() -> None:
             total, merging = self._step.config("total"), self._step.config("merge")
             find_totals(prepared, q, context, score_mod, rule, work, counters, total)
             scored = prepared, q, cache.summary_view, context, score_mod, rule
             draw_and_attend(out, partials, lists, *scored, work, config)
             merge(out, partials, context, work, config.rows, merging, most_rows=job_rows)
 
-        return launch
+        return run_kernels

@@ -22,7 +22,7 @@ from ..attention import Attention, split_params
 from ..stage import Buffer, Call, Launch, Stage, Step, nbytes
 
 WEIGHT_BYTES = 64 << 20
-"""The cap on the blocks' weights. Query blocks that do not fit are taken in further rounds."""
+"""The cap on the blocks' weights. Query blocks that do not fit are taken in further passes."""
 
 
 class SparsePrefill(Stage):
@@ -50,20 +50,21 @@ class SparsePrefill(Stage):
         jobs, target = step.packed_jobs(config.rows) + lists, step.items_to_fill(config)
         self.attention = Attention(step, config, ScheduleRequest(params, jobs, target))
 
-        # A multiple of 16, like any other, so that Triton compiles nothing new for this width.
-        blocks = triton.cdiv(step.max_len, 16 * BLOCK_SIZE) * 16
+        # The scan stores whole tiles. With a multiple of 16, no width compiles anything new.
+        unit = max(16, self.scan.config.keys // BLOCK_SIZE)
+        blocks = triton.cdiv(step.max_len, unit * BLOCK_SIZE) * unit
         self._blocks = Buffer((lists, kv_heads, blocks), torch.int32)
         self._dropped = Buffer((lists, kv_heads), torch.int32)
         self._sums = Buffer((lists, kv_heads, SAMPLED_QUERIES.value * group, SUMS.value))
         weights = Buffer((kv_heads, parts, blocks))
-        per_round = min(lists, max(1, WEIGHT_BYTES // weights.nbytes))
-        self._weights = Buffer((per_round, *weights.shape))
+        per_pass = min(lists, max(1, WEIGHT_BYTES // weights.nbytes))
+        self._weights = Buffer((per_pass, *weights.shape))
 
     def route(self, routing: Routing) -> Routing:
         return routing._replace(prompts_from=self._rule.selects_from)
 
     @property
-    def launches(self) -> list[Launch]:
+    def scheduled(self) -> list[Launch]:
         return [self.scan, self.attention]
 
     @property
@@ -80,7 +81,7 @@ class SparsePrefill(Stage):
 
     def draw(self, call: Call) -> BlockIndices:
         """Draw the blocks of each query block."""
-        (lists, _, capacity), (per_round, _, parts, _) = self._blocks.shape, self._weights.shape
+        (lists, _, capacity), (per_pass, _, parts, _) = self._blocks.shape, self._weights.shape
         tensors = self._blocks.new(call), self._blocks.new(call), None, self._dropped.new(call)
         indices = BlockIndices(*tensors, capacity, rule=None, query_block=QUERY_BLOCK)
         sums, weights = (
@@ -93,8 +94,8 @@ class SparsePrefill(Stage):
         total, drawing = map(self._step.config, ("prompt_total", "prompt_draw"))
         find_prefill_totals(sums, q, context, score_mod, rule, work, total)
         scored = weights, sums, q, cache.summary_view, context, score_mod, rule, work
-        for first in range(0, lists, per_round):
-            in_round = range(first, min(first + per_round, lists))
-            weigh_blocks(*scored, in_round, self.scan.config)
-            draw_blocks(indices, weights, context, rule, work, in_round, counters, drawing)
+        for first in range(0, lists, per_pass):
+            in_pass = range(first, min(first + per_pass, lists))
+            weigh_blocks(*scored, in_pass, self.scan.config)
+            draw_blocks(indices, weights, context, rule, work, in_pass, counters, drawing)
         return indices

@@ -50,7 +50,7 @@ class Trained(QueryBlocks):
             self._window = self._attention("window", reach=min(reach, UNBOUNDED))
 
     @property
-    def launches(self) -> list[Launch]:
+    def scheduled(self) -> list[Launch]:
         return [self._means, self.score, self.union, *([self._window] if self._window else [])]
 
     @property
