@@ -19,7 +19,9 @@ _stores = Replays()
 
 def compiles_kernels(device: torch.device) -> bool:
     """Whether tensors on this device go to compiled kernels, which need warming up."""
-    return device.type == "cuda" or gpus.gpu_of(device) != gpus.INTERPRETER
+    if device.type == "cuda":
+        return True
+    return isinstance(gpu := gpus.gpu_of(device), gpus.StandIn) and gpu.launch is not None
 
 
 def runs_kernels(device: torch.device) -> bool:

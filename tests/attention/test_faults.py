@@ -21,7 +21,7 @@ from nsa_backend._core.method import method_of
 from nsa_backend._methods import paths
 from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._serving.layer import Layer, PlanCache
-from nsa_backend._triton.stages import dequantize
+from nsa_backend._triton.stages import cascade, dequantize
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.scheduling import schedule
 from nsa_kernels.variants import WARM_UP_STEPS
@@ -233,6 +233,7 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatc
     monkeypatch.setattr(paths, "runs_kernels", lambda device: True)
     monkeypatch.setattr(schedule, "plan", record)
     monkeypatch.setattr(dequantize, "place", mock.Mock())
+    monkeypatch.setattr(cascade, "find_prefixes", mock.Mock())
     longest = [*range(1, 140), 511, 512, 2047, 2048]
     assert kinds(WARM_UP_STEPS) == kinds(itertools.product((1, 2, 9), longest))
 

@@ -56,7 +56,8 @@ def test_monitoring_names_series_that_exist(file):
     text = (FOLDER / "monitoring" / file).read_text().replace("\\", "")
     names, reasons = re.findall(r"nsa_rocm_\w+", text), re.findall(r'reason="(\w+)"', text)
     assert names and set(names) <= {sample.name for sample in samples}
-    assert reasons and set(reasons) <= {sample.labels.get("reason") for sample in samples}
+    assert bool(reasons) == ("reason=" in text)
+    assert set(reasons) <= {sample.labels.get("reason") for sample in samples}
 
 
 def test_the_readme_lists_every_example():

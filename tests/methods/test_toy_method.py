@@ -55,9 +55,8 @@ class Toy(CheckpointMethod, config=ToyConfig):
         block = self.config.block
         first = slots[(slots >= 0) & (slots % block == block - 1)] - (block - 1)
         page, token = first // cache.page_size, first % cache.page_size
-        cache.summary_rows[page, token // block] = (
-            cache.keys[page, token].flatten(1, 2).flatten(2).float()
-        )
+        keys = cache.keys[page, token].flatten(1, 2).flatten(2)
+        cache.summary_rows[page, token // block] = keys.float()
 
     def plan(self, batch, layer, tokens):
         given = Given(GivenConfig(self.config.block, count=2))

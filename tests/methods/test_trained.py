@@ -157,8 +157,8 @@ def test_a_list_holds_only_blocks_that_a_query_keeps(kernels):
     """A query block of one query has spare places."""
     batch = Batch(kernels, [(1, 16 * 40)], (4, 1), 32, sparse=NSA, runs=True)
     plan, logits = batch.plan(), ScoreMod(0.2, None, None, None)
-    lse = plan.attend_to_means(*plan.runs, Output(None), batch.q, batch.cache, logits)
-    lists = plan.select(*plan.runs, lse, batch.q, batch.cache, logits)
+    (stage,), call = plan.stages, plan.call(batch.q, batch.q, batch.cache._view, logits)
+    lists = stage.select(call, stage.attend_to_means(call._replace(out=Output(None))))
     assert lists.query_block.value > 1 and lists.dropped[0].item() == 40 - NSA.block_count
 
 

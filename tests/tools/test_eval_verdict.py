@@ -66,7 +66,7 @@ def test_settings_with_the_same_budgets_share_a_server():
     }
     assert groups(["decode"], {16384: 16514, 32768: 32898})["decode-1536"] == {"decode-1/32"}
     assert groups(["decode"], {16384: 16514, 32768: 32898})["decode-1/16"] == set()
-    assert groups(["decode", "all"], {16384: 16514})["all-1/32"] == {"all-1/16"}
+    assert groups(["decode", "all"], {16384: 16514})["all-1536"] == {"all-1/32", "all-1/16"}
 
 
 def test_prefill_has_the_swept_budget_unless_it_is_given():

@@ -284,7 +284,7 @@ def test_heads_are_read_from_the_model_and_divided_among_gpus(tmp_path):
     assert (case.heads, case.kv_heads, case.head_dim, case.dtype) == (4, 1, 96, torch.float16)
     keys = tune.workloads(KNOWN_GPUS["gfx942"], case, queries=5)
     shape = Shape(128, 128, 2, 1)
-    rows = dict(prefill=0, decode=32, dequantized=0, shared=0, draw=16)
+    rows = dict(prefill=0, decode=32, widened=0, shared=0, sparse_decode=16)
     rows |= dict(sparse_prefill=0, prompt_scan=0)
     assert list(keys) == [ConfigKey(variant, shape, count) for variant, count in rows.items()]
     with pytest.raises(ValueError, match="do not divide among 3"):

@@ -38,7 +38,7 @@ KNOWN_GPUS = {
     "sm90": Gpu("sm90", 132, 227 << 10),
 }
 # Few units, so that small tests still use split-KV.
-INTERPRETER = Gpu("interpreter", 4, 227 << 10)
+_INTERPRETER = Gpu("interpreter", 4, 227 << 10)
 
 
 class StandIn(Gpu):
@@ -95,7 +95,7 @@ def _check_supported(arch: str) -> None:
 def _find(device: torch.device) -> Gpu:
     """Every use of a GPU starts here, so this is where a GPU or its Triton is refused."""
     if device.type != "cuda":
-        return INTERPRETER
+        return _INTERPRETER
     found = torch.cuda.get_device_properties(device)
     arch = found.gcnArchName.split(":")[0] if torch.version.hip else f"sm{found.major}{found.minor}"
     _check_supported(arch)
