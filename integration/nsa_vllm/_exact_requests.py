@@ -89,6 +89,7 @@ class ExactRows:
     def __init__(self) -> None:
         self._force_exact: dict[int, bool] = {}  # by a request's index in the runner's tables
         self._row_indices: Any = ()  # that index, for each row of the latest batch
+        self._in_prompt: Any = ()  # whether each of those rows is still in its prompt
 
     def add_requests(self, add: Callable[..., None], runner: Any, step: Any) -> None:
         add(runner, step)
@@ -97,7 +98,7 @@ class ExactRows:
             self._force_exact[index] = _needs_exact(request.sampling_params)
 
     def prepare_attn(self, prepare: Callable[..., Any], runner: Any, batch: Any) -> Any:
-        self._row_indices = batch.idx_mapping_np
+        self._row_indices, self._in_prompt = batch.idx_mapping_np, batch.is_prefilling_np
         return prepare(runner, batch)
 
     def flags(self, batch: Any) -> np.ndarray:
@@ -105,6 +106,18 @@ class ExactRows:
         indices = (self._row_indices if batch.req_idx is None else batch.req_idx)[: batch.num_reqs]
         flags = np.zeros(batch.num_reqs, dtype=bool)
         flags[: len(indices)] = [self._force_exact.get(index, False) for index in indices]
+        return flags
+
+    def in_prompt(self, batch: Any) -> np.ndarray:
+        """Which rows are in their prompt, for a batch that gives no `req_idx`, as a hybrid's.
+
+        Its `is_prefilling` leaves out a prompt's last token if that is alone in its chunk, since
+        the state-space layers run it as a decode.
+        """
+        flags = np.zeros(batch.num_reqs, dtype=bool)
+        if batch.req_idx is None:
+            known = self._in_prompt[: batch.num_reqs]
+            flags[: len(known)] = known
         return flags
 
 

@@ -173,8 +173,10 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
             return None
         flags = torch.zeros(batch.num_reqs, dtype=torch.bool)
         # Only chunked layers get other requests than the runner's, and they do not select.
-        known = _is_decode_flags(self._runner_batch or batch)
-        flags[: len(known)] = known
+        original = self._runner_batch or batch
+        known = _is_decode_flags(original)
+        in_prompt = torch.from_numpy(EXACT_ROWS.in_prompt(original))
+        flags[: len(known)] = known & ~in_prompt[: len(known)]
         return async_tensor_h2d(flags, out=self._is_decode[: batch.num_reqs])
 
     def _upload_force_exact(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:

@@ -43,6 +43,7 @@ _ROUTES = (
     "speech_to_text.translation.protocol:TranslationRequest",
 )
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
+_LAYERS = "vllm.model_executor.layers"
 
 # By the feature that needs them, as `_entries` names it, and the processes that do.
 PATCHES: dict[tuple[str, Process], list[Patch]] = {
@@ -168,6 +169,41 @@ FOR_THE_CPU = [
         "nsa_vllm._host.sampling:OneTile",
         "compute logprobs quickly in Triton's interpreter",
         replaces=True,
+    ),
+    Patch(
+        f"{_LAYERS}.fused_moe.router.router_factory:current_platform",
+        "nsa_vllm._host.experts:as_vllms_cpu",
+        "route tokens to experts in PyTorch",
+        replaces=True,
+    ),
+    *(
+        Patch(
+            f"{_LAYERS}.mamba.{layer}:causal_conv1d_fn",
+            "nsa_vllm._host.state_space:convolution_in_pytorch",
+            "convolve prompts in PyTorch",
+            replaces=True,
+        )
+        for layer in ("gdn.qwen_gdn_linear_attn", "mamba_mixer2")
+    ),
+    Patch(
+        f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:fla_chunk_gated_delta_rule",
+        "nsa_vllm._host.state_space:gated_delta_rule",
+        "run gated DeltaNet's prefill in PyTorch",
+    ),
+    Patch(
+        "vllm.third_party.flash_linear_attention.ops.fused_recurrent:exp",
+        "nsa_vllm._host.state_space:interpretable_exp",
+        "run gated DeltaNet's decode in Triton's interpreter",
+    ),
+    Patch(
+        f"{_LAYERS}.mamba.ops.ssd_combined:_mamba_chunk_scan_combined_fwd",
+        "nsa_vllm._host.state_space:mamba2_scan",
+        "run Mamba 2's prefill in PyTorch",
+    ),
+    Patch(
+        "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.compute_aligned_state_indices",
+        "nsa_vllm._host.state_space:find_states",
+        "cache a hybrid's prefixes with no GPU",
     ),
 ]
 

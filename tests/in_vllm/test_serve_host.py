@@ -9,9 +9,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from nsa_backend import SparseConfig
 from nsa_backend._tools.engines.server import ServerError
 from support import forked
-from support.models import assert_greedy, checkpoint, complete, prompts
+from support.families import FAMILIES, SELECTION, SETTINGS
+from support.models import assert_greedy, checkpoint, complete, make_sparse, prompts
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]
 
@@ -50,16 +52,45 @@ def test_a_lora_adapter_equals_its_merged_weights(serve, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "config", "message"),
+    ("kind", "config", "option", "message"),
     [
-        ("qwen3_moe", dict(num_experts=4, num_experts_per_tok=2), "mixture-of-experts"),
-        ("falcon_h1", dict(mamba_d_ssm=256, mamba_n_heads=8, mamba_d_state=16), "state-space"),
+        (
+            "qwen3_moe",
+            dict(num_experts=4, num_experts_per_tok=2),
+            "--enable-lora",
+            r"mixture-of-experts layers \(with LoRA\) need vLLM's GPU kernels",
+        ),
+        (
+            "lfm2",
+            dict(layer_types=["conv", "full_attention"], conv_dim=128),
+            "--dtype=float32",
+            r"state-space layers \(ShortConv\) need vLLM's GPU kernels",
+        ),
+        (
+            "falcon_h1",
+            dict(mamba_d_ssm=256, mamba_n_heads=8, mamba_d_state=16),
+            "--dtype=bfloat16",
+            r"state-space layers \(MambaMixer2\) .* pass --dtype float32",
+        ),
     ],
+    ids=["experts", "state-space", "bfloat16"],
 )
-def test_layers_that_need_gpu_kernels_are_refused_by_name(serve, tmp_path, kind, config, message):
+def test_layers_that_need_a_gpu_are_refused_by_name(serve, tmp_path, kind, config, option, message):
     checkpoint(tmp_path, kind, **config)
-    with pytest.raises(ServerError, match=f"{message} layers .* need vLLM's GPU kernels"):
-        serve(tmp_path, *ARGUMENTS)
+    with pytest.raises(ServerError, match=message):
+        serve(tmp_path, *ARGUMENTS, option)
+
+
+def test_experts_and_sinks_with_prefix_caching(serve, tmp_path):
+    """gpt-oss. The long request selects, and finds the short one's first pages in the cache."""
+    model = checkpoint(tmp_path, "gpt_oss", **FAMILIES["gpt_oss"] | {"num_local_experts": 4})
+    server = serve(tmp_path, *ARGUMENTS, "--max-model-len=640", settings=SETTINGS)
+    assert_greedy(model, complete(server, prompts(200, 5), 4))
+    selecting = complete(server, prompts(440), 4)
+    assert server.metric("vllm:prefix_cache_hits_total") == 192
+    assert server.sparse_queries() == 3
+    make_sparse(model, SparseConfig(**SELECTION), 440, layers=[1])
+    assert_greedy(model, selecting)
 
 
 TRITON_FIRST = """

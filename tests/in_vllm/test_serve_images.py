@@ -1,16 +1,12 @@
 """A model whose image tokens attend in both directions, in a real server on the CPU."""
 
-import base64
-import io
-
-import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from support.models import TINY, Completion, assert_greedy, randomise
+from support.images import ask, random_image
+from support.models import TINY, assert_greedy, randomise
 
 pytestmark = [pytest.mark.engine, pytest.mark.host]
 
@@ -68,23 +64,6 @@ def save_gemma4(folder):
     return model.eval()
 
 
-def ask(server, before, image, after):
-    file = io.BytesIO()
-    image.save(file, "png")
-    picture = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
-    content = [
-        {"type": "text", "text": before},
-        {"type": "image_url", "image_url": picture},
-        {"type": "text", "text": after},
-    ]
-    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4, "temperature": 0}
-    body |= {"ignore_eos": True, "logprobs": True, "return_token_ids": True}
-    reply = server.post("/v1/chat/completions", body)
-    (choice,) = reply["choices"]
-    logprobs = [step["logprob"] for step in choice["logprobs"]["content"]]
-    return Completion(reply["prompt_token_ids"], choice["token_ids"], logprobs)
-
-
 @pytest.mark.parametrize(
     "arguments", [[], ["--disable-hybrid-kv-cache-manager"]], ids=["two-groups", "one-group"]
 )
@@ -95,8 +74,7 @@ def test_gemma4_sees_an_image_both_ways_in_its_windowed_layers_alone(serve, tmp_
     images_only = '--limit-mm-per-prompt={"image": 1, "video": 0, "audio": 0}'
     in_order = "--chat-template-content-format=openai"
     server = serve(tmp_path, "--dtype=float32", *sizes, images_only, in_order, *arguments)
-    pixels = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
-    image = Image.fromarray(pixels).resize((384, 384), Image.Resampling.NEAREST)
+    image = random_image(384, 384)
     for words in WORDS[20:25], WORDS[100:200]:
         before, after = " ".join(words), " ".join(WORDS[30:33])
         completion = ask(server, before, image, after)

@@ -1,10 +1,14 @@
 """The model families of docs/models.md, as tiny random checkpoints, and one check for a server."""
 
+import torch
+
 from nsa_backend import SparseConfig
 from support.models import TINY, assert_greedy, checkpoint, complete, make_sparse, prompts
 
 SELECTION = {"budget": 256, "local": 2, "exact_below": 0}
 SETTINGS = {"sparse": "decode", "exact_layers": 1, **SELECTION}
+IN_VLLM = ["--max-model-len=640", "--max-num-batched-tokens=128", "--max-num-seqs=4"]
+IN_VLLM += ["--kv-cache-memory-bytes=64M", "--gpu-memory-utilization=0.05"]
 
 _WIDE = {"hidden_size": 256}  # for the models that derive their head size, and ignore `head_dim`
 _WINDOWS = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
@@ -36,11 +40,14 @@ FAMILIES = {
 }
 
 
-def assert_exact_and_sparse(serve, folder, kind, *arguments):
-    """The short requests are exact, and the long one selects in the second layer.
+def serve_in_float32(serve, folder, *arguments, **options):
+    """On a GPU, the Triton kernel of vLLM's experts would multiply float32 as TF32."""
+    env = {"TRITON_F32_DEFAULT": "ieee"} if torch.cuda.is_available() else {}
+    return serve(folder, "--dtype=float32", *arguments, env=env, **options)
 
-    The oracle of selection has no sinks or softcap, so with those its queries are only counted.
-    """
+
+def assert_exact_and_sparse(serve, folder, kind, *arguments):
+    """The short requests are exact, and the long one selects in the second layer."""
     model = checkpoint(folder, kind, **FAMILIES[kind])
     server = serve(
         folder, "--skip-tokenizer-init", "--dtype=float32", *arguments, settings=SETTINGS
@@ -48,6 +55,5 @@ def assert_exact_and_sparse(serve, folder, kind, *arguments):
     *short, long = complete(server, prompts(200, 5, 440), 6)
     assert_greedy(model, short)
     assert server.sparse_queries() == 5
-    if kind not in ("gemma2", "gpt_oss"):
-        make_sparse(model, SparseConfig(**SELECTION), 440, layers=[1])
-        assert_greedy(model, [long])
+    make_sparse(model, SparseConfig(**SELECTION), 440, layers=[1])
+    assert_greedy(model, [long])

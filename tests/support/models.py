@@ -133,17 +133,18 @@ def make_sparse(model, config, prompt_len, layers=None, chunk=None):
         if getattr(module, "use_rope", False):  # Llama 4's layers with RoPE are chunked
             part = torch.arange(len(k)) // module.config.attention_chunk_size
             keep &= (part[:, None] == part)[:, None]
-        out = oracle.attention(q, k, v, scale, window, keep=keep)
+        scoring = {"scale": scale, "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
+        out = oracle.attention(q, k, v, window=window, keep=keep, **scoring)
         for first, end in query_blocks:
-            prefill = oracle_sparse.Prefill(q[first:end], k[:end], config, scale=scale)
+            prefill = oracle_sparse.Prefill(q[first:end], k[:end], config, **scoring)
             out[first:end] = prefill.attention(v)[0]
         for end in range(prompt_len + 1, len(q) + 1):
             if (layers is None or module.layer_idx in layers) and oracle_sparse.selects(
                 config, end
             ):
-                decode = oracle_sparse.Decode(q[end - 1], k[:end], config, scale=scale)
+                decode = oracle_sparse.Decode(q[end - 1], k[:end], config, **scoring)
                 out[end - 1] = decode.attention(v[:end])
         return out.to(q.dtype)[None], None
 
     transformers.AttentionInterface.register("sparse_oracle", attention)
-    model.config._attn_implementation = "sparse_oracle"
+    model.config.get_text_config()._attn_implementation = "sparse_oracle"

@@ -81,6 +81,10 @@ class HostPlatform(Platform):
         return os.cpu_count() or 1
 
     @classmethod
+    def current_device(cls) -> torch.device:
+        return torch.device("cpu")
+
+    @classmethod
     def set_device(cls, device: torch.device) -> None:
         """There is only one."""
 

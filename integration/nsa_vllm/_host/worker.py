@@ -9,26 +9,15 @@ import psutil
 import torch
 import triton
 from torch.nn.modules.module import register_module_module_registration_hook
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from nsa_vllm._host.refusals import check_layer
 from nsa_vllm._names import VLLM
 from nsa_vllm._patches import FOR_THE_CPU
 
 _CACHE_BYTES = 2 << 30
-_GPU_ONLY = {RoutedExperts: "mixture-of-experts", MambaBase: "state-space"}
-
-
-def _refuse_gpu_only(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
-    for layer_class, kind in _GPU_ONLY.items():
-        if isinstance(module, layer_class):
-            raise ValueError(
-                f"this model's {kind} layers ({type(module).__name__}) need vLLM's GPU kernels, "
-                "and no GPU was found: serve it on a GPU, or try a dense transformer on the CPU"
-            )
 
 
 def _require_interpreter() -> None:
@@ -54,7 +43,11 @@ class HostWorker(Worker):
 
     def load_model(self, **options: Any) -> None:
         """Check each layer as it is built, since a config can list experts that no layer has."""
-        with register_module_module_registration_hook(_refuse_gpu_only):
+
+        def check(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+            check_layer(module, self.model_config.dtype)
+
+        with register_module_module_registration_hook(check):
             super().load_model(**options)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager:

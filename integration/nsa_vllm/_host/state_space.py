@@ -1,0 +1,104 @@
+"""The prefill of gated DeltaNet and Mamba 2 in PyTorch, one token at a time.
+
+vLLM's chunked kernels tune themselves on a GPU, so they cannot be interpreted. Its kernels for
+decode, for verifying drafts and for copying states can, and those run as they are.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch.nn import functional
+
+
+def _per_head(grouped: torch.Tensor, heads: int) -> torch.Tensor:
+    """[tokens, groups, dim] as [tokens, heads, dim]."""
+    return grouped.float().repeat_interleave(heads // grouped.shape[1], 1)
+
+
+def gated_delta_rule(
+    _: object,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    initial_state: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    use_qk_l2norm_in_kernel: bool,
+    **chunking: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The outputs [1, tokens, heads, value dim], and states [requests, heads, value dim, key dim].
+
+    `g` is the logarithm of each token's decay, and `beta` is how much of its value it writes.
+    """
+    queries, keys = (_per_head(x[0], v.shape[2]) for x in (q, k))
+    if use_qk_l2norm_in_kernel:
+        queries, keys = functional.normalize(queries, dim=-1), functional.normalize(keys, dim=-1)
+    queries = queries * q.shape[-1] ** -0.5
+    out, states = torch.empty_like(v), initial_state.to(torch.float32, copy=True)
+    for state, (first, end) in zip(states, pairwise(cu_seqlens.tolist()), strict=True):
+        for token in range(first, end):
+            state *= g[0, token, :, None, None].exp()
+            error = v[0, token] - torch.linalg.vecdot(state, keys[token, :, None])
+            state += (beta[0, token, :, None] * error)[..., None] * keys[token, :, None]
+            out[0, token] = torch.linalg.vecdot(state, queries[token, :, None])
+    return out, states.to(initial_state.dtype)
+
+
+def mamba2_scan(
+    _: object,
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    decay_rates: torch.Tensor,
+    writes: torch.Tensor,
+    reads: torch.Tensor,
+    chunk_size: int,
+    out: torch.Tensor,
+    **options: Any,
+) -> torch.Tensor:
+    """Fill `out`, and return the states [requests or chunks, heads, head dim, state dim].
+
+    `decay_rates`, `writes` and `reads` are the paper's A, B and C. The layer gates `out` itself.
+    """
+    heads, starts = x.shape[1], options["cu_seqlens"].tolist()
+    writes, reads = _per_head(writes, heads), _per_head(reads, heads)
+    steps = functional.softplus(dt.float() + options["dt_bias"])
+    decays, inputs = (steps * decay_rates).exp(), steps[..., None] * x
+    states = inputs.new_zeros(len(starts) - 1, *x.shape[1:], writes.shape[2])
+    if options["initial_states"] is not None:
+        states.copy_(options["initial_states"])
+    chunk_ends, after_chunks = set(options["cu_chunk_seqlens"].tolist()), []
+    for state, (first, end) in zip(states, pairwise(starts), strict=True):
+        for token in range(first, end):
+            state *= decays[token, :, None, None]
+            state += inputs[token, ..., None] * writes[token, :, None]
+            out[token] = torch.linalg.vecdot(state, reads[token, :, None])
+            if token + 1 in chunk_ends:
+                after_chunks.append(state.clone())
+    out += options["D"][:, None] * x
+    if options["return_intermediate_states"]:
+        states = torch.stack(after_chunks)
+    return states.to(options["state_dtype"])
+
+
+def convolution_in_pytorch(_: object) -> Callable[..., torch.Tensor]:
+    from vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d import causal_conv1d_fn_cpu
+
+    return causal_conv1d_fn_cpu
+
+
+class _SaysItIsOnAGpu(torch.Tensor):
+    is_cuda = True
+
+
+def find_states(find: Callable[..., Any], context: Any, lengths: torch.Tensor, *rest: Any) -> Any:
+    """vLLM asserts that the lengths are on a GPU, and then launches a kernel that needs none."""
+    return find(context, lengths.as_subclass(_SaysItIsOnAGpu), *rest)
+
+
+def interpretable_exp(_: object, x: Any) -> Any:
+    """The interpreter replaces `tl.exp` for each launch, and misses a name bound to it earlier."""
+    return tl.exp(x)

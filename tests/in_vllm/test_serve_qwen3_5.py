@@ -1,0 +1,72 @@
+"""Qwen3.5, a hybrid with images and an MTP head, in a real server."""
+
+import json
+
+import pytest
+import torch
+
+from nsa_backend import SparseConfig
+from support import qwen3_5
+from support.families import IN_VLLM, SELECTION, SETTINGS, serve_in_float32
+from support.images import ask, random_image
+from support.models import assert_greedy, complete, make_sparse, prompts
+
+ARGUMENTS = [*IN_VLLM, "--enable-prefix-caching", "--chat-template-content-format=openai"]
+ARGUMENTS += ['--limit-mm-per-prompt={"image": 1, "video": 0}']
+MTP = "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})
+LONG = 3 * 128 + 1  # its last token is alone in its chunk, whether computed or found in the cache
+
+
+def cached_tokens(server):
+    return server.metric("vllm:prefix_cache_hits_total")
+
+
+def assert_sees_an_image(server, model, folder):
+    """It lies across the end of a chunk, and M-RoPE numbers its rows and columns apart."""
+    image, processor = random_image(192, 128), qwen3_5.save_processor(folder)
+    before, after = 5 * "Look at this picture. ", "Well?"
+    completion = ask(server, before, image, after)
+    inputs = processor(images=image, text=before + qwen3_5.IMAGE + after, return_tensors="pt")
+    assert completion.prompt == inputs.input_ids[0].tolist()
+    assert_greedy(
+        model,
+        [completion],
+        pixel_values=inputs.pixel_values,
+        image_grid_thw=inputs.image_grid_thw,
+        mm_token_type_ids=torch.nn.functional.pad(inputs.mm_token_type_ids, (0, 3)),
+    )
+
+
+def test_an_image_prefix_caching_and_sparse_decode(serve, tmp_path):
+    """The short requests stay under the budget, so they are exact."""
+    model = qwen3_5.checkpoint(tmp_path)
+    server = serve_in_float32(serve, tmp_path, *ARGUMENTS, settings=SETTINGS)
+    assert_sees_an_image(server, model, tmp_path)
+    assert_greedy(model, complete(server, prompts(200, 5), 4))
+    assert cached_tokens(server) == 0
+
+    computed = complete(server, prompts(LONG, seed=1), 4)
+    cached = complete(server, prompts(LONG, seed=1), 4)
+    assert cached_tokens(server) == LONG - 1
+    assert server.sparse_queries() == 2 * 3, "a prompt's last token must not select"
+    make_sparse(model, SparseConfig(**SELECTION), LONG)
+    assert_greedy(model, computed + cached)
+
+
+def assert_some_drafts_were_accepted(server):
+    drafted = server.metric("vllm:spec_decode_num_draft_tokens_total")
+    assert 0 < server.metric("vllm:spec_decode_num_accepted_tokens_total") < drafted
+
+
+@pytest.mark.parametrize("sparse", ["off", "decode"])
+def test_greedy_output_is_that_without_the_mtp_head(serve, tmp_path, sparse):
+    model, settings = qwen3_5.checkpoint(tmp_path), SETTINGS | {"sparse": sparse}
+    arguments = *ARGUMENTS, *MTP, "--skip-tokenizer-init", "--language-model-only"
+    server = serve_in_float32(serve, tmp_path, *arguments, settings=settings)
+    short, long = complete(server, prompts(60, LONG), 10)
+    assert_some_drafts_were_accepted(server)
+    assert_greedy(model, [short])
+    if sparse == "decode":
+        assert server.sparse_queries() >= 9  # rejected drafts count too
+        make_sparse(model, SparseConfig(**SELECTION), LONG)
+    assert_greedy(model, [long])
