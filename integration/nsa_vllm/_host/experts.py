@@ -42,6 +42,11 @@ def as_vllms_cpu(_: object) -> SimpleNamespace:
     return SimpleNamespace(is_cpu=lambda: True)
 
 
+def as_a_gpu(platform: Any) -> SimpleNamespace:
+    """A platform on which vLLM allows experts that have no gate, as Nemotron's."""
+    return SimpleNamespace(is_cuda_alike=lambda: True, fp8_dtype=platform.fp8_dtype)
+
+
 @UnquantizedFusedMoEMethod.register_oot
 class HostExperts(UnquantizedFusedMoEMethod):
     """Runs each expert in turn, on the tokens that chose it."""
