@@ -57,7 +57,8 @@ class NSARocmBackend(AttentionBackend):
             return spec
         dims = spec.head_size, spec.head_size_v
         room = summary.elements_per_token(dims, spec.dtype, head_sizes(current_config()))
-        logger.info_once("%s", describe_summaries(room / (sum(dims) + room)))
+        if not settings_of(current_config()).head:  # see `drop_unused_summaries`
+            logger.info_once("%s", describe_summaries(room / (sum(dims) + room)))
         return replace(spec, state_content_bytes=(sum(dims) + room) * spec.dtype.itemsize)
 
     @classmethod

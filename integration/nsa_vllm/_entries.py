@@ -19,6 +19,7 @@ def _features_of(settings: Any) -> set[str]:
         "selection": settings.method.selects,
         "approximation": settings.approximates,
         "lossless": settings.drafts,
+        "head": settings.head,
     }
     return {feature for feature, is_used in used.items() if is_used}
 

@@ -6,6 +6,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
 from nsa_backend import PagedKVCache
@@ -112,19 +113,34 @@ class NSARocmImpl(AttentionImpl):
         for line in start_up_lines(self._config, device):
             logger.info_once("%s", line)
 
-    def _cache_method(self, layer: Any) -> Method:
+    def cache_method(self, layer: Any) -> Method:
         """The method whose summaries the layer's cache keeps.
 
-        A layer that stays exact keeps them too, since a later layer may share its cache.
+        A layer that stays exact keeps them too, since a later layer may share its cache. Where
+        only a draft head selects, only the caches that it reads keep them.
         """
+        if self._config.head and not any(
+            layer.layer_name in (each.layer_name, each.kv_sharing_target_layer_name)
+            for each in self._draft_layers()
+        ):
+            return EXACT
         return self._config.method if self._is_global and not is_chunked(layer) else EXACT
+
+    def _draft_layers(self) -> list[Any]:
+        """vLLM marks them once it has loaded the draft, so not while this object is built."""
+        layers = (module for module in self._modules.values() if isinstance(module, Attention))
+        return [layer for layer in layers if layer.is_draft_layer]
 
     def method_for(self, layer: Any) -> Method:
         """The method of the vLLM layer that owns this object."""
         if self._config.method.summary is not None:
             check_can_hold_summaries(layer)
-        if not self._cache_method(layer).selects or layer.is_draft_layer:
+        if not self.cache_method(layer).selects:
             return EXACT
+        if layer.is_draft_layer != bool(self._config.head):  # the head selects, or else the model
+            return EXACT
+        if layer.is_draft_layer:
+            return self._config.method_for(self._draft_layers().index(layer), self._window)
         index = layer_index(layer.layer_name, self._built_before)
         if (method := self._config.method_for(index, self._window)).selects:
             check_can_select(layer)
@@ -158,7 +174,7 @@ class NSARocmImpl(AttentionImpl):
             fp8 = _fp8_dtype(self.kv_cache_dtype, pool.device)
             k_scale, v_scale = (layer._k_scale, layer._v_scale) if fp8 else (1.0, 1.0)
             view, dims = pool.view(fp8 or pool.dtype), (self.head_size, layer.head_size_v)
-            sparse = self._cache_method(layer).config
+            sparse = self.cache_method(layer).config
             cache = PagedKVCache._over_pool(view, *dims, k_scale, v_scale, sparse)
             self._caches[pool] = cache
         return cache

@@ -115,6 +115,18 @@ PATCHES: dict[tuple[str, Process], list[Patch]] = {
             "give CUDA graphs to the steps that have no drafts",
         ),
     ],
+    ("head", Process.WORKER): [
+        Patch(
+            "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_model",
+            "nsa_vllm._lossless.head:load_head",
+            "check that a layer of the draft head selects",
+        ),
+        Patch(
+            "vllm.v1.worker.gpu.model_runner:GPUModelRunner.get_kv_cache_layer_configs",
+            "nsa_vllm._lossless.head:drop_unused_summaries",
+            "keep summaries in the draft head's pages alone",
+        ),
+    ],
     ("nixl", Process.CORE | Process.WORKER): [
         Patch(
             f"{_CONNECTORS}.v1.nixl.base_worker:compute_nixl_compatibility_hash",
@@ -174,6 +186,12 @@ FOR_THE_CPU = [
         f"{_LAYERS}.fused_moe.router.router_factory:current_platform",
         "nsa_vllm._host.experts:as_vllms_cpu",
         "route tokens to experts in PyTorch",
+        replaces=True,
+    ),
+    Patch(
+        f"{_LAYERS}.fused_moe.config:current_platform",
+        "nsa_vllm._host.experts:as_a_gpu",
+        "allow experts that have no gate",
         replaces=True,
     ),
     *(

@@ -8,6 +8,8 @@ from vllm.config import get_current_vllm_config_or_none
 
 from nsa_backend._serving import HEAD_DIMS, SETTINGS_KEY, ServerConfig
 
+_HEADS = {"mtp": "MTP", "eagle": "EAGLE", "eagle3": "EAGLE 3"}  # by vLLM's speculative method
+
 _worker_config: Callable[[], Any] | None = None
 
 
@@ -35,10 +37,17 @@ def served_model(vllm_config: Any) -> Any:
     return vllm_config.model_config if speculation is None else speculation.target_model_config
 
 
-def settings_in(additional_config: object, model: Any = None) -> ServerConfig:
-    """The settings in `--additional-config` or the environment, for a `ModelConfig` if given."""
+def settings_in(
+    additional_config: object, model: Any = None, speculation: Any = None
+) -> ServerConfig:
+    """The settings in `--additional-config` or the environment.
+
+    They are applied to vLLM's `ModelConfig` and `SpeculativeConfig`, if those are given.
+    """
     extra = additional_config if isinstance(additional_config, dict) else {}
     settings = ServerConfig.from_environment(extra.get(SETTINGS_KEY))
+    if getattr(speculation, "method", None) in _HEADS and speculation.custom_method is None:
+        settings = settings.beside_head(_HEADS[speculation.method])
     if model is None:
         return settings
     facts = model.hf_text_config, model.max_model_len, model.get_sliding_window()
@@ -47,7 +56,8 @@ def settings_in(additional_config: object, model: Any = None) -> ServerConfig:
 
 def settings_of(vllm_config: Any) -> ServerConfig:
     """A server's settings, applied to the model that it serves."""
-    return settings_in(vllm_config.additional_config, served_model(vllm_config))
+    model, speculation = served_model(vllm_config), vllm_config.speculative_config
+    return settings_in(vllm_config.additional_config, model, speculation)
 
 
 def head_sizes(vllm_config: Any) -> set[int]:

@@ -25,9 +25,12 @@ def lossless_refusal(what: str, instead: str = 'set "sparse": "decode" or "off"'
 
 def check_can_draft(model: ModelTraits) -> None:
     """Refuse a model that cannot be its own draft, as the lossless mode needs."""
+    if model.is_hybrid or model.is_attention_free:
+        raise lossless_refusal(  # a rejected draft could not be taken out of their state
+            "state-space layers and no draft head",
+            'give an MTP, EAGLE or EAGLE 3 head, or set "sparse": "decode" or "off"',
+        )
     refused = {
-        # A rejected draft could not be taken out of their state.
-        "state-space layers": model.is_hybrid or model.is_attention_free,
         "a model that generates no text": model.runner_type != "generate",
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,

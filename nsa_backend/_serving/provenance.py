@@ -36,6 +36,8 @@ def describe(config: ServerConfig) -> str:
         return method
     if config.layers:
         method += f"; in {_name_layers(config.layers)}, counted from 0"
+    if config.head:
+        return f"exact attention (lossless); the {config.head} head's drafts use {method}"
     if config.drafts:
         return (
             f"exact attention (lossless), which verifies {config.drafts} drafts at a time where "
@@ -78,9 +80,9 @@ def describe_pages(config: ServerConfig, page_size: int) -> str | None:
     computed_by = config.method.describe() if config.trained else "exact attention"
     if config.approximates:
         computed_by = describe_approximation(config)
+    summaries = f"{config.method.name} summaries{' for the draft head alone' * bool(config.head)}"
     return (
-        f"nsa_rocm pages, version {PAGES_VERSION}: {page_size} tokens, {config.method.name} "
-        f"summaries, {computed_by}"
+        f"nsa_rocm pages, version {PAGES_VERSION}: {page_size} tokens, {summaries}, {computed_by}"
     )
 
 

@@ -46,6 +46,7 @@ class ServerConfig:
     given: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the object itself
     trained: bool = False  # whether `method` is the checkpoint's own
     drafts: int = 0  # of a round, in the lossless mode, where only drafts use `method`
+    head: str = ""  # the kind of draft head that drafts for that mode, in the place of the model
     layers: tuple[int, ...] = ()  # the depths of the layers that select, if the model is known
     idle: str = ""  # why no query can select, if so, though the mode is sparse
 
@@ -95,6 +96,17 @@ class ServerConfig:
             drafts=keys.drafts if lossless else 0,
         )
 
+    def beside_head(self, head: str) -> Self:
+        """The settings of a server that has a draft head. The lossless mode drafts with it."""
+        if not self.drafts:
+            return self
+        if "drafts" in self.given:
+            raise ValueError(
+                f"the {head} head drafts as many tokens as the engine's own options say, such as "
+                'num_speculative_tokens: leave out "drafts"'
+            )
+        return replace(self, head=head, drafts=0)
+
     def for_checkpoint(self, checkpoint: Any) -> Self:
         """Apply the settings to a checkpoint, which is given by its transformers config.
 
@@ -130,7 +142,7 @@ class ServerConfig:
         config = self.for_checkpoint(checkpoint)
         if config.mode not in SPARSE_MODES:
             return config
-        depths = _global_layers(checkpoint, window)
+        depths = None if self.head else _global_layers(checkpoint, window)
         layers = tuple(depth for depth in depths or () if depth >= self.exact_layers)
         if pools and config.approximates:
             idle = "pooling is always exact"
@@ -142,7 +154,7 @@ class ServerConfig:
             idle = f"exact_layers {self.exact_layers} covers every layer that has no window"
         else:
             return replace(config, layers=layers)
-        return replace(config, method=EXACT, drafts=0, idle=idle)
+        return replace(config, method=EXACT, drafts=0, head="", idle=idle)
 
     @property
     def approximates(self) -> bool:
@@ -150,7 +162,10 @@ class ServerConfig:
         return self.mode in ("decode", "all") and not self.idle
 
     def method_for(self, layer: int, window: int | None) -> Method:
-        """The method of the layer at that depth. A layer with a sliding window is always exact."""
+        """The method of the layer at that depth, in the model or else in the `head`.
+
+        A layer with a sliding window is always exact.
+        """
         return self.method if layer >= self.exact_layers and window is None else EXACT
 
     def draft_policy(self) -> DraftPolicy:

@@ -188,7 +188,6 @@ def test_drafts_make_taller_tiles(inspect):
         (transformers.LlamaConfig(), [], "fast", "Invalid enum value 'fast'"),
         (LLAMA, ["--block-size", str(1 << 40)], "auto", "the limit is 65536"),
         (LLAMA, ["--max-model-len", "131073"], "auto", "the model takes 131072"),
-        (LLAMA, ["--speculative-tokens", "3"], "lossless", "another speculative method"),
         (transformers.LlamaConfig(max_position_embeddings=1 << 25), [], "auto", "at most 16777216"),
         (transformers.LlamaConfig(num_hidden_layers=10**9), [], "auto", "the limit is 4096"),
         (config_of("llama", 8, 8, 36), [], "decode", "a multiple of 8, not 36"),
@@ -206,6 +205,12 @@ def test_what_a_server_refuses_is_refused(inspect, capsys, config, arguments, sp
     with pytest.raises(SystemExit, match="2"):
         inspect(config, *arguments, sparse=sparse)
     assert words in capsys.readouterr().err
+
+
+def test_beside_a_draft_head_the_lossless_mode_takes_a_hybrid(inspect):
+    arguments = "--speculative-tokens", "3", "--only", "merge"
+    layers, _ = inspect(transformers.Qwen3NextConfig(), *arguments, sparse="lossless")
+    assert layers == [f"16/2 heads of 256, pages of 64, {kind}" for kind in ("exact", "sparse")]
 
 
 def test_the_advice_of_a_refusal_can_be_followed(inspect):

@@ -5,11 +5,17 @@ import transformers
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 
+from nsa_vllm._settings import settings_of
 from support.models import TINY
 
 pytestmark = pytest.mark.host
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+MIMO = {"kind": "qwen2", "architecture": "MiMoForCausalLM"}
+MIMO["model"] = TINY | {"num_nextn_predict_layers": 1}
+QWEN3_NEXT = {"kind": "qwen3_next", "architecture": "Qwen3NextForCausalLM"}
+QWEN3_NEXT["model"] = TINY | {"num_hidden_layers": 4, "num_nextn_predict_layers": 1}
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
 VISION = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
@@ -37,10 +43,25 @@ def test_the_one_setting_sets_up_speculation(configure, monkeypatch):
     assert configure(None, attention_backend="TRITON_ATTN").speculative_config is None
 
 
+@pytest.mark.parametrize("model", [MIMO, QWEN3_NEXT], ids=["dense", "hybrid"])
+def test_a_draft_head_keeps_vllms_own_speculation(configure, model):
+    config = configure({"sparse": "lossless"}, **model, speculative_config=dict(MTP))
+    assert (config.speculative_config.method, config.num_speculative_tokens) == ("mtp", 3)
+    assert config.scheduler_config.scheduler_cls is None and settings_of(config).head == "MTP"
+    with pytest.raises(ValueError, match='num_speculative_tokens: leave out "drafts"'):
+        configure({"sparse": "lossless", "drafts": 3}, **model, speculative_config=dict(MTP))
+
+
+def test_a_separate_draft_model_is_refused(configure, tmp_path):
+    draft = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 3}
+    with pytest.raises(ValueError, match="does not work with the speculative method draft_model"):
+        configure({"sparse": "lossless"}, speculative_config=draft)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"speculative_config": NGRAM}, r"another speculative method \(ngram\)"),
+        ({"speculative_config": NGRAM}, "the speculative method ngram: give an MTP, EAGLE or"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({"enable_lora": True}, "LoRA"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),

@@ -12,6 +12,7 @@ from vllm.v1.executor import Executor
 from nsa_backend import _patching
 from nsa_vllm._patches import ENTRIES, FOR_THE_CPU, PATCHES
 from support import forked
+from support.draft_heads import with_mtp
 from support.models import checkpoint
 from support.patches import name_of, refusal_of, take_away
 
@@ -30,6 +31,7 @@ NEEDED_BY = {
     "selection": (SPARSE, None),
     "approximation": (SPARSE, None),
     "lossless": (SPARSE | {"sparse": "lossless"}, None),
+    "head": (SPARSE | {"sparse": "lossless"}, None),  # and `start_without` adds a draft head
     "offload": (SPARSE, through("OffloadingConnector", cpu_bytes_to_use=1 << 20)),
     "nixl": (SPARSE, through("NixlConnector")),
     "mori": (SPARSE, through("MoRIIOConnector")),
@@ -38,7 +40,7 @@ ROWS = [("always", patch) for patch in (*ENTRIES.values(), *FOR_THE_CPU)]
 ROWS += [(feature, patch) for (feature, _), patches in PATCHES.items() for patch in patches]
 
 
-def start_engine(folder, settings=None, transfer=None, backend="nsa_rocm", create=None):
+def start_engine(folder, settings=None, transfer=None, backend="nsa_rocm", create=None, **more):
     """The frontend, the core and the worker all start in this process."""
     arguments = EngineArgs(
         str(folder),
@@ -49,6 +51,7 @@ def start_engine(folder, settings=None, transfer=None, backend="nsa_rocm", creat
         skip_tokenizer_init=True,
         max_model_len=1024,
         kv_cache_memory_bytes=16 << 20,
+        **more,
     )
     config = (create or EngineArgs.create_engine_config)(arguments)
     return LLMEngine(config, Executor.get_class(config), log_stats=False)
@@ -59,7 +62,8 @@ def start_without(folder, row):
     (feature, patch), create = ROWS[row], EngineArgs.create_engine_config
     take_away(pytest.MonkeyPatch(), patch)
     is_gone = not hasattr(EngineArgs, "create_engine_config")
-    start_engine(folder, *NEEDED_BY[feature], create=create if is_gone else None)
+    more = {"speculative_config": with_mtp(folder)[1]} if feature == "head" else {}
+    start_engine(folder, *NEEDED_BY[feature], create=create if is_gone else None, **more)
 
 
 def start_untested(folder, backend):

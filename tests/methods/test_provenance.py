@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from nsa_backend._serving import EXACT, ServerConfig, forces_exact
-from nsa_backend._serving.provenance import describe, idle_keys, repeated_keys
+from nsa_backend._serving.provenance import describe, describe_pages, idle_keys, repeated_keys
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -35,6 +35,22 @@ def test_a_key_that_is_given_twice_is_named():
     (line,) = repeated_keys('{"nsa_rocm": {"sink": 0, "local": 9, "sink": 64}, "a": 1, "a": 2}')
     assert "last of 2 values of sink" in line
     assert repeated_keys("nsa_rocm") == repeated_keys("[" * 100_000) == []
+
+
+def test_a_draft_head_drafts_for_the_lossless_mode_alone():
+    """It selects even if the model's layers could not, and its server's pages are like no other."""
+    checkpoint = SimpleNamespace(num_hidden_layers=8)
+    settings = ServerConfig.load({"sparse": "lossless"}, None).beside_head("MTP")
+    config = settings.for_model(checkpoint, 32768, window=128)
+    assert (config.drafts, config.approximates, config.method.selects) == (0, False, True)
+    assert describe(config).startswith("exact attention (lossless); the MTP head's drafts use spa")
+    assert describe_pages(config, 64).endswith(
+        "summaries for the draft head alone, exact attention"
+    )
+    too_short = settings.for_model(checkpoint, 8191, None)
+    assert not too_short.head and "nothing can select" in describe(too_short)
+    sparse = ServerConfig.load({"sparse": "decode"}, None)
+    assert sparse.beside_head("MTP") == sparse
 
 
 def test_yamls_off_is_exact():

@@ -29,19 +29,23 @@ def create_speculative_config(
     target_model_config: Any,
     target_parallel_config: Any,
 ) -> Any:
-    """Give a lossless server its speculative config and its scheduler, from its `EngineArgs`."""
+    """Give a lossless server its speculative config and its scheduler, from its `EngineArgs`.
+
+    A server that has a draft head keeps vLLM's own.
+    """
     given = create(arguments, target_model_config, target_parallel_config)
     if not is_chosen_by(arguments):
         return given
-    settings = settings_in(arguments.additional_config, target_model_config)
+    settings = settings_in(arguments.additional_config, target_model_config, given)
     if not settings.drafts:
         if getattr(given, "custom_method", None) == SPECULATIVE_METHOD:
             raise ValueError('set "sparse": "lossless" in the place of --speculative-config')
         return given
     if given is not None:
         raise lossless_refusal(
-            f"another speculative method ({given.custom_method or given.method})",
-            'leave out --speculative-config. The setting "drafts" gives the number of drafts',
+            f"the speculative method {given.custom_method or given.method}",
+            "give an MTP, EAGLE or EAGLE 3 head, or leave out --speculative-config so that the "
+            'model drafts for itself, or keep the method and set "sparse": "off"',
         )
     _check_arguments(arguments, target_model_config, target_parallel_config)
     check_can_draft(target_model_config)

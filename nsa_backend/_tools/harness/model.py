@@ -12,11 +12,7 @@ from nsa_backend._core.arguments import require_count
 from nsa_backend._core.dtypes import HEAD_DIMS
 from nsa_backend._core.summary import BLOCK_SIZE
 from nsa_backend._methods.nsa import NSA_DEFAULTS, Nsa
-from nsa_backend._serving.model_refusals import (
-    check_can_draft,
-    check_model_can_select,
-    lossless_refusal,
-)
+from nsa_backend._serving.model_refusals import check_can_draft, check_model_can_select
 from nsa_backend._serving.refusals import check_max_length
 from nsa_backend._serving.settings import ServerConfig
 from nsa_backend._tools.limits import MAX_CONFIG_BYTES, MAX_LAYERS, MAX_PAGE_SIZE, check_limit
@@ -183,15 +179,11 @@ def _settings_for(config: Any, max_len: int, options: argparse.Namespace) -> Ser
     text_config, traits = config.get_text_config(), traits_of(config, options.language_model_only)
     window = max((fields["window"] or 0 for *_, fields in attention_layers(config)), default=0)
     pools = traits.runner_type == "pooling"
-    settings = ServerConfig.from_environment().for_model(
-        text_config, max_len, window or None, pools
-    )
+    settings = ServerConfig.from_environment()
+    if options.speculative_tokens:  # the only speculation that the lossless mode takes is a head
+        settings = settings.beside_head("draft")
+    settings = settings.for_model(text_config, max_len, window or None, pools)
     if settings.drafts:
-        if options.speculative_tokens:
-            raise lossless_refusal(
-                "another speculative method",
-                'leave out --speculative-tokens. The setting "drafts" gives the number of drafts',
-            )
         check_can_draft(traits)
     check_model_can_select(settings, traits)
     if settings.method.selects:
@@ -222,9 +214,10 @@ def served_layers(gpu: Gpu, options: argparse.Namespace) -> list[ServedLayer]:
             layer, max_len=max_len, spans=layer.spans and not options.language_model_only
         )
         selects = layer.is_global and settings.method_for(number, layer.window).selects
-        layers.append(
-            replace(layer, summaries=settings.method.config, head_sizes=sizes, selects=selects)
-        )
+        layer = replace(layer, summaries=settings.method.config, head_sizes=sizes)
+        if settings.head:  # the model's layer is exact, and an MTP head has one of its shape
+            layers.append(layer)
+        layers.append(replace(layer, selects=selects))
 
     # vLLM wants pages of one size in bytes. It lengthens the smaller ones where that is exact.
     largest = max(layer.token_bytes(gpu) for layer in layers)
