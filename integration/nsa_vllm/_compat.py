@@ -16,8 +16,11 @@ NEEDED = {
 }
 NEEDED_FOR_LOSSLESS = {
     "vllm.config": ["VllmConfig.get_draft_decode_cudagraph_request_sizes"],
+    "vllm.lora.model_manager": ["LoRAModelManager.set_adapter_mapping"],
     "vllm.v1.core.sched.output": ["SchedulerOutput.num_spec_tokens_to_schedule"],
     "vllm.v1.core.sched.scheduler": ["Scheduler._update_after_schedule"],
+    "vllm.v1.worker.gpu.mm.rope": ["RopeState.get_positions"],
+    "vllm.v1.worker.gpu.model_states.interface": ["ModelState.dummy_inputs_embeds"],
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils": ["rejection_sample"],
     "vllm.v1.worker.gpu.spec_decode.speculator": [
         f"DraftModelSpeculator.{name}"
@@ -25,6 +28,7 @@ NEEDED_FOR_LOSSLESS = {
             "_build_uniform_attn_metadata",
             "_copy_request_inputs",
             "_map_kernel_block_tables",
+            "add_request",
             "compute_draft_logits",
             "prepare_propose",
         )

@@ -13,9 +13,7 @@ class ModelTraits(NamedTuple):
     is_hybrid: bool  # whether it has state-space layers
     is_attention_free: bool
     is_encoder_decoder: bool
-    uses_mrope: bool
     attention_chunk_size: int | None
-    supports_multimodal_inputs: bool
     runner_type: str
 
 
@@ -34,15 +32,10 @@ def check_can_draft(model: ModelTraits) -> None:
         "a model that generates no text": model.runner_type != "generate",
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
-        "M-RoPE": model.uses_mrope,
         "chunked local attention": model.attention_chunk_size,
     }
     if what := next((what for what, used in refused.items() if used), None):
         raise lossless_refusal(what)
-    if model.supports_multimodal_inputs:
-        raise lossless_refusal(
-            "image, audio or video inputs", 'give --language-model-only, or set "sparse": "off"'
-        )
 
 
 def check_model_can_select(config: ServerConfig, model: ModelTraits) -> None:

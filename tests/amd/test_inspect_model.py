@@ -194,10 +194,8 @@ def test_drafts_make_taller_tiles(inspect):
         (config_of("llama", 8, 8, 64, canvas_length=256), [], "decode", "a diffusion model"),
         (config_of("llama", 8, 8, 64, param_sink_number=128), [], "decode", "static sink tokens"),
         (transformers.Gemma3Config(), [], "all", "image tokens also attend to later ones"),
-        (transformers.Gemma3Config(), [], "lossless", "give --language-model-only"),
         (transformers.Qwen3NextConfig(), [], "lossless", "state-space layers"),
         (transformers.Llama4TextConfig(), [], "lossless", "chunked local attention"),
-        (transformers.Qwen2VLConfig(rope_parameters=M_ROPE), [], "lossless", "M-RoPE"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -16,7 +16,6 @@ MIMO["model"] = TINY | {"num_nextn_predict_layers": 1}
 QWEN3_NEXT = {"kind": "qwen3_next", "architecture": "Qwen3NextForCausalLM"}
 QWEN3_NEXT["model"] = TINY | {"num_hidden_layers": 4, "num_nextn_predict_layers": 1}
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
-VISION = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
 @pytest.fixture
@@ -63,19 +62,10 @@ def test_a_separate_draft_model_is_refused(configure, tmp_path):
     [
         ({"speculative_config": NGRAM}, "the speculative method ngram: give an MTP, EAGLE or"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
-        ({"enable_lora": True}, "LoRA"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
         ({"scheduler_cls": "their.Scheduler"}, "--scheduler-cls"),
         ({"runner": "pooling"}, "a model that generates no text"),
         ({"kind": "falcon_h1", "architecture": "FalconH1ForCausalLM"}, "state-space layers"),
-        (
-            {
-                "kind": "llava",
-                "architecture": "LlavaForConditionalGeneration",
-                "model": {"text_config": TINY, "vision_config": VISION},
-            },
-            "image, audio or video inputs: give --language-model-only",
-        ),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(configure, arguments, cause):

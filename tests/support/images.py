@@ -14,7 +14,7 @@ def random_image(width, height):
     return Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST)
 
 
-def ask(server, before, image, after):
+def ask(server, before, image, after, **options):
     file = io.BytesIO()
     image.save(file, "png")
     picture = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
@@ -25,7 +25,7 @@ def ask(server, before, image, after):
     ]
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4, "temperature": 0}
     body |= {"ignore_eos": True, "logprobs": True, "return_token_ids": True}
-    reply = server.post("/v1/chat/completions", body)
+    reply = server.post("/v1/chat/completions", body | options)
     (choice,) = reply["choices"]
     logprobs = [step["logprob"] for step in choice["logprobs"]["content"]]
     return Completion(reply["prompt_token_ids"], choice["token_ids"], logprobs)

@@ -74,7 +74,6 @@ def _check_arguments(arguments: Any, model: Any, parallel: Any) -> None:
         # The ranks of a mixture of experts step together, and each would decide for itself.
         "data parallelism of a mixture of experts": parallel.data_parallel_size > 1
         and model.is_moe,
-        "LoRA": arguments.enable_lora,  # its mapping of tokens to adapters is the verify step's
         "--enable-prompt-embeds": arguments.enable_prompt_embeds,
         "--kv-sharing-fast-prefill": arguments.kv_sharing_fast_prefill,
         "--scheduler-cls": arguments.scheduler_cls not in (None, _SCHEDULER),

@@ -19,6 +19,8 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from nsa_backend._serving import lossless_refusal
 from nsa_vllm._metadata import NSARocmMetadataBuilder
 
+from .adapters import Adapters
+from .inputs import DraftInputs
 from .shaping import Shaper
 from .warm_up import verify_with_temperature_alone
 
@@ -27,7 +29,8 @@ class SelfDrafter(DraftModelSpeculator):
     """vLLM calls `propose` after each verify step, for the next drafts.
 
     A CUDA graph holds one pass of the model, and is replayed for each draft. Sampling stays outside
-    the graph, since what it launches depends on the requests.
+    the graph, since what it launches depends on the requests. The graphs hold no LoRA kernels, so a
+    batch with an adapter drafts outside them.
     """
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
@@ -41,12 +44,22 @@ class SelfDrafter(DraftModelSpeculator):
     def load_draft_model(self, target_model: torch.nn.Module, _: set[str]) -> torch.nn.Module:
         return target_model
 
+    def load_model(self, target_model: torch.nn.Module) -> None:
+        super().load_model(target_model)
+        self.supports_mm_inputs = False  # drafts are text, and read images through the cache
+        self._adapters = Adapters(self.model, self.max_num_reqs)
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        super().add_request(req_index, new_req_data)
+        self._adapters.add_request(req_index, new_req_data.lora_request)
+
     def set_attn(self, model_state: Any, kv_cache_config: Any, *others: Any) -> None:
         """Make a second set of metadata builders for the model's layers, which are for drafts."""
         own, groups = self.draft_attn_layer_names, kv_cache_config.kv_cache_groups  # type: ignore[has-type]
         self.draft_attn_layer_names = {name for group in groups for name in group.layer_names}
         super().set_attn(model_state, kv_cache_config, *others)
         self.draft_attn_layer_names = own
+        self._inputs = DraftInputs(self.model, model_state, self.max_num_reqs)
         for group in (group for groups in self.attn_groups for group in groups):
             if type(builder := group.get_metadata_builder(0)) is not NSARocmMetadataBuilder:
                 raise lossless_refusal(f"layers that run on {group.backend.__name__}")
@@ -66,6 +79,7 @@ class SelfDrafter(DraftModelSpeculator):
     def capture(self) -> None:
         def prepare(batch: BatchExecutionDescriptor) -> Callable[[CUDAGraphMode], None]:
             self.idx_mapping.fill_(-1)
+            self._adapters.turn_off(batch.num_reqs)
             self.block_tables.get_dummy_block_tables(batch.num_reqs)
             return self._pass_for(batch, torch.ones(batch.num_reqs, dtype=torch.int32))
 
@@ -93,6 +107,7 @@ class SelfDrafter(DraftModelSpeculator):
             slots = self.block_tables.compute_slot_mappings(
                 requests.masked_fill(idle, -1), buffers.query_start_loc[: rows + 1], positions, rows
             )
+            inputs = self._inputs.of(tokens, positions, idle)
             with set_forward_context(
                 metadata,
                 self.vllm_config,
@@ -101,13 +116,8 @@ class SelfDrafter(DraftModelSpeculator):
                 batch_descriptor=BatchDescriptor(num_tokens=rows),
                 slot_mapping=build_slot_mappings_by_layer(slots, self.kv_cache_config),
                 is_padding=buffers.is_padding[:rows],
-            ):  # the compiled model has no guards, so it must be called as the runner calls it
-                hidden = self.model(
-                    input_ids=tokens,
-                    positions=positions,
-                    inputs_embeds=None,
-                    intermediate_tensors=None,
-                )
+            ):
+                hidden = self.model(**inputs)
             if self._hidden is None:  # a pass runs once before it is captured
                 self._hidden = hidden.new_empty((self.max_num_reqs, *hidden.shape[1:]))
             self._hidden[:rows] = hidden
@@ -161,6 +171,7 @@ class SelfDrafter(DraftModelSpeculator):
         requests = self.idx_mapping[:count].masked_fill_(num_sampled[:count] == 0, -1)
         buffers.input_ids[:count] = last_sampled[input_batch.idx_mapping].view(count)
         self._next_positions[:count] = input_batch.seq_lens[:count] - num_rejected[:count]
+        self._inputs.start_round(input_batch.idx_mapping)
 
         run_model = self._model_pass(input_batch)
         for step, column in enumerate(self._columns[:num_speculative_tokens]):
@@ -179,8 +190,8 @@ class SelfDrafter(DraftModelSpeculator):
         return drafts
 
     def _model_pass(self, input_batch: InputBatch) -> Callable[[], None]:
-        count = input_batch.num_reqs
-        batch = self._graphs.dispatch(count, count, uniform_token_count=1, num_active_loras=0)
+        count, loras = input_batch.num_reqs, self._adapters.apply(input_batch.idx_mapping_np)
+        batch = self._graphs.dispatch(count, count, uniform_token_count=1, num_active_loras=loras)
         if batch.cg_mode == CUDAGraphMode.FULL:
             self._map_kernel_block_tables()
             return lambda: self._graphs.run_fullgraph(batch)

@@ -42,16 +42,13 @@ def traits_of(config: Any, language_model_only: bool) -> ModelTraits:
     architectures = getattr(config, "architectures", None) or ()
     pools = any(name.endswith(_POOLING_ENDS) for name in architectures)
     pools |= not any(fields.get("cached", True) for fields in layers)
-    media = any(getattr(config, f"{kind}_config", None) for kind in ("vision", "audio"))
     return ModelTraits(
         is_mm_prefix_lm=not language_model_only and any(fields["spans"] for fields in layers),
         is_diffusion=getattr(config, "canvas_length", None) is not None,
         is_hybrid=any(part in kind for kind in kinds for part in _STATE_TYPES),
         is_attention_free=not layers,
         is_encoder_decoder=getattr(config, "is_encoder_decoder", False),
-        uses_mrope="mrope_section" in _rope(text),
         attention_chunk_size=getattr(text, "attention_chunk_size", None),
-        supports_multimodal_inputs=media and not language_model_only,
         runner_type="pooling" if pools else "generate",
     )
 
