@@ -5,13 +5,14 @@ import json
 import pytest
 
 from nsa_backend._cli import main
-from nsa_backend._tools import evaluation
+from nsa_backend._tools import evaluation, throughput
 from nsa_backend._tools.engines import ENGINES
 from nsa_backend._tools.text import encode, paragraphs
 from nsa_backend._tools.throughput.load import decode_rate
 from nsa_backend._tools.throughput.points import Point
 from nsa_backend._tools.throughput.sweep import plan_sweep
 from support import forked
+from support.draft_heads import with_eagle
 from support.models import checkpoint
 from tools.fake_sweep import SECONDS
 from tools.reading import tiny_tokenizer
@@ -51,6 +52,39 @@ def test_eval_confirms_the_output_unless_drafts_go_unverified(model, tmp_path, m
     assert verified["same_tokens"] == verified["tokens"] > 26
     assert [row["verdict"]["outcome"] for row in (verified, unverified)] == ["holds", "fails"]
     assert f"{verified['tokens']} of {verified['tokens']}" in capsys.readouterr().out
+
+
+@pytest.fixture
+def with_head(model, tmp_path):
+    """The engine's arguments for a model that takes the place of the usual one."""
+    _, speculation = with_eagle(tmp_path / "model")
+    sizes = "--dtype=float32", "--kv-cache-memory-bytes=64M"
+    return "--", *sizes, "--speculative-config", json.dumps(speculation)
+
+
+@pytest.mark.sweep
+@pytest.mark.engine
+@pytest.mark.host
+def test_eval_confirms_the_output_beside_a_draft_head(model, with_head, tmp_path, monkeypatch):
+    monkeypatch.setitem(ENGINES, "vllm", forked.VllmServer)
+    options = "--sparse lossless --lengths 640 --budgets 192 --documents 1 --questions 1 --steps 24"
+    assert main(["eval", model, *options.split(), '--settings={"local":1}', *with_head]) == 0
+    (row,) = json.loads((tmp_path / "nsa-rocm-eval/results.json").read_text())["lossless"]
+    assert row["verdict"]["outcome"] == "holds" and row["same_tokens"] == row["tokens"] > 24
+    assert row["drafted_tokens"] > row["accepted_tokens"] > 0
+
+
+@pytest.mark.sweep
+@pytest.mark.engine
+@pytest.mark.host
+def test_throughput_gives_every_server_the_draft_head(model, with_head, saved, monkeypatch):
+    monkeypatch.setattr(throughput, "StandbyServer", forked.VllmServer)
+    monkeypatch.setenv("NSA_ROCM", '{"budget": 256, "local": 2, "exact_below": 0}')
+    options = "--backends", "exact", "lossless", "--points", "300:8:1:1", "--text=text.txt"
+    assert main(["throughput", model, *options, *with_head]) == 0
+    exact, lossless = json.loads(saved.read_text())["rows"]
+    assert exact["drafted_tokens"] > 0 == exact["sparse_queries"]
+    assert lossless["drafted_tokens"] > 0 < lossless["sparse_queries"]
 
 
 @pytest.mark.parametrize(
