@@ -10,10 +10,10 @@ from support import qwen3_5
 from support.families import IN_VLLM, SELECTION, SETTINGS, serve_in_float32
 from support.images import ask, random_image
 from support.models import assert_greedy, complete, make_sparse, prompts
+from support.shipped import MTP
 
 ARGUMENTS = [*IN_VLLM, "--enable-prefix-caching", "--chat-template-content-format=openai"]
 ARGUMENTS += ['--limit-mm-per-prompt={"image": 1, "video": 0}']
-MTP = "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})
 LONG = 3 * 128 + 1  # its last token is alone in its chunk, whether computed or found in the cache
 
 
@@ -58,15 +58,18 @@ def assert_some_drafts_were_accepted(server):
     assert 0 < server.metric("vllm:spec_decode_num_accepted_tokens_total") < drafted
 
 
-@pytest.mark.parametrize("sparse", ["off", "decode"])
+@pytest.mark.parametrize("sparse", ["off", "decode", "lossless"])
 def test_greedy_output_is_that_without_the_mtp_head(serve, tmp_path, sparse):
-    model, settings = qwen3_5.checkpoint(tmp_path), SETTINGS | {"sparse": sparse}
-    arguments = *ARGUMENTS, *MTP, "--skip-tokenizer-init", "--language-model-only"
+    """The model selects under "decode", and the head under "lossless"."""
+    model, settings = qwen3_5.checkpoint(tmp_path), SETTINGS | {"sparse": sparse, "exact_layers": 0}
+    head = "--speculative-config", json.dumps(MTP)
+    arguments = *ARGUMENTS, *head, "--skip-tokenizer-init", "--language-model-only"
     server = serve_in_float32(serve, tmp_path, *arguments, settings=settings)
     short, long = complete(server, prompts(60, LONG), 10)
     assert_some_drafts_were_accepted(server)
     assert_greedy(model, [short])
-    if sparse == "decode":
+    if sparse != "off":
         assert server.sparse_queries() >= 9  # rejected drafts count too
+    if sparse == "decode":
         make_sparse(model, SparseConfig(**SELECTION), LONG)
     assert_greedy(model, [long])

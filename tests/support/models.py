@@ -114,10 +114,11 @@ def assert_greedy(model, completions, tolerance=1e-3, **inputs):
         )
 
 
-def make_sparse(model, config, prompt_len, layers=None, chunk=None):
+def make_sparse(model, config, prompt_len, layers=None, chunk=None, cache_dtype=None):
     """From now on the model's generated tokens attend as the oracle of sparse decode does.
 
     With `config.prefill` the prompt's select too, in every layer, in chunks of `chunk` tokens.
+    Keys and values are rounded to `cache_dtype`, if there is one.
     """
     chunk = chunk or prompt_len
     query_blocks = [
@@ -128,6 +129,7 @@ def make_sparse(model, config, prompt_len, layers=None, chunk=None):
 
     def attention(module, query, key, value, mask, **options):
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+        k, v = (x.to(cache_dtype or x.dtype).to(x.dtype) for x in (k, v))
         keep = torch.ones(len(q), k.shape[1], len(k), dtype=torch.bool)
         scale, window = options["scaling"], options.get("sliding_window")
         if getattr(module, "use_rope", False):  # Llama 4's layers with RoPE are chunked
