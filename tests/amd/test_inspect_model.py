@@ -133,6 +133,86 @@ def test_a_family_keeps_the_rules(inspect, arch, shape):
     assert layers[0].endswith("exact") and layers[-1].endswith("sparse")
 
 
+QWEN3_5 = transformers.Qwen3_5Config(text_config={"mamba_ssm_dtype": "float32"})
+QWEN3_5_MOE = transformers.Qwen3_5MoeConfig(text_config={"mamba_ssm_dtype": "float32"})
+NEMOTRON_H = transformers.NemotronHConfig(max_position_embeddings=1 << 17)
+GEMMA_4_HEAD = GEMMA_4 | dict(num_hidden_layers=4, use_bidirectional_attention=None)
+GEMMA_4_HEAD |= dict(hidden_size_per_layer_input=0, vocab_size_per_layer_input=0)
+# Each has its config, and the shape of its last layer. An MTP head with no entry has the model's.
+SHIPPED = {
+    "Qwen3.5": (QWEN3_5, "16/4 heads of 256"),
+    "Qwen3.5-MoE": (QWEN3_5_MOE, "16/2 heads of 256"),
+    "Nemotron-H": (NEMOTRON_H, "32/8 heads of 128"),
+    "MiniMax-M2": (transformers.MiniMaxM2Config(), "48/8 heads of 128"),
+    "Gemma-4": (MODELS["Gemma-4-31B"][0], "32/4 heads of 512"),
+    "Gemma-4-MTP": (
+        transformers.Gemma4AssistantConfig(text_config=GEMMA_4_HEAD),
+        "32/4 heads of 512",
+    ),
+    "gpt-oss": (transformers.GptOssConfig(), "64/8 heads of 64"),
+    "gpt-oss-EAGLE-3": (config_of("llama", 64, 8, 64, num_hidden_layers=1), "64/8 heads of 64"),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+@pytest.mark.parametrize("model", SHIPPED)
+def test_a_model_that_verifies_drafts_keeps_the_rules(inspect, model, arch, cache):
+    """The lossless mode has each global layer both exact and sparse, in pages with summaries."""
+    config, shape = SHIPPED[model]
+    arguments = "--speculative-tokens", "3", "--kv-cache-dtype", cache
+    for sparse, kinds in ("off", {"exact"}), ("lossless", {"exact", "sparse"}):
+        layers, _ = inspect(config, *arguments, arch=arch, sparse=sparse)
+        assert {layer.split(", ")[-1] for layer in layers if layer.startswith(shape)} == kinds
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("ranks", "cache", "sparse"), [(1, "auto", "off"), (2, "fp8", "decode")])
+@pytest.mark.parametrize(
+    ("config", "architecture"),
+    [
+        (QWEN3_5, "Qwen3_5ForConditionalGeneration"),
+        (QWEN3_5_MOE, "Qwen3_5MoeForConditionalGeneration"),
+        (transformers.Qwen3NextConfig(), "Qwen3NextForCausalLM"),
+        (NEMOTRON_H, "NemotronHForCausalLM"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_hybrids_page_size_is_the_one_that_vllm_chooses(
+    inspect, tmp_path, monkeypatch, config, architecture, ranks, cache, sparse
+):
+    from vllm import EngineArgs
+    from vllm.model_executor.models import registry
+    from vllm.platforms import current_platform
+
+    from nsa_vllm._backend import NSARocmBackend
+
+    monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())
+    (config := copy.deepcopy(config)).architectures = [architecture]
+    arguments = "-tp", str(ranks), "--kv-cache-dtype", cache, "--speculative-tokens", "3"
+    layers, _ = inspect(config, *arguments, "--only", "merge", sparse=sparse)
+    served = EngineArgs(
+        str(tmp_path),
+        skip_tokenizer_init=True,
+        language_model_only=True,
+        dtype="bfloat16",
+        block_size=64,
+        tensor_parallel_size=ranks,
+        distributed_executor_backend="mp",
+        kv_cache_dtype=cache,
+        speculative_config={"method": "ngram", "num_speculative_tokens": 3},
+    ).create_engine_config()
+    current_platform._align_hybrid_block_size(served, NSARocmBackend)
+    assert f"pages of {served.cache_config.block_size}," in layers[-1]
+
+
+def test_a_hybrid_whose_states_are_unknown_asks_for_its_page_size(tmp_path, capsys):
+    transformers.Lfm2Config(full_attn_idxs=[2]).save_pretrained(tmp_path)
+    assert main(["inspect", "--arch", "gfx942", "--model", str(tmp_path), "--only", "merge"]) == 0
+    assert "give it as --block-size" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("config", "layers"),
     [
@@ -140,7 +220,7 @@ def test_a_family_keeps_the_rules(inspect, arch, shape):
         (transformers.FalconConfig(), ["71/1 heads of 64, pages of 16"]),
         (transformers.MistralConfig(), ["32/8 heads of 128, pages of 16, window 4096"]),
         (transformers.Qwen2Config(sliding_window=99), ["32/32 heads of 128, pages of 16"]),
-        (transformers.Qwen3NextConfig(), ["16/2 heads of 256, pages of 16"]),
+        (transformers.Qwen3NextConfig(), ["16/2 heads of 256, pages of 544"]),
         (transformers.BertConfig(), ["12/12 heads of 64, uncached, bidirectional"]),
         (
             transformers.Gemma3Config(),
@@ -208,7 +288,7 @@ def test_what_a_server_refuses_is_refused(inspect, capsys, config, arguments, sp
 def test_beside_a_draft_head_the_lossless_mode_takes_a_hybrid(inspect):
     arguments = "--speculative-tokens", "3", "--only", "merge"
     layers, _ = inspect(transformers.Qwen3NextConfig(), *arguments, sparse="lossless")
-    assert layers == [f"16/2 heads of 256, pages of 64, {kind}" for kind in ("exact", "sparse")]
+    assert layers == [f"16/2 heads of 256, pages of 576, {kind}" for kind in ("exact", "sparse")]
 
 
 def test_the_advice_of_a_refusal_can_be_followed(inspect):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import triton
 
 from nsa_backend._core.arguments import require_count
 from nsa_backend._core.dtypes import HEAD_DIMS
@@ -22,6 +23,7 @@ from nsa_kernels.common.gpus import Gpu
 from .cases import Case
 from .layers import ServedLayer
 from .model_options import attention_layers, check_layers_can_select, max_length, traits_of
+from .model_states import state_bytes
 
 _SERVING_DEFAULTS = {
     "tensor_parallel_size": 1,
@@ -193,6 +195,20 @@ def _settings_for(config: Any, max_len: int, options: argparse.Namespace) -> Ser
     return settings
 
 
+def _page_size_for_states(
+    config: Any, options: argparse.Namespace, page_size: int, token_bytes: int
+) -> int:
+    """The least multiple of `page_size` at which a page holds a state of this hybrid."""
+    state = state_bytes(config, options.tensor_parallel_size, options.speculative_tokens)
+    if state is None:
+        if options.block_size is None:
+            note("vLLM lengthens this hybrid's pages, and logs the size: give it as --block-size.")
+        return page_size
+    page_size *= max(1, triton.cdiv(state, page_size * token_bytes))
+    check_limit("the page size that this hybrid's states need", page_size, MAX_PAGE_SIZE)
+    return page_size
+
+
 def served_layers(gpu: Gpu, options: argparse.Namespace) -> list[ServedLayer]:
     """The kinds of layer that vLLM would serve, under the settings in the environment."""
     config = _read_config(options.model, options.trust_remote_code)
@@ -221,6 +237,8 @@ def served_layers(gpu: Gpu, options: argparse.Namespace) -> list[ServedLayer]:
 
     # vLLM wants pages of one size in bytes. It lengthens the smaller ones where that is exact.
     largest = max(layer.token_bytes(gpu) for layer in layers)
+    if traits_of(config, options.language_model_only).is_hybrid:
+        page_size = _page_size_for_states(text_config, options, page_size, largest)
     for index, layer in enumerate(layers):
         times, rest = divmod(largest, layer.token_bytes(gpu))
         layers[index] = replace(layer, page_size=page_size * (1 if rest else times))
