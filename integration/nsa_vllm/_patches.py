@@ -203,10 +203,17 @@ FOR_THE_CPU = [
         )
         for layer in ("gdn.qwen_gdn_linear_attn", "mamba_mixer2")
     ),
-    Patch(
-        f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:fla_chunk_gated_delta_rule",
-        "nsa_vllm._host.state_space:gated_delta_rule",
-        "run gated DeltaNet's prefill in PyTorch",
+    *(
+        Patch(
+            f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:{theirs}",
+            f"nsa_vllm._host.state_space:{ours}",
+            "run gated DeltaNet's prefill in PyTorch",
+        )
+        for theirs, ours in (
+            ("gather_initial_states", "gather_states"),
+            ("fla_chunk_gated_delta_rule", "gated_delta_rule"),
+            ("scatter_states", "scatter_states"),
+        )
     ),
     Patch(
         "vllm.third_party.flash_linear_attention.ops.fused_recurrent:exp",

@@ -90,6 +90,19 @@ def convolution_in_pytorch(_: object) -> Callable[..., torch.Tensor]:
     return causal_conv1d_fn_cpu
 
 
+def gather_states(
+    _: object, cache: torch.Tensor, slots: torch.Tensor, has_state: torch.Tensor
+) -> torch.Tensor:
+    """The states with which prompts start: those in the cache, or zeros."""
+    return cache[slots].where(has_state[:, None, None, None], 0)
+
+
+def scatter_states(
+    _: object, cache: torch.Tensor, states: torch.Tensor, slots: torch.Tensor
+) -> None:
+    cache[slots] = states.to(cache.dtype)
+
+
 class _SaysItIsOnAGpu(torch.Tensor):
     is_cuda = True
 
