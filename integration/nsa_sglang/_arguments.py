@@ -16,7 +16,13 @@ Step = Callable[[Any], None]
 
 _PAGE_SIZE = 64  # SGLang's is 1. With 64, a tile of keys needs one page lookup, and blocks fit.
 _BACKEND_FIELDS = "attention_backend", "prefill_attention_backend", "decode_attention_backend"
-_NEEDS_SINKS = "GptOssForCausalLM"
+# SGLang serves these only on a fixed list of backends, so ours passes under `triton`'s name.
+_WITH_A_LIST = {
+    "GptOssForCausalLM",
+    "Gemma4ForCausalLM",
+    "Gemma4ForConditionalGeneration",
+    "Gemma4UnifiedForConditionalGeneration",
+}
 
 
 def _chosen(arguments: Any) -> bool:
@@ -42,8 +48,7 @@ def _fit_to_model(arguments: Any, step: Step) -> None:
     if not _chosen(arguments):
         return step(arguments)
     model, resolved = model_config_of(arguments), resolving_view(arguments)
-    if _NEEDS_SINKS in model.hf_config.architectures:
-        # SGLang has a fixed list of the backends with sinks, so ours passes under `triton`'s name.
+    if _WITH_A_LIST.intersection(model.hf_config.architectures):
         ours = [name for name in _BACKEND_FIELDS if getattr(arguments, name) == BACKEND_NAME]
         declare_resolution(arguments, BACKEND_NAME, **dict.fromkeys(ours, "triton"))
         step(arguments)

@@ -114,7 +114,8 @@ def _check_model(model: Any) -> None:
         raise ValueError(f"SGLang has no model for {name} checkpoints: serve this one with vLLM")
     if is_qwen_qsa(model.hf_config):
         raise ValueError("SGLang runs QSA on a backend of its own: leave out --attention-backend")
-    if model.is_multimodal and model.hf_config.model_type == "gemma3":
+    both_ways = getattr(model.hf_text_config, "use_bidirectional_attention", None) == "vision"
+    if model.is_multimodal and (both_ways or model.hf_config.model_type == "gemma3"):
         raise ValueError(
             "this model's image tokens attend both ways, and SGLang tells only its own backends "
             f"which they are: add --disable-multimodal, or {USE_ANOTHER}"

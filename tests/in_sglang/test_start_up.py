@@ -113,6 +113,18 @@ def test_mla_is_refused_with_the_name_of_sglangs_own_nsa(resolve):
         resolve(kind="deepseek_v3", architectures=["DeepseekV3ForCausalLM"])
 
 
+def test_gemma4_is_refused_only_where_its_images_attend_both_ways(resolve, tmp_path):
+    text = TINY | {"use_bidirectional_attention": "vision"}
+    architectures = ["Gemma4ForConditionalGeneration"]
+    config = transformers.Gemma4Config(
+        text_config=text, vision_config={}, architectures=architectures
+    )
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="tells only its own backends which they are"):
+        resolve(kind=None)
+    assert resolve("--disable-multimodal", kind=None).attention_backend == "nsa_rocm"
+
+
 def test_a_context_past_the_limit_is_refused(resolve):
     with pytest.raises(ValueError, match="at most 16777216 tokens, not 16777217: lower --context"):
         resolve(max_position_embeddings=2**24 + 1, **QWEN)

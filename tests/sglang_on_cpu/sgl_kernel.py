@@ -1,10 +1,13 @@
 """Stands in for SGLang's compiled kernels, which it imports even where it calls none.
 
 Speculation does call some. They are written here for chains of drafts, and refuse trees.
+Gemma 4 calls its norms through `torch.ops`.
 """
 
 import ctypes
 import sys
+
+import torch
 
 sys.modules[f"{__name__}.speculative"] = sys.modules[__name__]
 
@@ -83,3 +86,20 @@ def verify_tree_greedy_cpu(predicts, accept_index, accept_token_num, candidates,
     for row, count in enumerate((accept_token_num + 1).tolist()):
         accept_index[row, :count] = index[row, :count]
         predicts[index[row, :count]] = wanted[row, :count].to(predicts.dtype)
+
+
+def _gemma_qkv_rmsnorm(q, k, v, q_weight, k_weight, *, head_dim, eps, **head_counts):
+    for x, weight in (q, q_weight), (k, k_weight), (v, None):
+        if x is not None:
+            heads = x.unflatten(-1, (-1, head_dim))
+            heads.copy_(torch.nn.functional.rms_norm(heads, [head_dim], weight, eps))
+
+
+torch.ops.sgl_kernel.gemma_qkv_rmsnorm_cpu = _gemma_qkv_rmsnorm
+for _name in (
+    "gemma_rmsnorm_residual_scalar_cpu",
+    "gemma_dual_rmsnorm_residual_scalar_cpu",
+    "gemma4_fused_routing_cpu",
+    "gemma_routing_post_topk_cpu",
+):
+    setattr(torch.ops.sgl_kernel, _name, __getattr__(_name))
