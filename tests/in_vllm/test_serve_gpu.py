@@ -146,7 +146,7 @@ def test_vllm_is_unchanged_when_the_backend_is_not_chosen(serve, tmp_path):
 
 
 def test_a_hybrid_whose_page_size_is_set_by_its_state(serve, tmp_path):
-    """vLLM's state-space kernels do not run on the CPU."""
+    """With vLLM's own state-space kernels, and states of a real size."""
     mamba = dict(mamba_d_ssm=256, mamba_n_heads=4, mamba_d_state=128, mamba_chunk_size=64)
     model = checkpoint(tmp_path, "falcon_h1", torch.float16, **mamba).float()
     server = serve(tmp_path, *ARGUMENTS, "--enforce-eager", settings=SPARSE)
@@ -257,7 +257,7 @@ def test_a_model_that_was_trained_with_nsa_recalls_as_it_did_in_training(serve, 
 
 @pytest.mark.parametrize("kind", ["qwen2_moe", "qwen3_moe", "gpt_oss"])
 def test_a_family_with_experts(serve, tmp_path, kind):
-    """vLLM's experts need a GPU. Their Triton kernel would multiply float32 as TF32."""
+    """With vLLM's own experts, whose Triton kernel would multiply float32 as TF32."""
     in_float32 = partial(serve, env={"TRITON_F32_DEFAULT": "ieee"})
     arguments = *ARGUMENTS[1:], "--max-model-len=640", "--enforce-eager"
     assert_exact_and_sparse(in_float32, tmp_path, kind, *arguments)
