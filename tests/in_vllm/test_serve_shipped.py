@@ -23,7 +23,7 @@ def run(serve, folder, family, sparse, *arguments):
     model, head = SHIPPED[family](folder)
     if head:
         arguments = *arguments, "--speculative-config", json.dumps(head)
-    settings = SETTINGS | {"sparse": sparse}
+    settings = SETTINGS | {"sparse": sparse, "exact_layers": 0 if sparse == "lossless" else 1}
     server = serve_in_float32(serve, folder, *ARGUMENTS, *arguments, settings=settings)
     batch = prompts(50, LONG)
     completions = complete(server, batch, NEW) + complete(server, batch[1:], NEW)
@@ -32,12 +32,14 @@ def run(serve, folder, family, sparse, *arguments):
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
     if sparse == "decode":
         assert server.sparse_queries() >= 2 * (NEW - 1)  # rejected drafts count too
+    if sparse == "lossless":
+        assert server.sparse_queries() > 0
     if HAS_GPU:
         assert "Capturing CUDA graphs" in server.log.read_text()
     return model, completions
 
 
-@pytest.mark.parametrize("sparse", ["off", "decode"])
+@pytest.mark.parametrize("sparse", ["off", "decode", "lossless"])
 @pytest.mark.parametrize("family", SHIPPED)
 def test_greedy_output_is_the_models_own(serve, tmp_path, family, sparse):
     model, completions = run(serve, tmp_path, family, sparse)
