@@ -1,6 +1,7 @@
 """Today's families with their draft heads and prefix caching. On a GPU they run in graphs."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -39,9 +40,11 @@ def run(serve, folder, family, sparse, *arguments):
     return model, completions
 
 
-@pytest.mark.parametrize("sparse", ["off", "decode", "lossless"])
-@pytest.mark.parametrize("family", SHIPPED)
+@pytest.mark.parametrize(
+    ("family", "sparse"), [*product(SHIPPED, ["off", "decode"]), ("minimax_m2", "lossless")]
+)
 def test_greedy_output_is_the_models_own(serve, tmp_path, family, sparse):
+    """`test_serve_lossless_shipped` has the lossless mode beside each head."""
     model, completions = run(serve, tmp_path, family, sparse)
     if sparse == "decode":
         make_sparse(model, SparseConfig(**SELECTION), LONG, layers=[1])
