@@ -43,6 +43,7 @@ _ROUTES = (
     "speech_to_text.translation.protocol:TranslationRequest",
 )
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
+_LAYERS = "vllm.model_executor.layers"
 
 # By the feature that needs them, as `_entries` names it, and the processes that do.
 PATCHES: dict[tuple[str, Process], list[Patch]] = {
@@ -114,6 +115,18 @@ PATCHES: dict[tuple[str, Process], list[Patch]] = {
             "give CUDA graphs to the steps that have no drafts",
         ),
     ],
+    ("head", Process.WORKER): [
+        Patch(
+            "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_model",
+            "nsa_vllm._lossless.head:load_head",
+            "check that a layer of the draft head selects",
+        ),
+        Patch(
+            "vllm.v1.worker.gpu.model_runner:GPUModelRunner.get_kv_cache_layer_configs",
+            "nsa_vllm._lossless.head:drop_unused_summaries",
+            "keep summaries in the draft head's pages alone",
+        ),
+    ],
     ("nixl", Process.CORE | Process.WORKER): [
         Patch(
             f"{_CONNECTORS}.v1.nixl.base_worker:compute_nixl_compatibility_hash",
@@ -168,6 +181,54 @@ FOR_THE_CPU = [
         "nsa_vllm._host.sampling:OneTile",
         "compute logprobs quickly in Triton's interpreter",
         replaces=True,
+    ),
+    Patch(
+        f"{_LAYERS}.fused_moe.router.router_factory:current_platform",
+        "nsa_vllm._host.experts:as_vllms_cpu",
+        "route tokens to experts in PyTorch",
+        replaces=True,
+    ),
+    Patch(
+        f"{_LAYERS}.fused_moe.config:current_platform",
+        "nsa_vllm._host.experts:as_a_gpu",
+        "allow experts that have no gate",
+        replaces=True,
+    ),
+    *(
+        Patch(
+            f"{_LAYERS}.mamba.{layer}:causal_conv1d_fn",
+            "nsa_vllm._host.state_space:convolution_in_pytorch",
+            "convolve prompts in PyTorch",
+            replaces=True,
+        )
+        for layer in ("gdn.qwen_gdn_linear_attn", "mamba_mixer2")
+    ),
+    *(
+        Patch(
+            f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:{theirs}",
+            f"nsa_vllm._host.state_space:{ours}",
+            "run gated DeltaNet's prefill in PyTorch",
+        )
+        for theirs, ours in (
+            ("gather_initial_states", "gather_states"),
+            ("fla_chunk_gated_delta_rule", "gated_delta_rule"),
+            ("scatter_states", "scatter_states"),
+        )
+    ),
+    Patch(
+        "vllm.third_party.flash_linear_attention.ops.fused_recurrent:exp",
+        "nsa_vllm._host.state_space:interpretable_exp",
+        "run gated DeltaNet's decode in Triton's interpreter",
+    ),
+    Patch(
+        f"{_LAYERS}.mamba.ops.ssd_combined:_mamba_chunk_scan_combined_fwd",
+        "nsa_vllm._host.state_space:mamba2_scan",
+        "run Mamba 2's prefill in PyTorch",
+    ),
+    Patch(
+        "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.compute_aligned_state_indices",
+        "nsa_vllm._host.state_space:find_states",
+        "cache a hybrid's prefixes with no GPU",
     ),
 ]
 

@@ -114,10 +114,11 @@ def assert_greedy(model, completions, tolerance=1e-3, **inputs):
         )
 
 
-def make_sparse(model, config, prompt_len, layers=None, chunk=None):
+def make_sparse(model, config, prompt_len, layers=None, chunk=None, cache_dtype=None):
     """From now on the model's generated tokens attend as the oracle of sparse decode does.
 
     With `config.prefill` the prompt's select too, in every layer, in chunks of `chunk` tokens.
+    Keys and values are rounded to `cache_dtype`, if there is one.
     """
     chunk = chunk or prompt_len
     query_blocks = [
@@ -128,22 +129,24 @@ def make_sparse(model, config, prompt_len, layers=None, chunk=None):
 
     def attention(module, query, key, value, mask, **options):
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+        k, v = (x.to(cache_dtype or x.dtype).to(x.dtype) for x in (k, v))
         keep = torch.ones(len(q), k.shape[1], len(k), dtype=torch.bool)
         scale, window = options["scaling"], options.get("sliding_window")
         if getattr(module, "use_rope", False):  # Llama 4's layers with RoPE are chunked
             part = torch.arange(len(k)) // module.config.attention_chunk_size
             keep &= (part[:, None] == part)[:, None]
-        out = oracle.attention(q, k, v, scale, window, keep=keep)
+        scoring = {"scale": scale, "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
+        out = oracle.attention(q, k, v, window=window, keep=keep, **scoring)
         for first, end in query_blocks:
-            prefill = oracle_sparse.Prefill(q[first:end], k[:end], config, scale=scale)
+            prefill = oracle_sparse.Prefill(q[first:end], k[:end], config, **scoring)
             out[first:end] = prefill.attention(v)[0]
         for end in range(prompt_len + 1, len(q) + 1):
             if (layers is None or module.layer_idx in layers) and oracle_sparse.selects(
                 config, end
             ):
-                decode = oracle_sparse.Decode(q[end - 1], k[:end], config, scale=scale)
+                decode = oracle_sparse.Decode(q[end - 1], k[:end], config, **scoring)
                 out[end - 1] = decode.attention(v[:end])
         return out.to(q.dtype)[None], None
 
     transformers.AttentionInterface.register("sparse_oracle", attention)
-    model.config._attn_implementation = "sparse_oracle"
+    model.config.get_text_config()._attn_implementation = "sparse_oracle"
