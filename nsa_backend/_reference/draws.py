@@ -70,7 +70,8 @@ def block_chances(
     (count, heads, _), group, first = q.shape, q.shape[1] // len(k), int(position[0])
     sample = torch.arange(draw_rule.SAMPLED_QUERIES.value * group, device=q.device)
     query = (((sample + 1) * count - 1) // len(sample)).view(-1, group)
-    q, position = q[query.repeat(1, len(k)), torch.arange(heads)], position[query.T]
+    head = torch.arange(heads, device=q.device)
+    q, position = q[query.repeat(1, len(k)), head], position[query.T]
 
     blocks = _candidate_blocks(first, rule, q.device)
     centres, deviations = request.estimated_logits(q, blocks)

@@ -20,7 +20,7 @@ CHECKED_BY = {
     "selection/prefill_scan.py": PROMPT,
     "selection/topk.py": TRAINED,
     "common/block_indices.py": PROMPT,
-    "attention/attend.py": "decode-h64-bf16-r16",
+    "attention/attend.py": "decode-h64-bf16-r32",
 }
 
 
