@@ -159,7 +159,7 @@ def kernels_by_storage(gpu, sparse):
     return [{offline.compile_launch(launch).hash for launch in group} for group in groups]
 
 
-@each_target
+@pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx950", marks=pytest.mark.sweep)])
 def test_the_size_of_no_storage_changes_the_code(arch):
     """So what vLLM compiles on its small profiling cache is all that it needs on the real one."""
     sparse = SparseConfig(prefill=True)
@@ -226,7 +226,8 @@ def lds_of_each_kernel(gpu, name):
     return [(kernel.name, kernel.metadata.shared) for kernel in kernels]
 
 
-@pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx950", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@each_target
 def test_unusual_launches_fit_lds(arch):
     results = offline.in_workers(partial(lds_of_each_kernel, KNOWN_GPUS[arch]), list(UNUSUAL))
     for name, kernels in zip(UNUSUAL, results, strict=True):

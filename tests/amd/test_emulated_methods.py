@@ -33,7 +33,15 @@ MIXED = [(1, 900), (70, 70), (3, 130), (40, 330), (1, 1)]
 SPARSE_DECODE = {"summarise", "total", "sparse_decode"}
 
 each_target = pytest.mark.parametrize(
-    "target", [Path(arch, "cpu", torch.bfloat16) for arch in TARGETS], ids=TARGETS
+    "target",
+    [
+        pytest.param(
+            Path(arch, "cpu", torch.bfloat16),
+            id=arch,
+            marks=[] if arch == "gfx942" else [pytest.mark.sweep],
+        )
+        for arch in TARGETS
+    ],
 )
 pytestmark = [each_target, pytest.mark.compiles]
 

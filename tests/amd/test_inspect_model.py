@@ -80,12 +80,9 @@ def inspect(tmp_path, capsys, monkeypatch):
 
 
 def each_model_on_each_target_and_cache():
-    """Outside the sweep, the models take the four setups in turn."""
-    setups = list(itertools.product(AMD_TARGETS, ["bf16", "fp8"]))
-    for number, model in enumerate(MODELS):
-        for arch, cache in setups:
-            in_turn = (arch, cache) == setups[number % len(setups)]
-            yield pytest.param(arch, model, cache, marks=[] if in_turn else [pytest.mark.sweep])
+    in_ci = {("gfx942", "Llama-3.1-8B", "fp8"), ("gfx950", "Gemma-4-31B", "bf16")}
+    for setup in itertools.product(AMD_TARGETS, MODELS, ["bf16", "fp8"]):
+        yield pytest.param(*setup, marks=[] if setup in in_ci else [pytest.mark.sweep])
 
 
 @pytest.mark.parametrize(("arch", "model", "cache"), list(each_model_on_each_target_and_cache()))

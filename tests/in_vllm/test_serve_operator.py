@@ -109,7 +109,7 @@ def test_the_rust_frontend_spares_a_request_and_survives_a_bad_one(serve, tmp_pa
     ("arguments", "env", "exact_layers"),
     [
         ([], {}, 0),
-        (["--tensor-parallel-size=2"], AS_DEPLOYED, 0),
+        pytest.param(["--tensor-parallel-size=2"], AS_DEPLOYED, 0, marks=pytest.mark.sweep),
         (["--pipeline-parallel-size=2"], {}, 1),
         pytest.param(["--data-parallel-size=2"], AS_DEPLOYED, 0, marks=pytest.mark.sweep),
     ],
