@@ -1,7 +1,7 @@
 """vLLM's batch, translated into the library's `BatchMetadata`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -158,7 +158,7 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
         plans = PlanCache(ours)
         return NSARocmMetadata(
             plans,
-            plans if ours.spans is None else PlanCache(replace(ours, spans=None)),
+            plans if ours.spans is None else PlanCache(ours._replace(spans=None)),
             num_actual_tokens=batch.num_actual_tokens,
             slot_mapping=batch.slot_mapping,
             mm_prefix_query_range_tensor=ours.spans,

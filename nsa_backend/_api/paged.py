@@ -1,7 +1,6 @@
 """The public functions on a paged cache."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -224,7 +223,7 @@ def _attend(
 ) -> torch.Tensor | None:
     any_length = method.selects and batch.is_decode is not None
     max_decode_len = max_query_len if any_length else min(max_query_len, GENERATING_LEN)
-    batch = replace(batch, max_query_len=max_query_len, max_decode_len=max_decode_len)
+    batch = batch._replace(max_query_len=max_query_len, max_decode_len=max_decode_len)
     plan = method.plan(batch, LayerSpec.of(q, cache, window), len(q))
     return plan.run(out, q, cache, score_mod, sparse_count, **inputs)
 

@@ -1,6 +1,6 @@
 """Batch metadata: what an engine's scheduler tells every layer about one step."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -11,8 +11,7 @@ MAX_CONTEXT = 1 << 24
 """The most tokens that a row of the block table may address."""
 
 
-@dataclass(frozen=True)
-class BatchMetadata:
+class BatchMetadata(NamedTuple):
     """One batch of requests, with nothing that differs from layer to layer.
 
     The tensors stay on the device, so a CUDA graph replays on their live values.

@@ -1,6 +1,6 @@
 """Attention within blocks that the caller chose, which is NSA's selected branch on its own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.layer_spec import LayerSpec
@@ -25,5 +25,5 @@ class Given(Method[GivenConfig], config=GivenConfig):
     def plan(self, batch: BatchMetadata, layer: LayerSpec, tokens: int) -> Plan:
         topk = self.config.count + 1  # a list also holds each query's own block
         rule = TopK(self.config.block_size, topk, sink_blocks=0, local=1, selects_from=0)
-        batch = replace(batch, with_lse=True)
+        batch = batch._replace(with_lse=True)
         return path_for(batch.seq_lens.device).GivenPlan(batch, layer, tokens, rule)

@@ -7,7 +7,6 @@ For each step, an adapter wraps its `BatchMetadata` in a `PlanCache`. For each l
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -129,7 +128,7 @@ class Layer:
         batch: BatchMetadata,
     ) -> None:
         """Attend among each request's own tokens, as an encoder does."""
-        batch = replace(batch, block_table=None, seq_lens=batch.query_start.diff())
+        batch = batch._replace(block_table=None, seq_lens=batch.query_start.diff())
         self.attend(out, q, PagedKVCache(k[:, None], v[:, None]), PlanCache(batch))
 
     def reserve_workspace(self, device: torch.device, spec: LayerSpec, limits: Limits) -> None:
@@ -168,11 +167,11 @@ class Layer:
         zeros = batch.seq_lens.new_zeros(3)
         for requests, longest in WARM_UP_STEPS:
             starts, lengths = zeros[: requests + 1], zeros[:requests]
-            empty = replace(batch, query_start=starts, seq_lens=lengths, max_query_len=longest)
+            empty = batch._replace(query_start=starts, seq_lens=lengths, max_query_len=longest)
             if batch.is_decode is not None:
-                empty = replace(empty, is_decode=zeros.bool())
+                empty = empty._replace(is_decode=zeros.bool())
             if batch.force_exact is not None:
-                empty = replace(empty, force_exact=zeros.bool())
+                empty = empty._replace(force_exact=zeros.bool())
             rows = slice(requests * longest)  # only a step of few tokens is sure to split its keys
             plan = self.plan(empty, spec, len(q[rows]))
             plan.run(out[rows], q[rows], cache, self.score_mod, self.sparse_count, **inputs)

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 import triton
 
-from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.cache_view import CacheView, layout_of
 from nsa_backend._core.method import Method
 from nsa_kernels.common.gpus import StandIn, gpu_of
@@ -170,16 +169,14 @@ def _describe(arguments: Iterable[Any], signature: list[Any], tensors: list[torc
     for argument in arguments:
         if (kind := type(argument)) in _PLAIN:
             signature.append(argument)
-        elif isinstance(argument, torch.Tensor):
+        elif issubclass(kind, torch.Tensor):
             signature.append(layout_of(argument))
             tensors.append(argument)
         elif kind is CacheView:
             signature.append(argument.layout)
             tensors += argument.tensors
-        elif isinstance(argument, tuple):
+        elif issubclass(kind, tuple):
             _describe(argument, signature, tensors)
-        elif kind is BatchMetadata:
-            _describe(vars(argument).values(), signature, tensors)
         else:
             signature.append(argument)
 
