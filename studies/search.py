@@ -72,9 +72,7 @@ def cost(key: ConfigKey, config: KernelConfig, code: Code) -> tuple[float, ...]:
         return -min(code.waves_per_simd, 4), code.registers
     least, modelled = code.lds_cycles or (0, 0)
     conflicts = (modelled - least) / len(code.loops) / code.loops[0].instructions
-    if (
-        key.variant == "sparse_decode"
-    ):  # a step of every candidate's scan gives each wave the same work
+    if key.variant == "sparse_decode":  # a step of every scan gives each wave the same work
         return -min(code.waves_per_simd, 2), rules.scans(code)[0].instructions * (1 + conflicts)
     slots = rules.instructions_per_pair(config, code) * (1 + conflicts)
     attends = VARIANTS[key.variant].reads != "sketches"
@@ -99,9 +97,7 @@ def acceptable(
     if code is None or rules.faults(gpu, key, config, code, fp16):
         return False
     as_asked = assembly.waves_for(code.registers) >= config.waves  # or it was eased, not to spill
-    as_asked |= (
-        key.variant == "sparse_decode"
-    )  # its row serves several kernels, and suits plain decode
+    as_asked |= key.variant == "sparse_decode"  # its row serves several kernels
     return as_asked and code.waves_per_simd >= least_waves(key, code)
 
 
@@ -151,7 +147,7 @@ class Search:
     def choose(self, uses: list[Use]) -> KernelConfig | None:
         """Choose a row's config. The draw is ranked in plain decode, if the row serves that."""
         first = [use for use in uses if (use.key, use.dtype) == (uses[0].key, uses[0].dtype)]
-        for config in self.in_order(min(first, key=lambda use: use.case(self.gpu).max_query_len)):
+        for config in self.in_order(min(first, key=lambda use: use.case().max_query_len)):
             if programs := self.programs(uses, config):
                 return config._replace(per_unit=programs if config.per_unit else 0)
         return None

@@ -11,7 +11,7 @@ PROMPT_END_LEN = 128
 
 
 class StepShape(NamedTuple):
-    """A kind of engine step. Every real step is planned like one of the six below."""
+    """A kind of engine step. A real one is planned like one of the six below, or like a turn."""
 
     requests: int
     max_query_len: int

@@ -27,7 +27,7 @@ from nsa_kernels.common.gpus import Gpu
 
 from .paths import path_for
 
-DEFAULT_PREFILL_SHARE = 1 / 8
+DEFAULT_PREFILL_SHARE = 1 / 3
 DEFAULT_BUDGET = 1536
 DEFAULT_PREFILL_BUDGET = 16384
 
@@ -43,8 +43,8 @@ class SparseConfig:
         local: The blocks that hold this many last tokens up to the query are always kept.
         exact_below: A query with a shorter context than this attends to all of it.
         prefill: Whether prompt tokens select too. Each 128 of them share a draw of blocks.
-        prefill_budget: About the keys that those read, and no cap either. If None, it is twice
-            `budget_share` of the context, or else 1/8 of it, and at least 16384.
+        prefill_budget: About the keys that those read, and no cap either. If None, it is the
+            most of 16384, a third of the context, and twice `budget_share` of it.
         budget_share: Makes the budget this share of a query's context, from 1/4096 to 1/2, where
             that is over 1536. Give this or `budget`, not both.
     """
@@ -92,7 +92,7 @@ class SparseConfig:
     def _prefill_rule(self) -> DrawRule | None:
         if not self.prefill:
             return None
-        share = 2 * self.budget_share if self.budget_share else DEFAULT_PREFILL_SHARE
+        share = max(2 * (self.budget_share or 0), DEFAULT_PREFILL_SHARE)
         return self._draw_rule(
             self.prefill_budget, DEFAULT_PREFILL_BUDGET, share, QUERY_BLOCK.value
         )

@@ -19,6 +19,7 @@ from nsa_backend._core.method import Method, Plan
 from nsa_backend._methods.exact import EXACT
 from nsa_backend._methods.paths import compiles_kernels, store
 from nsa_backend._triton.replay import Replays
+from nsa_backend._triton.stages.decode import turn_steps
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.score_mod import ScoreMod
@@ -165,7 +166,7 @@ class Layer:
             return
         self._warm_for[kind] = identity
         zeros = batch.seq_lens.new_zeros(3)
-        for requests, longest in WARM_UP_STEPS:
+        for requests, longest in *WARM_UP_STEPS, *turn_steps(gpu_of(q.device), spec):
             starts, lengths = zeros[: requests + 1], zeros[:requests]
             empty = batch._replace(query_start=starts, seq_lens=lengths, max_query_len=longest)
             if batch.is_decode is not None:

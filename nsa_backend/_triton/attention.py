@@ -9,7 +9,8 @@ from nsa_kernels.attention.merge import Partials, merge
 from nsa_kernels.common.block_indices import EVERY_BLOCK, BlockIndices
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.work_list import UNBOUNDED
-from nsa_kernels.scheduling.schedule import ScheduleRequest, SplitParams
+from nsa_kernels.scheduling.routing import SplitParams
+from nsa_kernels.scheduling.schedule import ScheduleRequest
 
 from .stage import Buffer, Call, Launch, Stage, Step, nbytes
 
@@ -26,14 +27,14 @@ def split_params(
 class SplitLaunch(Launch):
     """A launch whose KV splits leave partial results, with room for that many `items` of those.
 
-    By default that is the request's target, since the jobs that are split have no more items.
+    By default that is the most that the request's split jobs can have.
     """
 
     def __init__(
         self, step: Step, config: KernelConfig, request: ScheduleRequest, items: int = 0
     ) -> None:
         super().__init__(config, request)
-        self._step, rows = step, (items or request.target) * step.layer.kv_heads * config.rows
+        self._step, rows = step, (items or request.max_partials) * step.layer.kv_heads * config.rows
         self._results, self._per_row = Buffer((rows, step.shape.value_dim)), Buffer((rows,))
 
     @property
@@ -69,7 +70,8 @@ class Attention(SplitLaunch):
 def packed_attention(step: Step, variant: str, takes: tl.constexpr) -> Attention:
     """Attention for long runs of queries, whose rows are packed into tiles."""
     config = step.config(variant)
-    params, jobs = split_params(step, takes, config), step.packed_jobs(config.rows)
+    params = split_params(step, takes, config, fills_waves=not step.batch.batch_invariant)
+    jobs = step.packed_jobs(config.rows)
     return Attention(step, config, ScheduleRequest(params, jobs, step.items_to_fill(config)))
 
 

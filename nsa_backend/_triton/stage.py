@@ -18,7 +18,8 @@ from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.common.work_list import LARGEST_TARGET, UNBOUNDED, WorkList
 from nsa_kernels.configs.shipped import shape_of
-from nsa_kernels.scheduling.schedule import Routing, ScheduleRequest
+from nsa_kernels.scheduling.routing import Routing
+from nsa_kernels.scheduling.schedule import ScheduleRequest
 
 from .tuning import config_for
 

@@ -18,7 +18,7 @@ from nsa_kernels.common.launch import constant
 from nsa_kernels.common.score_mod import LOG2_E, ScoreMod
 from nsa_kernels.common.softmax import MIN_LOGIT
 from nsa_kernels.scheduling import schedule
-from nsa_kernels.scheduling.schedule import Routing
+from nsa_kernels.scheduling.routing import Routing
 
 from .stage import Call, Stage, Step
 

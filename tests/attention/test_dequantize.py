@@ -10,9 +10,9 @@ from attention.test_features import expected_with, fp8_batch, per_head, run_laye
 from attention.test_prefixes import items_of, share_small_prefixes
 from methods.test_sparse import SMALL, check_sparse
 from nsa_backend._serving import make_score_mod
-from nsa_backend._triton.stages import dequantize
+from nsa_backend._triton.stages import decode, dequantize
 from nsa_backend._triton.stages.dequantize import Dequantize
-from nsa_kernels.scheduling.schedule import COPIED_RUNS, LONG_RUNS, SHARED_PREFIXES, SHORT_RUNS
+from nsa_kernels.scheduling.routing import COPIED_RUNS, LONG_RUNS, SHARED_PREFIXES, SHORT_RUNS
 from support import oracle
 from support.batches import LAYOUTS, Batch
 
@@ -25,6 +25,7 @@ def copy_short_runs(monkeypatch):
     """Runs of `LONG` queries are copied, which suits the interpreter and the emulator."""
     monkeypatch.setattr(dequantize, "_MIN_QUERIES", LONG)
     monkeypatch.setattr(dequantize, "_MIN_ROWS", LONG)
+    monkeypatch.setattr(decode, "_LONGEST_TURN", LONG - 1)
 
 
 @pytest.fixture

@@ -21,7 +21,8 @@ from nsa_backend._core.method import method_of
 from nsa_backend._methods import paths
 from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._serving.layer import Layer, PlanCache
-from nsa_backend._triton.stages import cascade, dequantize
+from nsa_backend._triton.stages import cascade, decode, dequantize
+from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.scheduling import schedule
 from nsa_kernels.variants import WARM_UP_STEPS
@@ -216,7 +217,7 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
 @pytest.mark.parametrize("cache_bytes", [1, 2])
 def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatch):
     """What a step compiles follows from its stages' cuts, so this needs no GPU."""
-    seen = []
+    seen, spec = [], LayerSpec(group, 1, (64, 64), 2, cache_bytes)
 
     def record(routing, jobs, config):
         seen.append((routing.selects_from, routing.prompts_from, *(params for params, *_ in jobs)))
@@ -227,7 +228,7 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatc
         for requests, longest in steps:
             zeros = torch.zeros(requests, 512, dtype=torch.int32)
             step = BatchMetadata(zeros, zeros[0], zeros[:, 0], longest, max_decode_len=1)
-            method_of(sparse).plan(step, LayerSpec(group, 1, (64, 64), 2, cache_bytes), tokens=64)
+            method_of(sparse).plan(step, spec, tokens=64)
         return set(seen)
 
     monkeypatch.setattr(paths, "runs_kernels", lambda device: True)
@@ -235,7 +236,8 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatc
     monkeypatch.setattr(dequantize, "place", mock.Mock())
     monkeypatch.setattr(cascade, "find_prefixes", mock.Mock())
     longest = [*range(1, 140), 511, 512, 2047, 2048]
-    assert kinds(WARM_UP_STEPS) == kinds(itertools.product((1, 2, 9), longest))
+    warm_up = *WARM_UP_STEPS, *decode.turn_steps(gpu_of(torch.device("cpu")), spec)
+    assert kinds(warm_up) == kinds(itertools.product((1, 2, 9), longest))
 
 
 @each_mode
@@ -294,7 +296,7 @@ def test_sentinels_in_the_block_table_are_not_followed(path):
 
 def test_work_follows_live_lengths_not_the_maximum(kernels):
     """The same items, on the same grids, under a table for 8k tokens and one for 1M."""
-    batch, seen = Batch(kernels, [(1, 3000), (40, 500), (1, 200)], sparse=SMALL), []
+    batch, seen = Batch(kernels, [(1, 3000), (70, 500), (1, 200)], sparse=SMALL), []
     for max_len in 8192, 1 << 20:
         batch.table = torch.nn.functional.pad(
             batch.table, (0, max_len // 64 - batch.table.shape[1])

@@ -55,13 +55,13 @@ def test_the_workspace_is_bounded(arch):
         )
 
     unshared = LLAMA._replace(window=1 << 20)
-    assert workspace(None, 8192, unshared) == workspace(None, 1 << 20, unshared) < 48 << 20
-    assert workspace(None, 8192) == workspace(None, 1 << 20) < 160 << 20
+    assert workspace(None, 8192, unshared) == workspace(None, 1 << 20, unshared) < 160 << 20
+    assert workspace(None, 8192) == workspace(None, 1 << 20) < 240 << 20
     fp8 = LLAMA._replace(cache_bytes=1)
     assert workspace(None, 8192, fp8) < (160 + 64) << 20  # a copy holds two contexts at most
     assert workspace(None, 1 << 20, fp8) < (160 + 512) << 20
     for power in range(13, 21):
-        assert workspace(SparseConfig(prefill=True), 1 << power) < 320 << 20
+        assert workspace(SparseConfig(prefill=True), 1 << power) < 384 << 20
 
 
 class PeakBytes(TorchDispatchMode):

@@ -16,7 +16,7 @@ from nsa_backend._triton.stages import cascade
 from nsa_backend._triton.stages.cascade import Cascade
 from nsa_kernels.common.work_list import Item
 from nsa_kernels.scheduling.prefixes import LEVELS
-from nsa_kernels.scheduling.schedule import SHARED_PREFIXES, SHORT_RUNS
+from nsa_kernels.scheduling.routing import SHARED_PREFIXES, SHORT_RUNS
 from support import oracle
 from support.batches import Batch
 

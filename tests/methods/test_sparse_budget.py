@@ -62,12 +62,13 @@ def test_the_chances_of_tokens_that_weigh_the_same(settings, context, budget):
     [
         ({}, 16383, None),
         ({}, 16384, 16384),
-        ({}, 66000, 16384),
-        ({}, 300000, 37500),
-        ({"budget": 2048}, 140000, 17500),
+        ({}, 45000, 16384),
+        ({}, 300000, 100000),
+        ({"budget": 2048}, 150000, 50000),
         ({"prefill_budget": 8192}, 140000, 8192),
         ({"prefill_budget": 64}, 9000, 64),
-        ({"budget_share": 0.1}, 140000, 28000),
+        ({"budget_share": 0.1}, 150000, 50000),
+        ({"budget_share": 0.2}, 140000, 56000),
         ({"budget_share": 0.5}, 70000, 70000),
     ],
     ids=str,
@@ -145,20 +146,20 @@ def test_the_words_that_name_stored_pages():
     assert config.method.describe() == (
         "sparse decode (approximate, drawn) at contexts of 17153 tokens or more: budget 1536, "
         "sink 1, local 17000; sparse prefill from 17281 tokens, budget "
-        "12.50% of the context and at least 16384"
+        "33.33% of the context and at least 16384"
     )
 
 
 @pytest.mark.parametrize(
     ("sizes", "decode", "prefill"),
     [
-        ({}, "1536, sink", "12.50% of the context and at least 16384"),
+        ({}, "1536, sink", "33.33% of the context and at least 16384"),
         (
-            {"budget_share": 0.125},
-            "12.50% of the context and at least 1536",
-            "25.00% of the context and",
+            {"budget_share": 0.25},
+            "25.00% of the context and at least 1536",
+            "50.00% of the context and",
         ),
-        ({"budget": 2048}, "2048, sink", "12.50% of the context and"),
+        ({"budget": 2048}, "2048, sink", "33.33% of the context and"),
         ({"prefill_budget": 8192}, "1536, sink", "8192;"),
     ],
     ids=["unset", "share", "budget", "prefill_budget"],

@@ -172,7 +172,7 @@ def test_the_share_that_prefill_read_is_reported():
 
 def test_all_at_the_default_budget_has_the_default_of_prefill_too():
     (setting,) = sparse_settings(["all"], [1536], "{}")
-    assert setting.budgets_at(63000) == [1536, 16384] and setting.budgets_at(1 << 18)[1] == 1 << 15
+    assert setting.budgets_at(45000) == [1536, 16384] and setting.budgets_at(1 << 18)[1] == 87360
     measured = row(1536)
     measured.sparse, measured.settings = setting.mode, setting.server_settings
     assert advice_lines([measured]) == ['For "all", use the default budgets.']

@@ -62,8 +62,10 @@ def launches_by_step(gpu, config, batch_invariant, dtype):
     names = [launch.key.variant for launch in warm_up]
     planners = [name in ("prefix", "place", "plan") for name in names]
     starts = [at for at, plans in enumerate(planners) if plans and not (at and planners[at - 1])]
-    for step, (start, end) in zip(WARM_UP_STEPS, pairwise([*starts, None]), strict=True):
-        found[step] = warm_up[start:end]
+    *steps, turn, turns = (warm_up[start:end] for start, end in pairwise([*starts, None]))
+    found |= zip(WARM_UP_STEPS, steps, strict=True)
+    variants = {launch.key.variant for step in steps for launch in step}
+    assert {launch.key.variant for launch in turn + turns} <= variants
     return found
 
 

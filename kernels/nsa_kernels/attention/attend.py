@@ -30,12 +30,12 @@ from nsa_kernels.common.score_mod import ScoreMod, alibi, per_head, soft_capped
 from nsa_kernels.common.softmax import (
     Softmax,
     load_queries,
-    looks_in_range,
     range_check,
     softmax_finalize,
     softmax_init,
     softmax_update,
-    softmax_update_unshifted,
+    softmax_update_fixed,
+    with_fixed_shift,
     with_sink,
 )
 from nsa_kernels.common.work_list import Item, WorkList, item_rows, kv_split_range, load_item
@@ -45,10 +45,9 @@ from .mask import Mask, visible_keys
 from .merge import Partials, store_partial
 from .output import Output, store_output
 
-# The kinds of K/V tile. The last two need no mask, and the last also skips the softmax's `row_max`.
-_MASKED, _UNMASKED, _UNSHIFTED = map(tl.constexpr, range(3))
-_SAMPLED_ROWS = tl.constexpr(16)  # whose logits tell whether the last kind will stay in range
-_FEW_TILES = tl.constexpr(8)  # on Hopper, under this many do not pay for a loop of their own
+# The kinds of K/V tile. The last two need no mask, and the last has no running maximum either.
+_MASKED, _UNMASKED, _FIXED_SHIFT = map(tl.constexpr, range(3))
+_FEW_TILES = tl.constexpr(8)  # on Hopper, under this many do not pay for finding a shift
 
 
 class _Queries(NamedTuple):
@@ -119,6 +118,28 @@ def _qk(
 
 
 @triton.jit
+def _scores(
+    queries: _Queries,
+    kv: _KVRange,
+    context: Context,
+    score_mod: ScoreMod,
+    key: tl.tensor,
+    page: tl.tensor,
+    token: tl.tensor,
+    valid: tl.tensor,
+) -> tuple:
+    """The scores of the keys at `page` and `token`, and the factor that makes logits of them."""
+    scores, qk_scale = _qk(queries.tile, context, page, token, kv.kv_head, valid), queries.qk_scale
+    if context.means_per_key == 2:
+        pages, tokens, _ = _locate(kv, key + 1, valid, context)
+        scores += _qk(queries.tile, context, pages[:, None], tokens, kv.kv_head, valid)
+        qk_scale /= 2
+    if score_mod.softcap is not None:
+        scores, qk_scale = soft_capped(scores * qk_scale, score_mod.softcap), 1.0
+    return scores, qk_scale
+
+
+@triton.jit
 def _attend_tile(
     state: Softmax,
     unread: tl.tensor,
@@ -144,15 +165,9 @@ def _attend_tile(
     else:
         page, token, rarity = _locate(kv, key, valid, context)
         page = page[:, None]
-    scores = _qk(queries.tile, context, page, token, kv.kv_head, valid)
+    scores, qk_scale = _scores(queries, kv, context, score_mod, key, page, token, valid)
 
-    qk_scale, row_mask = queries.qk_scale, None
-    if context.means_per_key == 2:
-        pages, tokens, _ = _locate(kv, key + 1, valid, context)
-        scores += _qk(queries.tile, context, pages[:, None], tokens, kv.kv_head, valid)
-        qk_scale /= 2
-    if score_mod.softcap is not None:
-        scores, qk_scale = soft_capped(scores * qk_scale, score_mod.softcap), 1.0
+    row_mask = None
     if score_mod.alibi_slopes is not None:
         position = key
         if kv.selected is not None:  # only drawn blocks come with ALiBi
@@ -177,25 +192,25 @@ def _attend_tile(
     v = dequantized(load_tile(v_pointers, valid, context.v), queries.tile, context.dequantizes_once)
     tl.static_assert(KEYS <= BLOCK or kv.drawn is None)
     bias = None if kv.drawn is None else rarity.to(tl.float32)
-    if KIND == _UNSHIFTED:
-        updated = softmax_update_unshifted(state, scores, qk_scale, v, bias)
+    if KIND == _FIXED_SHIFT:
+        updated = softmax_update_fixed(state, scores, qk_scale, v, bias)
     else:
         updated = softmax_update(state, scores, qk_scale, v, row_mask, bias)
     if kv.drawn is not None:
-        rescale = 1.0 if KIND == _UNSHIFTED else tl.exp2(state.row_max - updated.row_max)
+        rescale = 1.0 if KIND == _FIXED_SHIFT else tl.exp2(state.row_max - updated.row_max)
         added = updated.row_sum - state.row_sum * rescale
         unread = unread * rescale + added * (1 - tl.exp2(-rarity.to(tl.float32)))
     return updated, unread
 
 
 @triton.constexpr_function
-def _unmasked_kind(rows: int, dtype: tl.dtype, plain: bool) -> int:
-    """Choose whether unmasked tiles use the unshifted softmax.
+def _unmasked_kind(rows: int, plain: bool) -> int:
+    """Choose whether unmasked tiles have a fixed shift.
 
-    Not with few rows, which wait on memory, nor in float16, which has too little range. ALiBi and
-    unions (not `plain`) often leave a row a tiny `row_sum`, so that the tiles would run twice.
+    Not with few rows, which wait on memory. ALiBi and unions (not `plain`) often leave a row a tiny
+    `row_sum`, so that the tiles would run twice.
     """
-    return (_UNSHIFTED if rows >= 128 and dtype != tl.float16 and plain else _UNMASKED).value
+    return (_FIXED_SHIFT if rows >= 64 and plain else _UNMASKED).value
 
 
 @triton.jit
@@ -210,34 +225,40 @@ def _rows_of(
 
 
 @triton.jit
-def _sampled_logits(
-    q: Rows, scale: float, item: Item, sharers: tl.tensor, kv: _KVRange, context: Context
+def _largest_at_ends(
+    queries: _Queries,
+    kv: _KVRange,
+    context: Context,
+    score_mod: ScoreMod,
+    begin: tl.tensor,
+    end: tl.tensor,
+    KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """The first rows' logits for the first key, which show how large the layer's logits are."""
-    token, head, _ = _rows_of(item, tl.arange(0, _SAMPLED_ROWS), kv.kv_head, context, sharers)
-    tile, qk_scale = load_queries(q, token, head, context.k, scale, NARROW=False)
-    valid = kv.begin < kv.end
-    page, token, _ = _locate(kv, kv.begin, valid, context)
-    # Each row loads the key, which then lies across the threads as q does.
-    token, valid = token.broadcast_to(head.shape), valid.broadcast_to(head.shape)
-    k = load_tile(cache_pointers(context.k, page, token, kv.kv_head), valid, context.k)
-    return tl.sum(tile.to(tl.float32) * k.to(tl.float32), 1) * qk_scale
+    """Each row's largest logit among the first and the last keys of the tiles [begin, end).
 
-
-@triton.jit
-def _loop_guard(begin: tl.tensor, end: tl.tensor, GUESSED: tl.constexpr) -> tl.tensor:
-    """Skip an empty loop. After `looks_in_range`, ptxas would otherwise serialise its matmuls.
-
-    On AMD the guard would only take registers.
+    A row's largest of all is mostly near this, since heads favour a sink or the latest tokens.
     """
-    return is_hip() or not GUESSED or begin < end
+    nth = tl.arange(0, KEYS)
+    key = tl.where(nth < KEYS // 2, begin, end - 1) * KEYS + nth
+    page, token, _ = _locate(kv, key, None, context)
+    scores, qk_scale = _scores(queries, kv, context, score_mod, key, page[:, None], token, None)
+    return tl.max(scores, 1) * qk_scale
 
 
 @triton.jit
-def _settled(state: Softmax, GUESSED: tl.constexpr) -> Softmax:
-    """Wait for a tile's PV. Left in flight, it makes ptxas serialise the loop's matmuls."""
+def _uniform(bound: tl.tensor) -> tl.tensor:
+    """Show ptxas that a loop's bound is the same in every lane, which frees many registers."""
+    if goes_to_ptxas():
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        bound = tl.inline_asm_elementwise(shuffle, "=r,r", [bound], tl.int32, is_pure=True, pack=1)
+    return bound
+
+
+@triton.jit
+def _settled(state: Softmax, WAIT: tl.constexpr) -> Softmax:
+    """Wait for a tile's PV. Left in flight, it can make ptxas serialise the loop's matmuls."""
     acc = state.acc
-    if GUESSED and goes_to_ptxas():
+    if WAIT and goes_to_ptxas():
         acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
     return Softmax(state.row_max, state.row_sum, acc)
 
@@ -302,6 +323,8 @@ def attend_kernel(
             bit = 1 << (token - item.query_start) % indices.query_block
     drawn = selected if indices.rule is None else None
     kv = _KVRange(table, selected, blocks, members, drawn, kv_head, tl.min(first), tl.max(last) + 1)
+    # The tiles that every row sees. On AMD, reducing later would take LDS beside that of q.
+    seen_from, seen_to = tl.cdiv(tl.max(first), KEYS), (tl.min(last) + 1) // KEYS
     # Rows are narrowed together, so an overflow in one sharer would reach other requests.
     NARROW: tl.constexpr = sharers is None and not context.dequantizes_once
     q_tile, qk_scale = load_queries(q, token, head, context.k, score_mod.scale, NARROW)
@@ -315,39 +338,43 @@ def attend_kernel(
     if indices.cache_blocks is None:  # only exact attention shares prefixes
         first_key = tl.maximum(first_key, item.first_key)
     begin, end = kv_split_range(item, first_key // KEYS, tl.cdiv(kv.end, KEYS))
+    begin, end = _uniform(begin), _uniform(end)
     inner, outer = begin, begin
     PLAIN: tl.constexpr = score_mod.alibi_slopes is None and indices.members is None
-    KIND: tl.constexpr = _unmasked_kind(ROWS, q_tile.dtype, PLAIN)
-    # Guess first whether the unshifted softmax will stay in range. With wider heads, no second
-    # program fits beside this one to hide the guess's latency.
-    GUESS: tl.constexpr = PEEL and KIND == _UNSHIFTED and context.k.padded_dim <= 128
+    KIND: tl.constexpr = _unmasked_kind(ROWS, PLAIN)
+    FIXED: tl.constexpr = PEEL and KIND == _FIXED_SHIFT
+    WAIT: tl.constexpr = FIXED and context.k.padded_dim <= 128  # a wider head's program runs alone
     if PEEL:
-        inner = tl.minimum(tl.maximum(tl.cdiv(tl.max(first), KEYS), begin), end)
-        outer = tl.minimum(tl.maximum((tl.min(last) + 1) // KEYS, inner), end)
-        if GUESS:
-            pays = False
-            if not goes_to_ptxas() or outer - inner >= _FEW_TILES:
-                logits = _sampled_logits(q, score_mod.scale, item, sharers, kv, context)
-                pays = looks_in_range(logits)
-            outer = tl.where(pays, outer, inner)  # or else the masked loop runs them
-        if _loop_guard(inner, outer, GUESS):
+        inner = tl.minimum(tl.maximum(seen_from, begin), end)
+        outer = tl.minimum(tl.maximum(seen_to, inner), end)
+        if FIXED and goes_to_ptxas():
+            outer = tl.where(outer - inner >= _FEW_TILES, outer, inner)
+        inner, outer = _uniform(inner), _uniform(outer)
+        if not FIXED or inner < outer:
+            if FIXED:
+                largest = _largest_at_ends(
+                    queries, kv, context, score_mod, seen_from, seen_to, KEYS
+                )
+                state = with_fixed_shift(state, largest, q_tile.dtype)
             for tile in range(inner, outer):
                 start = tile * KEYS
                 state, unread = _attend_tile(
                     state, unread, queries, kv, context, score_mod, start, KEYS, KIND
                 )
-                state = _settled(state, GUESS)
-            if KIND == _UNSHIFTED:
-                in_range, state = range_check(state, out.rows is not None)
+                state = _settled(state, WAIT)
+            if FIXED:
+                in_range, state = range_check(state, q_tile.dtype, out.rows is not None)
                 outer = tl.where(in_range, outer, inner)  # or else the masked loop reruns them
                 unread = tl.where(in_range, unread, 0.0)
-    if _loop_guard(begin, end - (outer - inner), GUESS):
+        outer = _uniform(outer)
+    # After a branch, ptxas serialises the matmuls of a loop that may be empty.
+    if not (FIXED and goes_to_ptxas()) or begin < end - (outer - inner):
         for edge in range(begin, end - (outer - inner)):
             start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
             state, unread = _attend_tile(
                 state, unread, queries, kv, context, score_mod, start, KEYS, _MASKED
             )
-            state = _settled(state, GUESS)
+            state = _settled(state, WAIT)
 
     # Reload the item, so that the rows' addresses take no registers during the loops.
     tl.debug_barrier()

@@ -14,12 +14,13 @@ from .score_mod import LOG2_E
 
 # Stands for minus infinity in a running maximum, so that a row with no key yet makes no NaN.
 MIN_LOGIT = tl.constexpr(-1e30)
-_RANGE = tl.constexpr(64)  # unshifted weights must add up to between 2**-_RANGE and 2**_RANGE
-_ACC_RANGE = tl.constexpr(96)  # likewise for the sum of a row's |acc|
+# Under a fixed shift, a row's weights must add up to within 2 ** ±_RANGE, and so must its |acc|.
+_RANGE = tl.constexpr(96)
+_HEADROOM = tl.constexpr(40)  # added to a fixed shift, since a logit can only be over the estimate
 
 
 class Softmax(NamedTuple):
-    row_max: tl.tensor  # [rows] the largest logit so far, or 0 after unshifted updates
+    row_max: tl.tensor  # [rows] the largest logit so far, or a fixed shift in its place
     row_sum: tl.tensor  # [rows] the sum of the weights, 2 ** (logit - row_max)
     acc: tl.tensor  # [rows, dim] the sum of the values times their weights
 
@@ -99,42 +100,42 @@ def softmax_update(
 
 
 @triton.jit
-def softmax_update_unshifted(
+def with_fixed_shift(state: Softmax, largest: tl.tensor, DTYPE: tl.constexpr) -> Softmax:
+    """Start updates with weights in `DTYPE`, given the largest of some of each row's logits.
+
+    Softmax is invariant to a shift of its logits. The running maximum only keeps the weights in
+    range, and an estimate mostly does so too. float16 has no range to spare for headroom.
+    """
+    shift = largest if tl.float16 == DTYPE else largest + _HEADROOM
+    return Softmax(shift, state.row_sum, state.acc)
+
+
+@triton.jit
+def softmax_update_fixed(
     state: Softmax, scores: tl.tensor, qk_scale: tl.tensor, v: tl.tensor, bias: tl.tensor
 ) -> Softmax:
-    """`softmax_update` without subtracting `row_max` or rescaling. `range_check` must follow.
-
-    Softmax is invariant to a shift of its logits. `row_max` only keeps the weights in range, and
-    bfloat16 and float32 have range to spare for the logits of most layers.
-    """
-    weights = tl.exp2(scores * qk_scale if bias is None else scores * qk_scale + bias)
+    """`softmax_update` with no running maximum or rescaling. `range_check` must follow."""
+    offset = state.row_max if bias is None else state.row_max - bias
+    weights = tl.exp2(scores * qk_scale - offset[:, None])
     acc = _accumulate_pv(state.acc, weights, v)
     return Softmax(state.row_max, state.row_sum + tl.sum(weights, 1), acc)
 
 
 @triton.jit
-def looks_in_range(logits: tl.tensor) -> tl.tensor:
-    """Predict `range_check` from a sample of the logits. A wrong guess costs only time."""
-    return tl.max(tl.abs(logits), 0) < _RANGE
+def range_check(state: Softmax, DTYPE: tl.constexpr, CHECK_ACC: tl.constexpr) -> tuple:
+    """Return whether the fixed shift kept all in range, and the state, which is reset if not.
 
-
-@triton.jit
-def _within(size: tl.tensor, RANGE: tl.constexpr) -> tl.tensor:
-    return (size > 2.0**-RANGE) & (size < 2.0**RANGE)
-
-
-@triton.jit
-def range_check(state: Softmax, CHECK_ACC: tl.constexpr) -> tuple:
-    """Return whether the unshifted updates stayed in range, and the state, which is reset if not.
-
-    In range, nothing has overflowed. A weight that has underflowed is under 2**-62 of `row_sum`,
-    and a weighted value that has underflowed is under 2**-30 of its row of `acc`.
+    In range, nothing has overflowed, and what has underflowed in float32 is under 2**-30 of its
+    sum. A float16 weight underflows only where it would under a running maximum too.
     """
-    in_range = _within(state.row_sum, _RANGE)
+    in_range = (state.row_sum > 2.0**-_RANGE) & (state.row_sum < 2.0**_RANGE)
     if CHECK_ACC:
-        in_range &= _within(tl.sum(tl.abs(state.acc), 1), _ACC_RANGE)  # a sum keeps a NaN
+        size = tl.sum(tl.abs(state.acc), 1)  # a sum keeps a NaN
+        in_range &= size < 2.0**_RANGE
+        if tl.float16 != DTYPE:
+            in_range &= size > 2.0**-_RANGE
     ok = tl.min(in_range.to(tl.int32)) > 0
-    row_max, row_sum = tl.where(ok, 0.0, state.row_max), tl.where(ok, state.row_sum, 0.0)
+    row_max, row_sum = tl.where(ok, state.row_max, MIN_LOGIT), tl.where(ok, state.row_sum, 0.0)
     return ok, Softmax(row_max, row_sum, tl.where(ok, state.acc, 0.0))
 
 

@@ -21,11 +21,14 @@ SHORT_ROWS, QUERY_BLOCK_ROWS = 16, 64
 
 DRAW_ROWS = TEAM.value  # twice as many spill, and on an H200 take half as long again as two tiles
 
-_HOPPER_PREFILL = {
+_HOPPER = {
     # Narrow heads leave room for tiles that load during the products.
-    Shape(64, 64, 2, 2): KernelConfig(128, 64, 4, 5, per_unit=3, peel=True, max_registers=168),
+    ConfigKey("prefill", Shape(64, 64, 2, 2)): KernelConfig(128, 64, 4, 5, 3, True, 168),
     # Each program dequantizes every tile for itself, so fewer and taller ones do less of that.
-    Shape(128, 128, 2, 1): KernelConfig(256, 64, 8, 5, per_unit=1, peel=True),
+    ConfigKey("prefill", Shape(128, 128, 2, 1)): KernelConfig(256, 64, 8, 5, 1, peel=True),
+    # Two of each of these just fit a unit.
+    ConfigKey("decode", Shape(128, 128, 2, 2), 64): KernelConfig(64, 64, 4, 5, 2, peel=True),
+    ConfigKey("decode", Shape(256, 256, 2, 2), 32): KernelConfig(32, 64, 4, 3, 2),
 }
 
 TableKey = tuple[str, int, int, int]
@@ -121,6 +124,8 @@ def _amd_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
 def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
     """The config for an NVIDIA GPU, by rules that were timed on Hopper."""
     variant, shape, rows = VARIANTS[key.variant], key.shape, key.rows
+    if gpu.arch == "sm90" and key in _HOPPER:
+        return _HOPPER[key]
     if variant.kernel == "score":  # its programs are persistent, so all must fit at once
         keys = 64 * 128 // max(shape.width, 128)
         if rows == SHORT_ROWS and variant.name == "score":  # it competes with the window for memory
@@ -141,16 +146,11 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
     if variant.name == "invariant":  # one loop and no split-KV, so a row's arithmetic is fixed
         usual = _long_run_config(gpu, key)
         return KernelConfig(min(usual.rows, 64), usual.keys, warps=4, stages=usual.stages)
-    if variant.name == "prefill" and gpu.arch == "sm90" and shape in _HOPPER_PREFILL:
-        return _HOPPER_PREFILL[shape]
     if variant.kernel == "attend":
         return _long_run_config(gpu, key)
     if variant.kernel == "prompt_scan":
-        rows, keys = (64, 256) if shape.key_dim <= 128 else (32, 256 * 128 // shape.key_dim)
-        return KernelConfig(rows, keys, warps=4, stages=5, per_unit=4)
-    if (
-        variant.kernel == "sparse_decode"
-    ):  # with two warps, Hopper's products take far fewer registers
+        return KernelConfig(64 if shape.key_dim <= 256 else 32, 4096, warps=4, stages=3, per_unit=4)
+    if variant.kernel == "sparse_decode":  # on two warps, its products take far fewer registers
         if shape.width > 256:
             return KernelConfig(rows, 2048, warps=4, stages=2, per_unit=2)
         return KernelConfig(rows, 2048, warps=2, stages=4, per_unit=4)
@@ -164,9 +164,11 @@ def _short_run_config(key: ConfigKey) -> KernelConfig:
     if is_fp8 and rows == 16 and width <= 128:
         # Dequantizing takes so many instructions that barriers between warps would dominate.
         return KernelConfig(rows, 32, warps=1, stages=5, per_unit=8, peel=True)
-    config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=3)
+    config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=3, peel=rows == 64)
     if rows == 16 and width <= 128:  # without the cap, some layers fit only three programs a unit
         return config._replace(stages=3 if width == 128 else 5, per_unit=4, max_registers=128)
+    if rows == 32 and width >= 128:  # only two fit
+        config = config._replace(per_unit=2)
     return config._replace(stages=5) if rows == 32 and width <= 128 and not is_fp8 else config
 
 

@@ -22,7 +22,7 @@ from nsa_kernels.common.draw_rule import (
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
 from nsa_kernels.common.work_list import Item, WorkList, item_rows, load_item
-from nsa_kernels.scheduling.schedule import END_QUERIES
+from nsa_kernels.scheduling.routing import END_QUERIES
 
 from .prefill_scan import Weights
 

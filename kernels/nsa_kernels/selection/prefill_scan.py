@@ -95,7 +95,7 @@ def _pointers(
 
 @triton.jit
 def _max_products(codes: tl.tensor, samples: _Samples) -> tl.tensor:
-    """64 times each block's largest q . level, as [blocks, rows].
+    """For each row of codes, 64 times the largest q . level of its four tokens.
 
     Each 2-bit level is masked in place and never unpacked. The product is shifted instead.
     """
@@ -103,9 +103,7 @@ def _max_products(codes: tl.tensor, samples: _Samples) -> tl.tensor:
     best = tl.dot(planes_of(codes, 0), q) << 6
     best = tl.maximum(best, tl.dot(planes_of(codes, 1), q) << 4)
     best = tl.maximum(best, tl.dot(planes_of(codes, 2), q) << 2)
-    best = tl.maximum(best, tl.dot(planes_of(codes, 3), q) + 128 * q_sum)
-    best = tl.max(tl.reshape(best, [codes.shape[0] // CODE_ROWS, CODE_ROWS, q.shape[1]]), 1)
-    return (best - 96 * q_sum).to(tl.float32)
+    return tl.maximum(best, tl.dot(planes_of(codes, 3), q) + 128 * q_sum)
 
 
 @triton.jit
@@ -119,22 +117,29 @@ def _estimate(
     first: tl.tensor,
     end: tl.tensor,
     BLOCKS: tl.constexpr,
+    HEIGHT: tl.constexpr,
 ) -> tl.tensor:
-    """The logit [BLOCKS, rows] of each block from `first`. Those from `end` on repeat the last."""
-    channel, code_row = (
-        tl.arange(0, context.k.padded_dim)[None, :],
-        tl.arange(0, BLOCKS * CODE_ROWS),
-    )
-    block = tl.minimum(first + code_row // CODE_ROWS, end - 1)
+    """The logit [BLOCKS, rows] of each block from `first`. Those from `end` on repeat the last.
+
+    Each step takes `HEIGHT` rows of codes from each block. With one, no maximum crosses threads.
+    """
+    channel, row = tl.arange(0, context.k.padded_dim)[None, :], tl.arange(0, BLOCKS * HEIGHT)
+    block = tl.minimum(first + row // HEIGHT, end - 1)
     codes_at = _pointers(sketches, context, table, kv_head, block)[0]
-    codes_at += code_row % CODE_ROWS * context.k.dim
-    codes = load_tile(codes_at[:, None] + channel, None, context.k)
+    codes_at = (codes_at + row % HEIGHT * context.k.dim)[:, None] + channel
+    best = tl.full([BLOCKS * HEIGHT, samples.unit.shape[0]], -(2**30), tl.int32)
+    for code_row in range(0, CODE_ROWS, HEIGHT):
+        codes = load_tile(codes_at + code_row * context.k.dim, None, context.k)
+        best = tl.maximum(best, _max_products(codes, samples))
+    if HEIGHT > 1:
+        best = tl.max(tl.reshape(best, [BLOCKS, HEIGHT, best.shape[1]]), 1)
+    products = (best - 96 * samples.code_sum[None, :]).to(tl.float32)
 
     block = tl.minimum(first + tl.arange(0, BLOCKS), end - 1)
     _, mean_at, step_at = _pointers(sketches, context, table, kv_head, block)
     centre = tl.dot(load_tile(mean_at[:, None] + channel, None, context.k), samples.half)
     step = tl.load(step_at)[:, None]
-    peak = _max_products(codes, samples) * samples.unit[None, :] * step
+    peak = products * samples.unit[None, :] * step
     logit = centre * samples.qk_scale + tl.maximum(peak, _LOG2_BLOCK)
     logit += step * step * samples.margin[None, :]
     distance = samples.position[None, :] - (block * BLOCK + BLOCK - 1)[:, None]
@@ -155,6 +160,7 @@ def prompt_scan_kernel(
     end_query_block: int,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
+    HEIGHT: tl.constexpr,
     LDS_KEY: tl.constexpr,  # unread, but part of Triton's cache key: see `call_triton`
 ) -> None:
     """One program weighs one KV split of a query block for one KV head, by `ROWS` samples.
@@ -180,13 +186,20 @@ def prompt_scan_kernel(
     first_tile, end_tile = kv_split_range(item, 0, tl.cdiv(end, BLOCKS))
     for tile in range(first_tile, end_tile):
         first = tile * BLOCKS
-        logit = _estimate(samples, sketches, context, score_mod, table, kv_head, first, end, BLOCKS)
+        logit = _estimate(
+            samples, sketches, context, score_mod, table, kv_head, first, end, BLOCKS, HEIGHT
+        )
         tl.store(out + first, tl.sum(1 / (1 + tl.exp2(total[None, :] - logit)), 1))
 
 
 def parts_of(group: int, config: KernelConfig) -> int:
     """How many programs share the sampled rows."""
     return triton.cdiv(SAMPLED_QUERIES.value * group, config.rows)
+
+
+def height_of(config: KernelConfig) -> int:
+    """The rows of codes that a step takes from each block, so that each warp has 16 rows."""
+    return min(max(16 * config.warps * BLOCK.value // config.keys, 1), CODE_ROWS.value)
 
 
 def weigh_blocks(
@@ -203,6 +216,6 @@ def weigh_blocks(
 ) -> None:
     grid = len(work.items) * context.k.heads.value, weights.parts.value
     arguments = weights, sums, rows(q), sketches, context, score_mod, rule, work
-    constants = config.rows, config.keys // BLOCK.value, config.lds
+    constants = config.rows, config.keys // BLOCK.value, height_of(config), config.lds
     bounds = query_blocks.start, query_blocks.stop
     launch(prompt_scan_kernel, grid, config, *arguments, *bounds, *constants)

@@ -1,9 +1,10 @@
 """What the AMD code of a config must not have, and what its loop costs."""
 
-from nsa_kernels.cache.sketch import BLOCK, CODE_ROWS
+from nsa_kernels.cache.sketch import BLOCK
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
 from nsa_kernels.configs.shipped import SHORT_ROWS, as_read
+from nsa_kernels.selection.prefill_scan import height_of
 from nsa_kernels.variants import VARIANTS
 
 from .assembly import Code, Loop
@@ -21,7 +22,7 @@ def step_bytes(key: ConfigKey, config: KernelConfig) -> int:
         keys = min(max(16 * config.warps * 128 // max(shape.width, 128), 16), 64)
         return keys * (shape.key_dim + shape.value_dim) * shape.cache_bytes
     if reads == "sketches":
-        return config.keys // BLOCK.value * CODE_ROWS.value * shape.key_dim
+        return config.keys // BLOCK.value * height_of(config) * shape.key_dim
     if reads == "mean_k":
         return config.keys * shape.key_dim * 2
     size = 2 if reads == "mean_kv" else shape.cache_bytes

@@ -25,7 +25,7 @@ def shapes(gpu: Gpu, key: ConfigKey) -> list[KernelConfig]:
     elif variant.kernel == "sparse_decode":
         configs = _amd_draw(key)
     elif variant.reads == "sketches":
-        configs = _amd_short(key._replace(rows=16))
+        configs = _amd_scan(key)
     else:
         configs = _amd_tall(key) if is_tall(key) else _amd_short(key)
     configs = filter(partial(takes_keys, key.variant), configs)
@@ -65,14 +65,21 @@ def _amd_tall(key: ConfigKey) -> Iterator[KernelConfig]:
 
 def _amd_short(key: ConfigKey) -> Iterator[KernelConfig]:
     """For short runs of queries. Attention always peels, since a masked load is a branch on AMD."""
-    sketches, width = VARIANTS[key.variant].reads == "sketches", key.shape.width
-    for keys, warps in product((128, 256, 512, 1024) if sketches else (16, 32, 64), (1, 2, 4, 8)):
-        config = KernelConfig(key.rows, keys, warps, per_unit=4, peel=not sketches, mfma=16)
+    width = key.shape.width
+    for keys, warps in product((16, 32, 64), (1, 2, 4, 8)):
+        config = KernelConfig(key.rows, keys, warps, per_unit=4, peel=True, mfma=16)
         lane_bytes = step_bytes(key, config) // (64 * warps)
-        few_enough = warps <= 4 or sketches or width > 256
+        few_enough = warps <= 4 or width > 256
         if 32 <= lane_bytes <= 128 and 16 * warps >= key.rows and few_enough:
             for stages, waves in [(2, 4), (2, 2), (1, 4) if width <= 256 else (2, 1)]:
                 yield config._replace(stages=stages, waves=waves)
+
+
+def _amd_scan(key: ConfigKey) -> Iterator[KernelConfig]:
+    """For sparse prefill. Each wave scans 16 blocks, the rows of one matrix instruction."""
+    for rows, warps, stages in product((16, 32, 64), (1, 4), (1, 2)):
+        waves = 2 if key.shape.width <= 256 else 1
+        yield KernelConfig(rows, 1024 * warps, warps, stages, per_unit=4, waves=waves, mfma=16)
 
 
 def _amd_draw(key: ConfigKey) -> Iterator[KernelConfig]:
@@ -98,7 +105,7 @@ def _nvidia_shapes(key: ConfigKey) -> Iterator[KernelConfig]:
         for (keys, warps), stages in product(sizes, (2, 3, 4)):
             yield KernelConfig(key.rows, keys, warps, stages, per_unit=8 // warps)
     elif kernel == "prompt_scan":
-        for rows, keys, stages in product((32, 64), (256, 512), (3, 5)):
+        for rows, keys, stages in product((32, 64), (2048, 4096), (2, 3, 4)):
             yield KernelConfig(rows, keys, 4, stages, per_unit=4)
     elif kernel == "score":
         for keys, stages in product((64, 128), (2, 3, 5)):

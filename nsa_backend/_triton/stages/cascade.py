@@ -5,7 +5,8 @@ from nsa_kernels.attention.merge import SharedPartials, merge
 from nsa_kernels.common.draw_rule import DrawRule
 from nsa_kernels.common.launch import constant
 from nsa_kernels.scheduling.prefixes import LEVELS, SharingParams, find_prefixes
-from nsa_kernels.scheduling.schedule import SHARED_PREFIXES, Routing, ScheduleRequest
+from nsa_kernels.scheduling.routing import SHARED_PREFIXES, Routing
+from nsa_kernels.scheduling.schedule import ScheduleRequest
 
 from ..attention import Attention, split_params
 from ..stage import Buffer, Call, Launch, Step

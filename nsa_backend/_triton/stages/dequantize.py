@@ -8,7 +8,7 @@ import triton
 
 from nsa_kernels.cache.dequantize import PAGE, dequantize, place
 from nsa_kernels.common.addressing import Context, paged
-from nsa_kernels.scheduling.schedule import COPIED_RUNS, Routing
+from nsa_kernels.scheduling.routing import COPIED_RUNS, Routing
 
 from ..attention import AttentionStage, packed_attention
 from ..stage import Buffer, Call, Step

@@ -1,7 +1,7 @@
 """Exact attention for long runs of queries."""
 
 from nsa_kernels.common.work_list import UNBOUNDED
-from nsa_kernels.scheduling.schedule import LONG_RUNS
+from nsa_kernels.scheduling.routing import LONG_RUNS
 
 from ..attention import AttentionStage, packed_attention
 from ..stage import Step

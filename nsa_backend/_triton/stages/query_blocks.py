@@ -14,13 +14,8 @@ from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.work_list import UNBOUNDED
 from nsa_kernels.configs.shipped import QUERY_BLOCK_ROWS, SHORT_ROWS, trained_rows
-from nsa_kernels.scheduling.schedule import (
-    LONG_RUNS,
-    SHORT_RUNS,
-    Routing,
-    ScheduleRequest,
-    SplitParams,
-)
+from nsa_kernels.scheduling.routing import LONG_RUNS, SHORT_RUNS, Routing, SplitParams
+from nsa_kernels.scheduling.schedule import ScheduleRequest
 
 from ..attention import Attention
 from ..stage import Buffer, Call, Stage, Step, nbytes

@@ -10,7 +10,8 @@ from nsa_kernels.common.draw_rule import TEAM, DrawRule
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.work_list import LARGEST_TARGET
 from nsa_kernels.configs import shipped
-from nsa_kernels.scheduling.schedule import DRAWING_QUERIES, Routing, ScheduleRequest
+from nsa_kernels.scheduling.routing import DRAWING_QUERIES, Routing
+from nsa_kernels.scheduling.schedule import ScheduleRequest
 from nsa_kernels.selection.draw import WORD_TOKENS, Lists, draw_and_attend, queries_per_job
 from nsa_kernels.selection.totals import FACTS, Prepared, find_totals
 

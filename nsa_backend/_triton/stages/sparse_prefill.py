@@ -11,7 +11,8 @@ from nsa_kernels.common.block_indices import BlockIndices
 from nsa_kernels.common.counters import PREFILL_MASS
 from nsa_kernels.common.draw_rule import QUERY_BLOCK, SAMPLED_QUERIES, DrawRule
 from nsa_kernels.common.launch import constant
-from nsa_kernels.scheduling.schedule import DRAWING_BLOCKS, LONG_RUNS, Routing, ScheduleRequest
+from nsa_kernels.scheduling.routing import DRAWING_BLOCKS, LONG_RUNS, Routing
+from nsa_kernels.scheduling.schedule import ScheduleRequest
 from nsa_kernels.selection.prefill_draw import draw_blocks
 from nsa_kernels.selection.prefill_scan import Weights, parts_of, weigh_blocks
 from nsa_kernels.selection.prefill_totals import find_prefill_totals
