@@ -10,31 +10,43 @@ import nsa_kernels as _nsa_kernels  # noqa: F401  # it must read NSA_ROCM_INTERP
 
 if _TYPE_CHECKING:
     from ._api import (
+        IndexCache,
+        LatentCache,
         NSAConfig,
         PagedKVCache,
         SparseConfig,
         convert_cache,
+        dsa_topk,
         merge_attention,
+        mla_attention,
         nsa_forward,
         paged_attention,
         refresh_summaries,
         selection_attention,
         view_cache,
+        write_index_keys,
         write_kv,
+        write_latents,
     )
 
 __all__ = [
+    "IndexCache",
+    "LatentCache",
     "NSAConfig",
     "PagedKVCache",
     "SparseConfig",
     "convert_cache",
+    "dsa_topk",
     "merge_attention",
+    "mla_attention",
     "nsa_forward",
     "paged_attention",
     "refresh_summaries",
     "selection_attention",
     "view_cache",
+    "write_index_keys",
     "write_kv",
+    "write_latents",
 ]
 
 

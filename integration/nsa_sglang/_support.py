@@ -8,7 +8,6 @@ from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
 from nsa_backend._serving import (
-    NO_MLA,
     SETTINGS_VARIABLE,
     USE_ANOTHER,
     ServerConfig,
@@ -106,7 +105,8 @@ def _flag(name: str) -> str:
 def _check_model(model: Any) -> None:
     if model.attention_arch.name == "MLA":
         raise ValueError(
-            f"{NO_MLA}. The backend that SGLang used to call nsa is now dsa. "
+            "nsa_rocm serves DeepSeek-style MLA in vLLM alone. The backend that SGLang used to "
+            "call nsa is now dsa. "
             "Leave out --attention-backend."
         )
     if (kind := trained_with(model.hf_text_config)) is not None and kind.inputs:

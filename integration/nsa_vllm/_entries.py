@@ -30,6 +30,8 @@ def _install_for(process: Process, vllm_config: Any) -> None:
     features = _features_of(settings := _settings.settings_of(vllm_config))
     if settings.method.summary is not None:
         features |= _connectors.features_of(vllm_config.kv_transfer_config)
+    if vllm_config.model_config.use_mla:
+        features |= {"mla", "dsa"} if settings.trained else {"mla"}
     install_patches(process, features)
 
 

@@ -42,7 +42,7 @@ logger = init_logger("vllm.nsa_rocm")
 _UNCACHED = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 
 
-def _fp8_dtype(name: str, device: torch.device) -> torch.dtype | None:
+def fp8_dtype(name: str, device: torch.device) -> torch.dtype | None:
     """This GPU's fp8 dtype for vLLM's `kv_cache_dtype`, or None if that is not fp8."""
     if not name.startswith("fp8"):
         return None
@@ -153,7 +153,7 @@ class NSARocmImpl(AttentionImpl):
         if self.layer is not None:
             return self.layer
         device, method, slopes = query.device, self.method_for(layer), None
-        check_runnable(query.dtype, _fp8_dtype(self.kv_cache_dtype, device) or query.dtype, device)
+        check_runnable(query.dtype, fp8_dtype(self.kv_cache_dtype, device) or query.dtype, device)
         if (passed := getattr(layer, "inputs_as_key", ())) != method.inputs:
             raise ValueError(
                 f"{method.name} attention takes the inputs {method.inputs}, and this model passes "
@@ -171,7 +171,7 @@ class NSARocmImpl(AttentionImpl):
     def _cache_for(self, layer: Any, pool: torch.Tensor) -> PagedKVCache:
         """The library's view of vLLM's cache tensor. Nothing is copied."""
         if (cache := self._caches.get(pool)) is None:
-            fp8 = _fp8_dtype(self.kv_cache_dtype, pool.device)
+            fp8 = fp8_dtype(self.kv_cache_dtype, pool.device)
             k_scale, v_scale = (layer._k_scale, layer._v_scale) if fp8 else (1.0, 1.0)
             view, dims = pool.view(fp8 or pool.dtype), (self.head_size, layer.head_size_v)
             sparse = self.cache_method(layer).config

@@ -14,7 +14,7 @@ def drafts_for_itself(vllm_config: Any) -> bool:
     return getattr(vllm_config.speculative_config, "custom_method", None) == SPECULATIVE_METHOD
 
 
-def _is_ours(backend: Any) -> bool:
+def is_ours(backend: Any) -> bool:
     """Whether vLLM's choice of an attention backend, which may be a name or None, comes to this."""
     from vllm.platforms import current_platform
 
@@ -25,7 +25,7 @@ def _is_ours(backend: Any) -> bool:
 
 def _any_is_ours(usual: Any, for_draft: Any, attention_config: Any) -> bool:
     for_some = filter(None, (for_draft, *attention_config.backend_per_kind.values()))
-    return any(map(_is_ours, (usual, *for_some)))
+    return any(map(is_ours, (usual, *for_some)))
 
 
 def is_chosen(vllm_config: Any) -> bool:

@@ -127,6 +127,31 @@ PATCHES: dict[tuple[str, Process], list[Patch]] = {
             "keep summaries in the draft head's pages alone",
         ),
     ],
+    ("mla", Process.WORKER): [
+        Patch(
+            "vllm.v1.attention.selector:_cached_get_attn_backend",
+            "nsa_vllm._latent.backend:choose_backend",
+            "give latent attention its own class of backend, under the same name",
+        ),
+        Patch(
+            f"{_LAYERS}.attention.mla_attention:get_mla_prefill_backend",
+            "nsa_vllm._latent.backend:choose_prefill_backend",
+            "need no other backend for the prefill of latent attention",
+        ),
+    ],
+    ("dsa", Process.WORKER): [
+        Patch(
+            "vllm.model_executor.model_loader.utils:_get_model_architecture",
+            "nsa_vllm._latent.indexer:choose_model",
+            "serve DSA through the model classes that take their backend from the flag",
+        ),
+        Patch(
+            "vllm.model_executor.models.deepseek_v2:SparseAttnIndexer",
+            "nsa_vllm._latent.indexer:indexer_class",
+            "run DSA's indexer",
+            replaces=True,
+        ),
+    ],
     ("nixl", Process.CORE | Process.WORKER): [
         Patch(
             f"{_CONNECTORS}.v1.nixl.base_worker:compute_nixl_compatibility_hash",
@@ -181,6 +206,11 @@ FOR_THE_CPU = [
         "nsa_vllm._host.sampling:OneTile",
         "compute logprobs quickly in Triton's interpreter",
         replaces=True,
+    ),
+    Patch(
+        f"{_LAYERS}.quantization.utils.fp8_utils:per_token_group_quant_fp8",
+        "nsa_vllm._host.quantisation:round_groups_to_fp8",
+        "round the queries of DSA's indexer in PyTorch",
     ),
     Patch(
         f"{_LAYERS}.fused_moe.router.router_factory:current_platform",

@@ -3,7 +3,6 @@
 from typing import Any
 
 from nsa_backend._serving import (
-    NO_MLA,
     USE_ANOTHER,
     ServerConfig,
     check_max_length,
@@ -22,7 +21,7 @@ _GO_EXACT = 'set "sparse": "off", unless the checkpoint is NSA'
 
 # By the start of the reason that vLLM gives.
 _ADVICE = {
-    "MLA": f"{NO_MLA}; leave out --attention-backend",
+    "MLA": "this model does not ask for its backend as DeepSeek-V3 does; leave out the flag",
     "kv_cache_dtype": f"set --kv-cache-dtype to one of {', '.join(CACHE_DTYPES)}",
     "head_size": f"heads of 32 to 512 are; {USE_ANOTHER}",
     "block_size": "leave out --block-size, or make it a multiple of 16 and of a selected block, "
@@ -68,6 +67,6 @@ def _check_draft(speculation: Any) -> None:
     kind = trained_with(speculation.draft_model_config.hf_text_config)
     if kind is not None and not kind.has_dense_form:
         raise ValueError(
-            f"a draft model runs dense, which an {kind.name.upper()} checkpoint cannot: "
+            f"a draft model runs dense, which this {kind.name.upper()} checkpoint cannot: "
             "choose another draft model"
         )

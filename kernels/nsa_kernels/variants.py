@@ -37,6 +37,7 @@ class Variant(NamedTuple):
         rows: How the rows of a tile are chosen:
             "free"         by the config
             "decode"       to hold one request's queries for one GQA group
+            "heads"        likewise, for all the heads of latent attention
             "group"        to hold whole GQA groups, of as many of a request's queries as fit
             "branch"       `SHORT_ROWS` for short runs of queries, and by the config for long ones
             "query_block"  `SHORT_ROWS` for short runs, and `QUERY_BLOCK_ROWS` for long ones
@@ -52,8 +53,8 @@ class Variant(NamedTuple):
     does: str
     kernel: str
     methods: tuple[str, ...]
-    reads: Literal["kv", "mean_kv", "mean_k", "sketches", None] = None
-    rows: Literal["free", "decode", "group", "branch", "query_block"] = "free"
+    reads: Literal["kv", "mean_kv", "mean_k", "sketches", "latents", "index_keys", None] = None
+    rows: Literal["free", "decode", "heads", "group", "branch", "query_block"] = "free"
     steps: tuple[StepShape, ...] = (_DECODE, _DECODES, _SHORT_PROMPT, _SHORT_MIXED, _PROMPT, _MIXED)
     options: tuple[str, ...] = ()
     borrows: str | None = None
@@ -64,7 +65,19 @@ class Variant(NamedTuple):
     @property
     def trained(self) -> bool:
         """Whether the variant is only for checkpoints that were trained sparse."""
-        return self.methods[0] not in _DENSE
+        return self.methods[0] in (*_TRAINED, "given")
+
+    @property
+    def for_mla(self) -> bool:
+        """Whether the variant is only for multi-head latent attention."""
+        return self.methods[0] in _LATENT
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The head sizes that have AMD configs. Any other takes that of the next one up."""
+        if self.for_mla:
+            return {"latents": (512,), "kv": (128, 256)}.get(self.reads or "", (128,))
+        return (64, 128, 256) if self.trained else (64, 128, 256, 512)
 
     @property
     def by_width(self) -> bool:
@@ -78,8 +91,8 @@ class Variant(NamedTuple):
 
 
 TOTALS = "total", "prompt_total"
-_DENSE, _TRAINED = ("exact", "sketch"), ("nsa", "infllm")
-_ALL = (*_DENSE, *_TRAINED, "given")
+_DENSE, _TRAINED, _LATENT = ("exact", "sketch"), ("nsa", "infllm"), ("mla", "dsa")
+_ALL = (*_DENSE, *_TRAINED, "given", *_LATENT)
 _SEVERAL = (_DECODES, _SHORT_MIXED, _MIXED)  # the steps of several requests
 _EXACT_OPTIONS = (*OPTIONS, "uncached", "bidirectional", "chunked")
 _SPARSE_OPTIONS = (*SCORE_OPTIONS, "sinks", "spans")  # a layer that selects has no window
@@ -130,6 +143,18 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="score", methods=("infllm",), reads="mean_k", rows="query_block",
             borrows="score", tuned=True),
 
+    # For multi-head latent attention (MLA), and DeepSeek's sparse attention (DSA) over it.
+    Variant("mla", "Attention of every head to the latents, which are both keys and values.",
+            kernel="attend", methods=("mla",), reads="latents", rows="heads", tuned=True),
+    Variant("mla_shared", "The same to a prefix, for all the short runs that share it.",
+            kernel="attend", methods=("mla",), reads="latents", steps=_SEVERAL, tuned=True),
+    Variant("mla_prefill", "Attention to the keys and values that the latents expand into.",
+            kernel="attend", methods=("mla",), reads="kv", steps=(), tuned=True, typed=False),
+    Variant("dsa", "Attention of every head to the latents of a query's top-k.",
+            kernel="attend", methods=("dsa",), reads="latents", rows="heads", tuned=True),
+    Variant("index_score", "Scores every key for DSA, from the indexer's cache.",
+            kernel="index_score", methods=("dsa",), reads="index_keys", steps=(), typed=False),
+
     # These have no long loop of matrix products.
     Variant("total", "Estimates each head's softmax denominator, for sparse decode.",
             kernel="total", methods=("sketch",), options=(*SCORE_OPTIONS, "sinks")),
@@ -146,6 +171,14 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="choose", methods=_TRAINED, typed=False),
     Variant("unite", "Takes the union of the blocks that the caller gave a query block's queries.",
             kernel="unite", methods=("given",), typed=False),
+    Variant("token_topk", "Takes each query's top-k keys by the indexer's scores.",
+            kernel="token_topk", methods=("dsa",), steps=(), typed=False),
+    Variant("token_slots", "Finds those keys' slots in the cache.",
+            kernel="token_slots", methods=("dsa",), borrows="plan", typed=False),
+    Variant("token_lengths", "Makes each query of DSA a request of its own, for the scheduler.",
+            kernel="token_lengths", methods=("dsa",), borrows="plan", typed=False),
+    Variant("index_write", "Writes the indexer's new keys into its cache, in fp8.",
+            kernel="index_write", methods=("dsa",), steps=(), borrows="write", typed=False),
     Variant("write", "Writes new keys and values into the paged cache.",
             kernel="write", methods=_ALL, steps=()),
     Variant("dequantize", "Copies the fp8 contexts of long runs of queries into 16 bits.",
@@ -155,7 +188,7 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="place", methods=_DENSE, steps=(_PROMPT, _MIXED), borrows="plan",
             on_fp8_copy=True),
     Variant("prefix", "Finds the prefixes that a step's requests share, from the block table.",
-            kernel="prefix", methods=_DENSE, steps=_SEVERAL, borrows="plan", typed=False),
+            kernel="prefix", methods=(*_DENSE, "mla"), steps=_SEVERAL, borrows="plan", typed=False),
     Variant("plan", "Schedules a step on the GPU, as work lists with KV splits.",
             kernel="plan", methods=_ALL, typed=False),
     Variant("merge", "Merges the partial results of split-KV.",

@@ -15,8 +15,11 @@ from nsa_backend._core.arguments import (
 from nsa_backend._core.batch import MAX_CONTEXT, BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.dtypes import FLOAT_DTYPES, FP8_DTYPES
+from nsa_backend._core.latent_cache import IndexCache, LatentCache
 from nsa_backend._core.method import Method
 from nsa_backend._core.overlap import extent, meet, overlap, overlaps_itself
+
+AnyCache = PagedKVCache | LatentCache | IndexCache
 
 
 @lru_cache(maxsize=1024)
@@ -125,12 +128,12 @@ def check_summaries_serve(cache: PagedKVCache, method: Method) -> None:
     )
 
 
-def token_dtypes(cache: PagedKVCache) -> Sequence[torch.dtype]:
+def token_dtypes(cache: AnyCache) -> Sequence[torch.dtype]:
     """The dtypes that q, and new keys and values, may have."""
     return FLOAT_DTYPES if cache.dtype in FP8_DTYPES else (cache.dtype,)
 
 
-def check_slots(slots: torch.Tensor, cache: PagedKVCache, tokens: int | str) -> None:
+def check_slots(slots: torch.Tensor, cache: AnyCache, tokens: int | str) -> None:
     check_tensor(
         "slots", slots, [tokens], (torch.int32, torch.int64), cache.device, dense_rows=True
     )
@@ -139,7 +142,7 @@ def check_slots(slots: torch.Tensor, cache: PagedKVCache, tokens: int | str) -> 
         raise ValueError(f"slot {int(slots.max())} is outside the cache's {capacity} slots")
 
 
-def check_batch_tensors(batch: BatchMetadata, cache: PagedKVCache) -> None:
+def check_batch_tensors(batch: BatchMetadata, cache: AnyCache) -> None:
     table, device = batch.block_table, cache.device
     if table is None:
         raise TypeError("block_table must be a tensor, not None")
@@ -160,7 +163,7 @@ def check_batch_tensors(batch: BatchMetadata, cache: PagedKVCache) -> None:
 
 
 def check_batch_values(
-    batch: BatchMetadata, cache: PagedKVCache, tokens: int, window: int | None
+    batch: BatchMetadata, cache: AnyCache, tokens: int, window: int | None
 ) -> int:
     """Check the lengths and the pages in use, and give the longest query. This syncs with a GPU."""
     assert batch.block_table is not None

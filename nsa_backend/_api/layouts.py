@@ -144,7 +144,7 @@ def convert_cache(source: PagedKVCache, target: PagedKVCache | str) -> PagedKVCa
     for old, new in (source._keys, target._keys), (source._values, target._values):
         step = max(1, _ELEMENTS_PER_COPY // old[0].numel())
         for pages, into in zip(old.view(bits).split(step), new.view(bits).split(step), strict=True):
-            with writing(target):
+            with writing(target.k):
                 into.copy_(pages.reshape(into.shape))
     if to_summarise:
         slots, block = target.pages * target.page_size, target._view.block

@@ -40,9 +40,9 @@ def on_device(device: torch.device) -> AbstractContextManager:
     return torch.autocast("cpu", enabled=False)
 
 
-def writing(cache: PagedKVCache) -> AbstractContextManager:
+def writing(tensor: torch.Tensor) -> AbstractContextManager:
     """PyTorch changes a tensor that was made in inference mode only in that mode."""
-    return torch.inference_mode() if cache.k.is_inference() else nullcontext()
+    return torch.inference_mode() if tensor.is_inference() else nullcontext()
 
 
 def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
@@ -69,7 +69,7 @@ def write_kv(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch
     if cache._aliasing:
         checks.check_writable("cache", cache, ("k", "v", "summaries"), tied=overlap(k, v))
     if len(slots):
-        with on_device(cache.device), writing(cache):
+        with on_device(cache.device), writing(cache.k):
             store(cache, _outside(cache, k), _outside(cache, v), slots)
 
 
@@ -87,7 +87,7 @@ def refresh_summaries(cache: PagedKVCache, slots: torch.Tensor) -> None:
     check_runnable(cache.dtype, cache.dtype, cache.device)
     checks.check_writable("cache", cache, ("summaries",), tied=False)
     if len(slots):
-        with on_device(cache.device), writing(cache):
+        with on_device(cache.device), writing(cache.k):
             cache._method.summarise(cache._view, slots)
 
 

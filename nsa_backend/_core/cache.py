@@ -164,7 +164,7 @@ class PagedKVCache:
         head_dim = _as_head_dim("head_dim", head_dim)
         dims = head_dim, head_dim if v_head_dim is None else _as_head_dim("v_head_dim", v_head_dim)
         dtype = torch.get_default_dtype() if dtype is None else dtype
-        _check_dtype(dtype)
+        check_dtype(dtype)
         device = None if device is None else as_device("device", device)
         width = sum(dims)
         if (summary := method_of(sparse).summary) is not None:
@@ -232,12 +232,12 @@ class PagedKVCache:
             )
         self.pages, self.page_size, self.kv_heads = geometry
         self.dtype, self.device = keys.dtype, keys.device
-        _check_dtype(self.dtype)
+        check_dtype(self.dtype)
         _check_runs("k", keys)
         _check_runs("v", values)
         self._keys, self._values = keys, values
-        self._k_scale = _scale_tensor("k_scale", k_scale, self.device)
-        self._v_scale = _scale_tensor("v_scale", v_scale, self.device)
+        self._k_scale = scale_tensor("k_scale", k_scale, self.device)
+        self._v_scale = scale_tensor("v_scale", v_scale, self.device)
         self.sparse, self.summaries = sparse, summaries
         if (sparse is None) != (summaries is None):
             raise ValueError("sparse and summaries come together; PagedKVCache.allocate makes both")
@@ -309,7 +309,7 @@ class PagedKVCache:
         return CacheView(self._keys, self._values, scales, self._method.summary, self.summaries)
 
 
-def _check_dtype(dtype: object) -> None:
+def check_dtype(dtype: object) -> None:
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, not {dtype!r}")
     if dtype not in FLOAT_DTYPES + FP8_DTYPES:
@@ -332,7 +332,7 @@ def _check_runs(name: str, runs: torch.Tensor) -> None:
         raise ValueError(f"one head of one page of {name} spans 2**31 elements or more")
 
 
-def _scale_tensor(name: str, scale: Scale, device: torch.device) -> torch.Tensor | None:
+def scale_tensor(name: str, scale: Scale, device: torch.device) -> torch.Tensor | None:
     if isinstance(scale, torch.Tensor):
         if (scale.numel(), scale.dtype, scale.device) != (1, torch.float32, device):
             raise ValueError(f"{name} must be a number, or one torch.float32 element on {device}")

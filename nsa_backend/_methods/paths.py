@@ -74,5 +74,10 @@ def _write(
 
 def store(cache: PagedKVCache, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor) -> None:
     """Write one token for each slot, and then summarise the blocks that this completed."""
-    method = cache._method
-    _stores.run(_write, (method, cache._view, k, v, slots), method, cache.device)
+    store_parts(cache._method, cache._view, k, v, slots)
+
+
+def store_parts(
+    method: Method, cache: CacheView, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor
+) -> None:
+    _stores.run(_write, (method, cache, k, v, slots), method, cache.device)

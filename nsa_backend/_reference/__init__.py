@@ -2,4 +2,5 @@
 
 from .cache import write, write_means, write_sketches
 from .dense import ExactPlan, SketchPlan
+from .latent import DsaPlan, MlaPlan, select_tokens, write_index_keys
 from .trained import GivenPlan, TrainedPlan

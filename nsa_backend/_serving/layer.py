@@ -14,6 +14,7 @@ import torch
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.cache_view import CacheView
+from nsa_backend._core.latent_cache import LatentCache
 from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._core.method import Method, Plan
 from nsa_backend._methods.exact import EXACT
@@ -108,7 +109,7 @@ class Layer:
         self,
         out: torch.Tensor,
         q: torch.Tensor,
-        cache: PagedKVCache,
+        cache: PagedKVCache | LatentCache,
         plans: PlanCache,
         **inputs: torch.Tensor,
     ) -> None:

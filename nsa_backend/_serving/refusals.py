@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from nsa_backend._core.batch import MAX_CONTEXT
 
 USE_ANOTHER = "choose another --attention-backend"
-NO_MLA = "nsa_rocm is for GQA models, not for DeepSeek-style MLA, sparse or dense"
 
 
 def check_max_length(tokens: int, flag: str) -> None:

@@ -115,11 +115,16 @@ class ServerConfig:
         kind = trained_with(checkpoint)
         if kind is not Nsa and "force_current_only" in self.given:
             raise ValueError("force_current_only is only for NSA checkpoints: leave it out")
+        if kind is None and self.mode in SPARSE_MODES and getattr(checkpoint, "kv_lora_rank", None):
+            raise ValueError(
+                f'"sparse": "{self.mode}" is for GQA models, and this one has latent attention '
+                "(MLA), which runs exactly: leave it out"
+            )
         if kind is None or (self.mode == "off" and kind.has_dense_form):
             return self
         if self.mode == "off":
             raise ValueError(
-                f'an {kind.name.upper()} checkpoint has no dense form: leave out "sparse": "off"'
+                f'this {kind.name.upper()} checkpoint has no dense form: leave out "sparse": "off"'
             )
         method = kind.from_checkpoint(checkpoint, self.given)
         refused = [f'"sparse": "{self.mode}"'] if self.mode in SPARSE_MODES else []

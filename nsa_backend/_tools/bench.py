@@ -15,7 +15,9 @@ from typing import Any
 import torch
 import triton
 
+from nsa_backend._methods.dsa import DsaConfig
 from nsa_backend._methods.infllm import InfLLMConfig
+from nsa_backend._methods.mla import MlaConfig
 from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._triton.tuning import table_path
@@ -35,6 +37,9 @@ _sparse = partial(Case, sparse=SparseConfig(), like_model=True)
 _prompt = partial(Case, sparse=SparseConfig(prefill=True), like_model=True, chunk=8 * K)
 _nsa = partial(Case, heads=128, sparse=NSAConfig())
 _minicpm = partial(Case, kv_heads=2, sparse=InfLLMConfig())
+_mla = partial(Case, heads=16, kv_heads=1, head_dim=576, v_head_dim=512, sparse=MlaConfig())
+_expanded = partial(_mla, kv_heads=16, head_dim=192, v_head_dim=128, sparse=MlaConfig(False))
+_dsa = partial(_mla, sparse=DsaConfig())
 
 CASES = (
     Case("prefill 8k", ((8 * K, 8 * K),)),
@@ -59,6 +64,10 @@ CASES = (
     Case("decode 32 x 1k after a shared 32k", decodes(32, 33 * K), shared=32 * K),
     Case("verify 32 x 1k after a shared 32k", decodes(32, 33 * K, queries=4), shared=32 * K),
     Case("verify 8 x 64k, 4 tokens", decodes(8, 64 * K, queries=4)),
+    Case("verify 8 x 64k, 16 tokens", decodes(8, 64 * K, queries=16)),
+    Case("verify 16 x 64k, 16/2 heads of 256", decodes(16, 64 * K, queries=4), 16, 2, 256),
+    Case("verify 16 x 64k, 64/4 heads", decodes(16, 64 * K, queries=4), 64, 4),
+    Case("6 turns of 48 over 48k", decodes(6, 48 * K, queries=48)),
     _sparse("sparse 1 x 128k", decodes(1, 128 * K)),
     _sparse("sparse 8 x 64k", decodes(8, 64 * K)),
     _sparse("sparse 16 x 128k", decodes(16, 128 * K)),
@@ -81,6 +90,14 @@ CASES = (
     *(_nsa(f"NSA decode {n} x 256k", decodes(n, 256 * K)) for n in (1, 4)),
     _minicpm("InfLLM-V2 prefill 8k over 120k", ((8 * K, 128 * K),)),
     _minicpm("InfLLM-V2 decode 16 x 128k", decodes(16, 128 * K)),
+    *(_mla(f"MLA decode 16 x 32k, {n} heads", decodes(16, 32 * K), heads=n) for n in (16, 64, 128)),
+    _mla("MLA decode 1 x 128k", decodes(1, 128 * K)),
+    _mla("MLA decode 16 x 32k, our cache in fp8", decodes(16, 32 * K), fp8=True),
+    _mla("MLA verify 16 x 32k, 4 tokens", decodes(16, 32 * K, queries=4)),
+    _mla("MLA decode 32 x 1k after a shared 32k", decodes(32, 33 * K), shared=32 * K),
+    _expanded("MLA prefill 8k", ((8 * K, 8 * K),)),
+    _dsa("DSA decode 16 x 128k", decodes(16, 128 * K)),
+    _dsa("DSA prefill 8k over 120k", ((8 * K, 128 * K),)),
 )
 
 
@@ -126,6 +143,9 @@ def _run_case(
     runs, outputs, graphs, failures = {}, {}, {}, dict[str, str]()
     for name, prepare in {OURS: Ours, **baselines}.items():
         with _noting_failure(name, failures):
+            is_mla = case.method.name in ("mla", "dsa")
+            if is_mla and name != OURS and not getattr(prepare, "has_mla", False):
+                continue
             if (run := prepare(problem)) is not None:
                 runs[name], outputs[name] = run, problem.new_output()
                 graphs[name] = measure.capture(partial(run, outputs[name]), outputs[name])

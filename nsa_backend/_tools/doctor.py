@@ -61,7 +61,7 @@ def _checks(gpu: Gpu) -> Iterator[Check]:
         options = replace(mixed, window=500, logit_options=True, page_size=16)
         yield Check(replace(options, name=f"window-softcap-alibi-sinks-{dtype}"), key)
         yield Check(replace(mixed, name=f"large-logits-{dtype}", steepness=32), key)
-        # In bf16, some programs fail to foresee these, and run their tiles twice.
+        # Some programs then leave the range of their fixed shift, and run their tiles twice.
         yield Check(replace(mixed, name=f"borderline-logits-{dtype}", steepness=16), key)
         yield Check(replace(mixed, name=f"packed-{dtype}", packed=True, far=False), key)
     odd = replace(mixed, name="odd-heads-fp16", heads=14, kv_heads=2, head_dim=192, v_head_dim=80)

@@ -35,7 +35,7 @@ def test_a_softmax_ignores_a_common_shift(wide, shift):
     shifted(wide, wide.size(QUERIES, 4500), shift).check()
 
 
-@pytest.mark.parametrize("shift", [-110, 60, 88, 95, 130])
+@pytest.mark.parametrize("shift", [-110, 60, 100, 110, 130])
 def test_the_ends_give_no_warning(wide, shift):
     """The shift comes from the first and the last keys, so the loop must find out for itself."""
     queries = wide.size(QUERIES, 4500)
@@ -57,8 +57,8 @@ def test_a_sink_far_above_the_keys_of_the_other_kv_splits(kernels, wide, shift):
 
 def test_the_masked_keys_are_far_above_a_large_sum(wide):
     """Rescaling that sum must not underflow while it still counts."""
-    batch = shifted(wide, QUERIES, 88, slice(130, 190))
-    batch.k[0][-QUERIES:, :, 0] = 92
+    batch = shifted(wide, QUERIES, 103, slice(130, 190))
+    batch.k[0][-QUERIES:, :, 0] = 122
     batch.write()
     batch.check()
 

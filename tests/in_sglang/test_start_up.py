@@ -109,7 +109,7 @@ def test_disaggregation_refuses_a_trained_checkpoint(resolve, tmp_path, role):
 
 
 def test_mla_is_refused_with_the_name_of_sglangs_own_nsa(resolve):
-    with pytest.raises(ValueError, match=r"not for DeepSeek-style MLA.* nsa is now dsa"):
+    with pytest.raises(ValueError, match=r"DeepSeek-style MLA in vLLM alone.* nsa is now dsa"):
         resolve(kind="deepseek_v3", architectures=["DeepseekV3ForCausalLM"])
 
 

@@ -95,7 +95,7 @@ def test_several_rounds_of_scoring(kernels, monkeypatch):
     check_prompts(Batch(kernels, [(258, 900), (138, 700)], (1, 1), 32, sparse=SMALL, runs=True))
 
 
-@pytest.mark.parametrize(("query", "head"), [(127, 3), (0, 0), (57, 1)])
+@pytest.mark.parametrize(("query", "head"), [(127, 3), (1, 0), (59, 1)])
 def test_a_key_that_one_sampled_row_seeks_is_certain(path, query, head):
     """The other rows attend to the first token, as most heads mostly do."""
     config = replace(SMALL, prefill_budget=4096)

@@ -227,7 +227,7 @@ class Prefill(_Draw):
     def odds(self, margin=True):
         """1 over each block's chance, shaped like draws: the least within rounding, true, most."""
         n, group = len(self.q), self.q.shape[1] // self.k.shape[1]
-        sampled = [math.ceil((nth + 1) * n / (32 * group)) - 1 for nth in range(32 * group)]
+        sampled = [math.ceil((nth + 1) * n / (16 * group)) - 1 for nth in range(16 * group)]
         weights = {nth: torch.stack([*self._weights(nth, margin)]) for nth in set(sampled)}
         rows = [weights[query][:, :, nth % group] for nth, query in enumerate(sampled)]
         budget = 2 * budget_at(self.config, self.first + 1, "prefill_budget") / BLOCK

@@ -32,6 +32,24 @@ def _common_arguments(problem: Problem) -> dict[str, Any]:
     }
 
 
+def _as_vllm_calls_for_mla(problem: Problem) -> dict[str, Any]:
+    """Latents go in as values with queries of their own. Expanded keys are not in pages."""
+    if problem.case.is_latent:
+        rank = problem.v.shape[3]
+        return {
+            "q": problem.q[..., rank:],
+            "k": problem.k[..., rank:],
+            "q_v": problem.q[..., :rank],
+        }
+    positions = (
+        torch.arange(length, device=problem.q.device) for _, length in problem.case.lengths
+    )
+    slots = torch.cat([problem.slots(*each) for each in enumerate(positions)])
+    k, v = (cache.flatten(0, 1)[slots] for cache in (problem.k, problem.v))
+    starts = torch.nn.functional.pad(problem.seq_lens.cumsum(0).int(), (1, 0))
+    return {"k": k, "v": v, "cu_seqlens_k": starts, "seqused_k": None, "block_table": None}
+
+
 def flash_attention_3() -> Callable[..., Run]:
     if torch.version.hip:
         raise ImportError("it is for NVIDIA Hopper GPUs")
@@ -45,8 +63,11 @@ def flash_attention_3() -> Callable[..., Run]:
         in_graph = problem.case.is_decode
         splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph if in_graph else 0
         arguments = _common_arguments(problem) | {"fa_version": 3, "num_splits": splits} | tensors
+        if problem.case.method.name in ("mla", "dsa"):
+            arguments |= _as_vllm_calls_for_mla(problem)
         return lambda out: flash.flash_attn_varlen_func(out=out, **arguments)
 
+    prepare.has_mla = True  # type: ignore[attr-defined]
     return prepare
 
 
@@ -74,6 +95,29 @@ def flash_attention_3_fp8() -> Baseline:
         fits = case.fp8 and case.like_model and case.dtype == torch.bfloat16
         return _FlashInFp8(problem, flash) if fits else None
 
+    return prepare
+
+
+def triton_mla() -> Baseline:
+    from vllm.v1.attention.backends.mla import triton_mla as backend
+
+    def prepare(problem: Problem) -> Run | None:
+        case, q = problem.case, problem.q
+        if not (case.is_latent and case.is_decode):
+            return None
+        units = torch.cuda.get_device_properties(q.device).multi_processor_count
+        splits, each = backend._compute_num_kv_splits(case.max_seq_len, units), case.max_query_len
+        table = problem.block_table.repeat_interleave(each, 0)  # each query is a request to it
+        lengths = (problem.seq_lens[:, None] - torch.arange(each, device=q.device).flip(0)).int()
+        lse, one = q.new_empty(q.shape[:2], dtype=torch.float32), torch.ones((), device=q.device)
+        partials = lse.new_empty(*lse.shape, splits, problem.v.shape[3] + 1)
+        rest = lse, table, lengths.flatten(), partials, splits, problem.score_mod.scale
+        options = {"page_size": case.page_size, "k_scale": one, "v_scale": one, "is_mla": True}
+        return lambda out: backend.decode_attention_fwd(
+            q, problem.k, problem.v, out, *rest, **options
+        )
+
+    prepare.has_mla = True  # type: ignore[attr-defined]
     return prepare
 
 

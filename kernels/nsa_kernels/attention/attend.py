@@ -3,8 +3,6 @@
 Options that are off compile away. `work_list.py` defines the rows, items and KV splits it runs.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -13,28 +11,22 @@ from triton.language.target_info import is_hip
 from nsa_kernels.common.addressing import (
     Context,
     Rows,
-    cache_pointers,
-    dequantized,
-    load_columns,
-    load_tile,
     pages_of,
     rows,
     scaled,
 )
-from nsa_kernels.common.block_indices import RARITY_SHIFT, BlockIndices, list_id_of
+from nsa_kernels.common.block_indices import BlockIndices, list_id_of
 from nsa_kernels.common.counters import count_dropped_mass
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import constant, goes_to_ptxas, launch
-from nsa_kernels.common.score_mod import ScoreMod, alibi, per_head, soft_capped
+from nsa_kernels.common.score_mod import ScoreMod, per_head
 from nsa_kernels.common.softmax import (
     Softmax,
     load_queries,
     range_check,
     softmax_finalize,
     softmax_init,
-    softmax_update,
-    softmax_update_fixed,
     with_fixed_shift,
     with_sink,
 )
@@ -44,163 +36,15 @@ from nsa_kernels.scheduling.prefixes import load_sharer
 from .mask import Mask, visible_keys
 from .merge import Partials, store_partial
 from .output import Output, store_output
+from .tile import FIXED_SHIFT, MASKED, UNMASKED, KVRange, Queries, attend_tile, largest_at_ends
 
-# The kinds of K/V tile. The last two need no mask, and the last has no running maximum either.
-_MASKED, _UNMASKED, _FIXED_SHIFT = map(tl.constexpr, range(3))
 _FEW_TILES = tl.constexpr(8)  # on Hopper, under this many do not pay for finding a shift
-
-
-class _Queries(NamedTuple):
-    tile: tl.tensor  # [rows, dim]
-    qk_scale: tl.tensor  # from q . k to a base-2 logit
-    head: tl.tensor  # [rows]
-    position: tl.tensor  # [rows]
-    first: tl.tensor  # [rows] the first visible key, or None for key 0
-    last: tl.tensor  # [rows] the last visible key
-    bit: tl.tensor  # [rows] the query's bit in `BlockIndices.members`, or None
-
-
-class _KVRange(NamedTuple):
-    """The keys that one program walks: a request's, or its selected blocks laid end to end."""
-
-    # Points to pages; or if `selected`, to blocks by their number in the cache. For keys with no
-    # block table, it is the first page.
-    table: tl.tensor
-    selected: tl.tensor  # whether the item has block indices; None in a dense launch
-    blocks: tl.tensor  # if `selected`, the same blocks by their number in the request
-    members: tl.tensor  # for each block, a bit mask of the queries that keep it; or None for all
-    drawn: tl.tensor  # `selected` again if the blocks are drawn, and so have rarities; or None
-    kv_head: tl.tensor
-    begin: tl.tensor  # no key outside [begin, end) may be read
-    end: tl.tensor
 
 
 @triton.jit
 def _where_pointer(condition: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
     """`tl.where` for pointers. The AMD backend of Triton 3.6 can only choose between integers."""
     return tl.where(condition, first.to(tl.int64), second.to(tl.int64)).to(first.dtype)
-
-
-@triton.jit
-def _locate(kv: _KVRange, key: tl.tensor, valid: tl.tensor, context: Context) -> tuple:
-    """The page that holds `key`, the token within it, and its block's rarity."""
-    PAGE: tl.constexpr = context.k.page_size
-    BLOCK: tl.constexpr = context.block
-    index, token = key // PAGE, key % PAGE
-    if kv.selected is not None and PAGE != BLOCK:
-        index = tl.where(kv.selected, key // BLOCK, index)
-    if not kv.table.dtype.is_ptr():
-        page = kv.table + index
-    elif valid is None:
-        page = tl.load(kv.table + index)
-    else:
-        page = tl.load(kv.table + index, valid, other=0)
-    rarity = 0
-    if kv.drawn is not None:
-        rarity, page = page >> RARITY_SHIFT, page & (2**RARITY_SHIFT - 1)
-    if kv.selected is not None and PAGE != BLOCK:
-        token = tl.where(kv.selected, page % (PAGE // BLOCK) * BLOCK + key % BLOCK, token)
-        page = tl.where(kv.selected, page // (PAGE // BLOCK), page)
-    return page, token, rarity
-
-
-@triton.jit
-def _qk(
-    q: tl.tensor,
-    context: Context,
-    page: tl.tensor,
-    token: tl.tensor,
-    head: tl.tensor,
-    valid: tl.tensor,
-) -> tl.tensor:
-    k = load_columns(cache_pointers(context.k, page, token, head), valid, context.k)
-    return tl.dot(q, dequantized(k, q, context.dequantizes_once), input_precision="ieee")
-
-
-@triton.jit
-def _scores(
-    queries: _Queries,
-    kv: _KVRange,
-    context: Context,
-    score_mod: ScoreMod,
-    key: tl.tensor,
-    page: tl.tensor,
-    token: tl.tensor,
-    valid: tl.tensor,
-) -> tuple:
-    """The scores of the keys at `page` and `token`, and the factor that makes logits of them."""
-    scores, qk_scale = _qk(queries.tile, context, page, token, kv.kv_head, valid), queries.qk_scale
-    if context.means_per_key == 2:
-        pages, tokens, _ = _locate(kv, key + 1, valid, context)
-        scores += _qk(queries.tile, context, pages[:, None], tokens, kv.kv_head, valid)
-        qk_scale /= 2
-    if score_mod.softcap is not None:
-        scores, qk_scale = soft_capped(scores * qk_scale, score_mod.softcap), 1.0
-    return scores, qk_scale
-
-
-@triton.jit
-def _attend_tile(
-    state: Softmax,
-    unread: tl.tensor,
-    queries: _Queries,
-    kv: _KVRange,
-    context: Context,
-    score_mod: ScoreMod,
-    start: tl.tensor,
-    KEYS: tl.constexpr,
-    KIND: tl.constexpr,
-) -> tuple:
-    """Update the online softmax with the `KEYS` keys from `start`: QK, modifiers, mask, then PV.
-
-    `unread` is the part of `row_sum` that drawn blocks add for the blocks that they stand for.
-    """
-    PAGE: tl.constexpr = context.k.page_size
-    BLOCK: tl.constexpr = context.block
-    key = start + tl.arange(0, KEYS)
-    valid = (key >= kv.begin) & (key < kv.end) if KIND == _MASKED else None
-    if PAGE % KEYS == 0 and (kv.selected is None or KEYS <= BLOCK):
-        page, token, rarity = _locate(kv, start, None, context)
-        token = tl.multiple_of(token, KEYS) + tl.arange(0, KEYS)
-    else:
-        page, token, rarity = _locate(kv, key, valid, context)
-        page = page[:, None]
-    scores, qk_scale = _scores(queries, kv, context, score_mod, key, page, token, valid)
-
-    row_mask = None
-    if score_mod.alibi_slopes is not None:
-        position = key
-        if kv.selected is not None:  # only drawn blocks come with ALiBi
-            tl.static_assert(kv.drawn is not None)
-            block = tl.load(kv.blocks + start // BLOCK, kv.selected, other=start // BLOCK)
-            position += (block - start // BLOCK) * BLOCK
-        distance = queries.position[:, None] - position[None, :]
-        scores = scores * qk_scale - alibi(score_mod, queries.head[:, None], distance)
-        qk_scale = 1.0
-    if KIND == _MASKED:
-        visible = key[None, :] <= queries.last[:, None]
-        if queries.first is not None:
-            visible &= key[None, :] >= queries.first[:, None]
-        scores = tl.where(visible, scores, -float("inf"))
-    if kv.members is not None and KEYS <= BLOCK:
-        row_mask = tl.load(kv.members + start // BLOCK) & queries.bit != 0
-    elif kv.members is not None:
-        members = tl.load(kv.members + key // BLOCK, key < kv.end, other=0)
-        scores = tl.where(members[None, :] & queries.bit[:, None] != 0, scores, -float("inf"))
-
-    v_pointers = cache_pointers(context.v, page, token, kv.kv_head)
-    v = dequantized(load_tile(v_pointers, valid, context.v), queries.tile, context.dequantizes_once)
-    tl.static_assert(KEYS <= BLOCK or kv.drawn is None)
-    bias = None if kv.drawn is None else rarity.to(tl.float32)
-    if KIND == _FIXED_SHIFT:
-        updated = softmax_update_fixed(state, scores, qk_scale, v, bias)
-    else:
-        updated = softmax_update(state, scores, qk_scale, v, row_mask, bias)
-    if kv.drawn is not None:
-        rescale = 1.0 if KIND == _FIXED_SHIFT else tl.exp2(state.row_max - updated.row_max)
-        added = updated.row_sum - state.row_sum * rescale
-        unread = unread * rescale + added * (1 - tl.exp2(-rarity.to(tl.float32)))
-    return updated, unread
 
 
 @triton.constexpr_function
@@ -210,7 +54,7 @@ def _unmasked_kind(rows: int, plain: bool) -> int:
     Not with few rows, which wait on memory. ALiBi and unions (not `plain`) often leave a row a tiny
     `row_sum`, so that the tiles would run twice.
     """
-    return (_FIXED_SHIFT if rows >= 64 and plain else _UNMASKED).value
+    return (FIXED_SHIFT if rows >= 64 and plain else UNMASKED).value
 
 
 @triton.jit
@@ -222,27 +66,6 @@ def _rows_of(
     if sharers is not None:
         token, position = load_sharer(sharers, token)
     return token, head, position
-
-
-@triton.jit
-def _largest_at_ends(
-    queries: _Queries,
-    kv: _KVRange,
-    context: Context,
-    score_mod: ScoreMod,
-    begin: tl.tensor,
-    end: tl.tensor,
-    KEYS: tl.constexpr,
-) -> tl.tensor:
-    """Each row's largest logit among the first and the last keys of the tiles [begin, end).
-
-    A row's largest of all is mostly near this, since heads favour a sink or the latest tokens.
-    """
-    nth = tl.arange(0, KEYS)
-    key = tl.where(nth < KEYS // 2, begin, end - 1) * KEYS + nth
-    page, token, _ = _locate(kv, key, None, context)
-    scores, qk_scale = _scores(queries, kv, context, score_mod, key, page[:, None], token, None)
-    return tl.max(scores, 1) * qk_scale
 
 
 @triton.jit
@@ -322,14 +145,22 @@ def attend_kernel(
             members = indices.members + list_id * indices.capacity
             bit = 1 << (token - item.query_start) % indices.query_block
     drawn = selected if indices.rule is None else None
-    kv = _KVRange(table, selected, blocks, members, drawn, kv_head, tl.min(first), tl.max(last) + 1)
+    kv = KVRange(table, selected, blocks, members, drawn, kv_head, tl.min(first), tl.max(last) + 1)
     # The tiles that every row sees. On AMD, reducing later would take LDS beside that of q.
     seen_from, seen_to = tl.cdiv(tl.max(first), KEYS), (tl.min(last) + 1) // KEYS
     # Rows are narrowed together, so an overflow in one sharer would reach other requests.
     NARROW: tl.constexpr = sharers is None and not context.dequantizes_once
     q_tile, qk_scale = load_queries(q, token, head, context.k, score_mod.scale, NARROW)
     window_start = first if mask.window > 0 else None
-    queries = _Queries(q_tile, qk_scale, head, position, window_start, last, bit)
+    rest, rest_scale = None, None
+    if context.rest is not None:
+        later = Rows(
+            q.base + context.k.dim * q.dim_stride, q.token_stride, q.head_stride, q.dim_stride
+        )
+        rest, own_scale = load_queries(later, token, head, context.rest, score_mod.scale, NARROW)
+        if rest.dtype != q.base.dtype.element_ty:  # each part was narrowed by itself
+            rest_scale = own_scale / qk_scale
+    queries = Queries(q_tile, qk_scale, head, position, window_start, last, bit, rest, rest_scale)
 
     state, unread = softmax_init(ROWS, context.v.padded_dim), tl.zeros([ROWS], tl.float32)
 
@@ -342,7 +173,7 @@ def attend_kernel(
     inner, outer = begin, begin
     PLAIN: tl.constexpr = score_mod.alibi_slopes is None and indices.members is None
     KIND: tl.constexpr = _unmasked_kind(ROWS, PLAIN)
-    FIXED: tl.constexpr = PEEL and KIND == _FIXED_SHIFT
+    FIXED: tl.constexpr = PEEL and KIND == FIXED_SHIFT
     WAIT: tl.constexpr = FIXED and context.k.padded_dim <= 128  # a wider head's program runs alone
     if PEEL:
         inner = tl.minimum(tl.maximum(seen_from, begin), end)
@@ -352,13 +183,11 @@ def attend_kernel(
         inner, outer = _uniform(inner), _uniform(outer)
         if not FIXED or inner < outer:
             if FIXED:
-                largest = _largest_at_ends(
-                    queries, kv, context, score_mod, seen_from, seen_to, KEYS
-                )
+                largest = largest_at_ends(queries, kv, context, score_mod, seen_from, seen_to, KEYS)
                 state = with_fixed_shift(state, largest, q_tile.dtype)
             for tile in range(inner, outer):
                 start = tile * KEYS
-                state, unread = _attend_tile(
+                state, unread = attend_tile(
                     state, unread, queries, kv, context, score_mod, start, KEYS, KIND
                 )
                 state = _settled(state, WAIT)
@@ -371,8 +200,8 @@ def attend_kernel(
     if not (FIXED and goes_to_ptxas()) or begin < end - (outer - inner):
         for edge in range(begin, end - (outer - inner)):
             start = (edge + tl.where(edge >= inner, outer - inner, 0)) * KEYS
-            state, unread = _attend_tile(
-                state, unread, queries, kv, context, score_mod, start, KEYS, _MASKED
+            state, unread = attend_tile(
+                state, unread, queries, kv, context, score_mod, start, KEYS, MASKED
             )
             state = _settled(state, WAIT)
 

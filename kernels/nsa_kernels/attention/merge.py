@@ -10,12 +10,13 @@ from nsa_kernels.common.counters import count_dropped_mass
 from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
 from nsa_kernels.common.softmax import MIN_LOGIT, Softmax, softmax_init
-from nsa_kernels.common.work_list import UNBOUNDED, WorkList, item_rows, load_item
+from nsa_kernels.common.work_list import UNBOUNDED, Item, WorkList, item_rows, load_item
 from nsa_kernels.scheduling.prefixes import LEVELS, load_segment
 
 from .output import Output, row_number, store_output
 
 _ELEMENTS_PER_STEP = 8192
+_MOST_PROGRAMS = 2048  # even those with no work take time to start
 _SPLITS_PER_STEP = tl.constexpr(64)
 
 
@@ -117,30 +118,22 @@ def _stored_result(out: Output, context: Context, token: tl.tensor, head: tl.ten
 
 
 @triton.jit
-def merge_kernel(
+def _merge_rows(
     out: Output,
     partials: Partials,
     shared: SharedPartials,
     context: Context,
-    work: WorkList,
+    item: Item,
     JOB_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     KV_SPLITS: tl.constexpr,
 ) -> None:
-    """One program merges `ROWS` rows of one job and KV head, `KV_SPLITS` splits at a time.
+    """Take the job's own results, and then those for each segment of its shared prefix.
 
-    It takes the job's own results, and then those for each segment of its shared prefix. The order
-    is fixed, so the result is the same on every run.
+    The order is fixed, so the result is the same on every run.
     """
     HEADS: tl.constexpr = context.v.heads
-    index, kv_head, first_row = tl.program_id(0), tl.program_id(1), tl.program_id(2) * ROWS
-    item = load_item(work.merge_items, index)
-    if (index >= tl.load(work.counts + 1)) | (first_row >= item.rows):
-        return
-    if shared.segments is None:
-        if item.kv_splits == 1:  # sparse decode lists every job
-            return
-
+    kv_head, first_row = tl.program_id(1), tl.program_id(2) * ROWS
     job_row = first_row + tl.arange(0, ROWS)
     valid = job_row < item.rows
     token, head, _ = item_rows(item, job_row, kv_head, context.group)
@@ -169,6 +162,29 @@ def merge_kernel(
         count_dropped_mass(out.counters + out.histogram, dropped, valid & (item.list_index >= 0))
 
 
+@triton.jit
+def merge_kernel(
+    out: Output,
+    partials: Partials,
+    shared: SharedPartials,
+    context: Context,
+    work: WorkList,
+    JOB_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KV_SPLITS: tl.constexpr,
+) -> None:
+    """One program merges `ROWS` rows of one KV head, `KV_SPLITS` splits at a time, in some jobs."""
+    index, item = tl.program_id(0), load_item(work.merge_items, tl.program_id(0))
+    count = tl.load(work.counts + 1)
+    while index < count:
+        # Sparse decode lists every job.
+        is_split = (item.kv_splits > 1) | (shared.segments is not None)
+        if is_split & (tl.program_id(2) * ROWS < item.rows):
+            _merge_rows(out, partials, shared, context, item, JOB_ROWS, ROWS, KV_SPLITS)
+        index += tl.num_programs(0)
+        item = load_item(work.merge_items, tl.minimum(index, count - 1))
+
+
 def merge(
     out: Output,
     partials: Partials,
@@ -182,7 +198,10 @@ def merge(
     """Launch the merge. No job has more than `most_rows` of its `job_rows` in use."""
     # A query's rows go to at most four programs. More would each find too little to load.
     rows = max(1, job_rows // 16, min(triton.next_power_of_2(context.group.value), job_rows) // 4)
+    if context.latent.value:  # its rows are wide, and one KV head has all the KV splits
+        rows = max(1, rows // 4)
     kv_splits = max(1, _ELEMENTS_PER_STEP // (rows * context.v.padded_dim.value))
     parts = triton.cdiv(min(job_rows, most_rows), rows)
-    grid, sizes = (len(work.merge_items), context.v.heads.value, parts), (job_rows, rows, kv_splits)
+    jobs = min(len(work.merge_items), max(1, _MOST_PROGRAMS // (context.v.heads.value * parts)))
+    grid, sizes = (jobs, context.v.heads.value, parts), (job_rows, rows, kv_splits)
     launch(merge_kernel, grid, config, out, partials, shared, context, work, *sizes)

@@ -28,6 +28,7 @@ class Paged(NamedTuple):
     heads: tl.constexpr
     dim: tl.constexpr
     padded_dim: tl.constexpr
+    first_channel: tl.constexpr = tl.constexpr(0)  # of a head, if this is only a later part of it
 
 
 class Context(NamedTuple):
@@ -44,6 +45,10 @@ class Context(NamedTuple):
     # many neighbouring means: 1 in NSA, 2 in InfLLM-V2.
     means_per_key: tl.constexpr = tl.constexpr(0)
     dequantizes_once: tl.constexpr = tl.constexpr(False)  # as in `dequantized`
+    # For multi-head latent attention: the channels of a key that follow those of `k`, so that no
+    # head is padded to a power of two, and whether `k` holds the values too.
+    rest: Paged | None = None
+    latent: tl.constexpr = tl.constexpr(False)
 
 
 class Rows(NamedTuple):
@@ -92,7 +97,8 @@ def cache_pointers(cache: Paged, page: tl.tensor, token: tl.tensor, head: tl.ten
     start = cache.base + head.to(tl.int64) * cache.head_stride
     start += page.to(tl.int64) * cache.page_stride
     token_offset = _axis_offset(token, cache.token_stride, cache.token_pack)
-    dim_offset = _axis_offset(tl.arange(0, cache.padded_dim), cache.dim_stride, cache.dim_pack)
+    channel = cache.first_channel + tl.arange(0, cache.padded_dim)
+    dim_offset = _axis_offset(channel, cache.dim_stride, cache.dim_pack)
     return start + (token_offset[:, None] + dim_offset[None, :])
 
 

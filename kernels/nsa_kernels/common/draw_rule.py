@@ -31,7 +31,7 @@ TEAM = tl.constexpr(16)  # in a larger GQA group, each run of this many heads dr
 MOST_RARITY = tl.constexpr(14)
 
 QUERY_BLOCK = tl.constexpr(128)
-SAMPLED_QUERIES = tl.constexpr(32)  # for each head. The heads of a GQA group sample different ones
+SAMPLED_QUERIES = tl.constexpr(16)  # for each head. The heads of a GQA group sample different ones
 BLOCK_BUDGET_FACTOR = tl.constexpr(2)  # since about half of a model's weight is on forced tokens
 MOST_BLOCK_RARITY = tl.constexpr(6)
 

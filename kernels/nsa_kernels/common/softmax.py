@@ -14,9 +14,9 @@ from .score_mod import LOG2_E
 
 # Stands for minus infinity in a running maximum, so that a row with no key yet makes no NaN.
 MIN_LOGIT = tl.constexpr(-1e30)
-# Under a fixed shift, a row's weights must add up to within 2 ** ±_RANGE, and so must its |acc|.
-_RANGE = tl.constexpr(96)
-_HEADROOM = tl.constexpr(40)  # added to a fixed shift, since a logit can only be over the estimate
+# Under a fixed shift, a row's weights must add up to a sum between these, and so must its |acc|.
+_LEAST, _MOST = tl.constexpr(2.0**-96), tl.constexpr(2.0**108)
+_HEADROOM = tl.constexpr(48)  # added to a fixed shift, since a logit can only be over the estimate
 
 
 class Softmax(NamedTuple):
@@ -125,15 +125,16 @@ def softmax_update_fixed(
 def range_check(state: Softmax, DTYPE: tl.constexpr, CHECK_ACC: tl.constexpr) -> tuple:
     """Return whether the fixed shift kept all in range, and the state, which is reset if not.
 
-    In range, nothing has overflowed, and what has underflowed in float32 is under 2**-30 of its
-    sum. A float16 weight underflows only where it would under a running maximum too.
+    In range, nothing has overflowed, a later rescaling loses nothing that counts, and a term that
+    has underflowed in float32 is under 2**-30 of its sum. A float16 weight underflows only if it
+    is under 2**-24 of one of its row's weights.
     """
-    in_range = (state.row_sum > 2.0**-_RANGE) & (state.row_sum < 2.0**_RANGE)
+    in_range = (state.row_sum > _LEAST) & (state.row_sum < _MOST)
     if CHECK_ACC:
         size = tl.sum(tl.abs(state.acc), 1)  # a sum keeps a NaN
-        in_range &= size < 2.0**_RANGE
+        in_range &= size < _MOST
         if tl.float16 != DTYPE:
-            in_range &= size > 2.0**-_RANGE
+            in_range &= size > _LEAST
     ok = tl.min(in_range.to(tl.int32)) > 0
     row_max, row_sum = tl.where(ok, state.row_max, MIN_LOGIT), tl.where(ok, state.row_sum, 0.0)
     return ok, Softmax(row_max, row_sum, tl.where(ok, state.acc, 0.0))

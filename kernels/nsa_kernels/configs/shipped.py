@@ -26,6 +26,7 @@ _HOPPER = {
     ConfigKey("prefill", Shape(64, 64, 2, 2)): KernelConfig(128, 64, 4, 5, 3, True, 168),
     # Each program dequantizes every tile for itself, so fewer and taller ones do less of that.
     ConfigKey("prefill", Shape(128, 128, 2, 1)): KernelConfig(256, 64, 8, 5, 1, peel=True),
+    ConfigKey("decode", Shape(128, 128, 2, 1), 64): KernelConfig(64, 64, 4, 5, 3, peel=True),
     # Two of each of these just fit a unit.
     ConfigKey("decode", Shape(128, 128, 2, 2), 64): KernelConfig(64, 64, 4, 5, 2, peel=True),
     ConfigKey("decode", Shape(256, 256, 2, 2), 32): KernelConfig(32, 64, 4, 3, 2),
@@ -53,6 +54,8 @@ def row_choices(gpu: Gpu, variant: str, shape: Shape) -> tuple[int, ...]:
     """Every `ConfigKey.rows` that a plan can ask of a variant, from the shortest runs up."""
     if (rows := VARIANTS[variant].rows) == "decode":
         return tuple(height for height in (16, 32, 64) if height * shape.width <= 8192) or (16,)
+    if rows == "heads":
+        return (16, 32, 64)[: 2 if gpu.shared_bytes <= 64 << 10 or shape.width > 512 else 3]
     if rows == "group":
         return (DRAW_ROWS,)
     return (0,) if rows == "free" else (SHORT_ROWS, trained_rows(variant, short=False))
@@ -87,7 +90,10 @@ def ptxas_may_miscompile(key: ConfigKey, config: KernelConfig) -> bool:
 
     When two such tiles take turns at one address, ptxas 12.8 can leave a descriptor unset.
     """
-    narrowest = min(key.shape.key_dim, key.shape.value_dim, config.keys) * key.shape.query_bytes
+    sizes = [key.shape.key_dim, key.shape.value_dim]
+    if not VARIANTS[key.variant].for_mla:  # whose cache is never transposed
+        sizes.append(config.keys)
+    narrowest = min(sizes) * key.shape.query_bytes
     return config.rows >= 64 and config.warps >= 4 and narrowest < 128
 
 
@@ -96,9 +102,10 @@ def table_key(key: ConfigKey) -> TableKey:
     key = as_read(key)
     name = VARIANTS[key.variant].borrows or key.variant
     variant = VARIANTS["prefill" if name == "window" and not key.rows else name]
-    widest = 256 if variant.trained else AMD_WIDTHS[-1]  # float32 aside, no head is wider
-    width = min(max(key.shape.width, AMD_WIDTHS[0]), widest) if variant.by_width else 0
-    cache_bytes = min(key.shape.cache_bytes, 2) if variant.reads == "kv" else 0
+    fitting = (width for width in variant.widths if width >= key.shape.width)
+    width = next(fitting, variant.widths[-1]) if variant.by_width else 0  # only float32 is wider
+    is_typed = variant.typed and variant.reads in ("kv", "latents")
+    cache_bytes = min(key.shape.cache_bytes, 2) if is_typed else 0
     return variant.name, width, cache_bytes, key.rows
 
 
@@ -126,6 +133,8 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
     variant, shape, rows = VARIANTS[key.variant], key.shape, key.rows
     if gpu.arch == "sm90" and key in _HOPPER:
         return _HOPPER[key]
+    if variant.for_mla and variant.reads:
+        return _mla_config(gpu, key)
     if variant.kernel == "score":  # its programs are persistent, so all must fit at once
         keys = 64 * 128 // max(shape.width, 128)
         if rows == SHORT_ROWS and variant.name == "score":  # it competes with the window for memory
@@ -149,13 +158,42 @@ def _nvidia_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
     if variant.kernel == "attend":
         return _long_run_config(gpu, key)
     if variant.kernel == "prompt_scan":
-        return KernelConfig(64 if shape.key_dim <= 256 else 32, 4096, warps=4, stages=3, per_unit=4)
+        return KernelConfig(
+            64 if shape.key_dim <= 256 else 32,
+            4096,
+            warps=4,
+            stages=4 if shape.key_dim <= 128 else 3,
+            per_unit=4,
+        )
     if variant.kernel == "sparse_decode":  # on two warps, its products take far fewer registers
         if shape.width > 256:
             return KernelConfig(rows, 2048, warps=4, stages=2, per_unit=2)
         return KernelConfig(rows, 2048, warps=2, stages=4, per_unit=4)
-    warps = {"summarise": 8, "choose": 8, "prefix": 8, "merge": 2}.get(variant.kernel, 4)
+    warps = {"summarise": 8, "choose": 8, "prefix": 8, "token_topk": 16, "merge": 2}.get(
+        variant.kernel, 4
+    )
     return KernelConfig(warps=warps, stages=3)
+
+
+def _mla_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
+    """The loops of MLA and DSA, on NVIDIA."""
+    if key.variant == "index_score":
+        return KernelConfig(64, 64, warps=4, stages=5, per_unit=5)
+    if key.variant == "mla_prefill":
+        config = KernelConfig(128, 32, warps=8, stages=5, per_unit=2, peel=True, max_registers=128)
+        wide = config._replace(stages=3, per_unit=1, max_registers=0)
+        return _fit(gpu, key, config if key.shape.width <= 128 else wide, programs=1)
+    rows, is_fp8 = key.rows or row_choices(gpu, "mla", key.shape)[-1], key.shape.cache_bytes == 1
+    if rows == 64:
+        config = KernelConfig(rows, 64, warps=8, stages=2, per_unit=1, peel=True)
+    elif is_fp8 or (rows, key.variant) == (16, "mla"):
+        config = KernelConfig(rows, 32, warps=4, stages=5, per_unit=2, peel=is_fp8)
+    else:
+        config = KernelConfig(rows, 64, warps=4, stages=3, per_unit=2, peel=key.variant == "mla")
+    row_bytes = 2 * key.shape.width + 128  # with the rotary part
+    while config.keys > 16 and (rows + 2 * config.keys) * row_bytes > gpu.shared_bytes:
+        config = config._replace(keys=config.keys // 2)
+    return config
 
 
 def _short_run_config(key: ConfigKey) -> KernelConfig:

@@ -18,13 +18,15 @@ from nsa_kernels.common.work_list import LARGEST_TARGET, UNBOUNDED, WIDTH, kv_sp
 from .routing import DRAWING_QUERIES, Batch, Workload, workload_of
 
 _NO_TAIL, _MOST_SPLITS = tl.constexpr(UNBOUNDED), tl.constexpr(LARGEST_TARGET)
-_FULL_BODY, _FULL_TAIL = tl.constexpr(0.9), tl.constexpr(0.8)  # the least that rounding down keeps
+_FULL_BODY, _FULL_TAIL = 0.9, tl.constexpr(0.8)  # the least that rounding down may keep
+_MANY_SPLITS = 16
 
 
 class Rates(NamedTuple):
     """The KV splits per tile of keys, in the whole step."""
 
     body: tl.tensor
+    least_kept: tl.tensor  # as in `Target`
     tail: tl.tensor
     tail_from: tl.tensor  # the items of the whole waves
 
@@ -38,16 +40,16 @@ class Cut(NamedTuple):
     tail_splits: tl.tensor
 
 
-def most_added_items(target: int, jobs: int, fills_waves: bool) -> int:
-    """A bound on the items beyond one for each job: a wave for the body, and two for the tail."""
-    return 3 * target if fills_waves and jobs > 1 else target
+class Target(NamedTuple):
+    """What a launch aims for. These are floats, since an int would compile the scheduler anew."""
+
+    wave: float  # the items that the GPU runs at once
+    least_kept: float  # of a share, for it to be rounded down; 0 if the launch fills no waves
 
 
-def most_partials(target: int, jobs: int, fills_waves: bool) -> int:
-    """A bound on the items of the jobs that are split. Rounding up less than doubles a share."""
-    if not fills_waves:
-        return target
-    return min(jobs + most_added_items(target, jobs, fills_waves), 4 * target)
+def target_of(wave: int, max_jobs: int, can_fill: bool) -> Target:
+    """With few jobs, each has so many KV splits that rounding down loses little."""
+    return Target(float(wave), _FULL_BODY if can_fill and max_jobs * _MANY_SPLITS > wave else 0.0)
 
 
 @triton.jit
@@ -57,13 +59,15 @@ def _worthwhile(work: Workload, wanted: tl.tensor, PARAMS: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def body_splits_of(work: Workload, rate: tl.tensor, PARAMS: tl.constexpr) -> tl.tensor:
-    splits = kv_splits_of(work.tiles, rate)
+def body_splits_of(work: Workload, rates: Rates, PARAMS: tl.constexpr) -> tl.tensor:
+    splits = kv_splits_of(work.tiles, rates.body)
     if PARAMS.takes == DRAWING_QUERIES:  # its tiles are long, so take the fewest that are as short
         tiles = tl.maximum(work.tiles, 1)
         splits = tl.cdiv(tiles, tl.cdiv(tiles, splits))
     elif PARAMS.fills_waves:
-        more = _worthwhile(work, splits + (splits < work.tiles * rate * _FULL_BODY), PARAMS)
+        more = _worthwhile(
+            work, splits + (splits < work.tiles * rates.body * rates.least_kept), PARAMS
+        )
         splits = tl.maximum(splits, more)
     return splits
 
@@ -71,7 +75,7 @@ def body_splits_of(work: Workload, rate: tl.tensor, PARAMS: tl.constexpr) -> tl.
 @triton.jit
 def cut_of(work: Workload, earlier: tl.tensor, rates: Rates, PARAMS: tl.constexpr) -> Cut:
     """Split a request's jobs. Without a tail, there would be `earlier` items before its own."""
-    splits = body_splits_of(work, rates.body, PARAMS)
+    splits = body_splits_of(work, rates, PARAMS)
     if PARAMS.fills_waves:
         body_jobs = tl.minimum(tl.maximum(rates.tail_from - earlier, 0) // splits, work.jobs)
         # The last jobs of a prompt with little context are short already.
@@ -89,45 +93,50 @@ def cut_of(work: Workload, earlier: tl.tensor, rates: Rates, PARAMS: tl.constexp
 @triton.jit
 def cuts_of(work: Workload, earlier: tl.tensor, rates: Rates, PARAMS: tl.constexpr) -> tuple:
     """`cut_of` for a vector of requests. Also return each one's items without a tail."""
-    items = work.jobs * body_splits_of(work, rates.body, PARAMS)
+    items = work.jobs * body_splits_of(work, rates, PARAMS)
     if PARAMS.fills_waves:
         earlier += tl.cumsum(items, 0) - items
     return cut_of(work, earlier, rates, PARAMS), items
 
 
 @triton.jit
-def find_rates(batch: Batch, sizes: tl.tuple, target: float, PARAMS: tl.constexpr) -> Rates:
+def find_rates(batch: Batch, sizes: tl.tuple, target: Target, PARAMS: tl.constexpr) -> Rates:
     requests, offsets = sizes[0], tl.arange(0, WIDTH)
     load = tl.zeros([WIDTH], tl.float32)
     for first in range(0, requests, WIDTH):
         work = workload_of(batch, first + offsets, sizes, PARAMS)
         load += work.jobs.to(tl.float32) * work.tiles
     if PARAMS.takes == DRAWING_QUERIES:
-        return Rates(split_rate(target, load, 1), 0.0, _NO_TAIL)
-    elif not PARAMS.fills_waves:
-        return Rates(split_rate(target, load), 0.0, _NO_TAIL)
+        rate = split_rate(target.wave, load, 1)
     else:
-        return _with_tail(batch, sizes, target, split_rate(target, load), PARAMS)
+        rate = split_rate(target.wave, load)
+    tail_rate, tail_from = 0.0, tl.full([], _NO_TAIL, tl.int32)
+    if PARAMS.fills_waves:
+        if target.least_kept > 0:
+            without = Rates(rate, target.least_kept, tail_rate, tail_from)
+            tail_rate, tail_from = _find_tail(batch, sizes, target.wave, without, PARAMS)
+    return Rates(rate, target.least_kept, tail_rate, tail_from)
 
 
 @triton.jit
-def _with_tail(
-    batch: Batch, sizes: tl.tuple, target: float, rate: tl.tensor, PARAMS: tl.constexpr
-) -> Rates:
-    """Find the tail. An engine's padding, which is at the end, counts as no work."""
+def _find_tail(
+    batch: Batch, sizes: tl.tuple, target: float, rates: Rates, PARAMS: tl.constexpr
+) -> tuple:
+    """Its rate, and where it begins. An engine's padding, at the end, counts as no work."""
     requests, offsets, wave = sizes[0], tl.arange(0, WIDTH), tl.cast(target, tl.int32)
     counts = tl.zeros([WIDTH], tl.int32)
     for first in range(0, requests, WIDTH):
         work = workload_of(batch, first + offsets, sizes, PARAMS)
-        counts += tl.where(work.tiles > 1, work.jobs * body_splits_of(work, rate, PARAMS), 0)
+        counts += tl.where(work.tiles > 1, work.jobs * body_splits_of(work, rates, PARAMS), 0)
     total = tl.sum(counts)
     tail_from, tail_rate = tl.where(total > wave, total // wave * wave, _NO_TAIL), 0.0
     if total > tail_from:
         earlier, load = 0, tl.zeros([WIDTH], tl.float32)
+        with_tail = Rates(rates.body, rates.least_kept, 0.0, tail_from)
         for first in range(0, requests, WIDTH):
             work = workload_of(batch, first + offsets, sizes, PARAMS)
-            cut, items = cuts_of(work, earlier, Rates(rate, 0.0, tail_from), PARAMS)
+            cut, items = cuts_of(work, earlier, with_tail, PARAMS)
             load += cut.tail_jobs.to(tl.float32) * work.tiles
             earlier += tl.sum(items)
         tail_rate = (target + 0.25) / tl.maximum(tl.sum(load), 1.0)  # rounds as `split_rate` does
-    return Rates(rate, tail_rate, tail_from)
+    return tail_rate, tail_from

@@ -17,7 +17,7 @@ from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.launch import launch
 from nsa_kernels.common.work_list import ITEM_FIELDS, WIDTH, Item, WorkList, store_items
 
-from .kv_splits import Rates, cut_of, cuts_of, find_rates, most_added_items, most_partials
+from .kv_splits import Rates, Target, cut_of, cuts_of, find_rates, target_of
 from .prefixes import NO_PREFIXES, Prefixes, write_shared_items
 from .routing import (
     DRAWING_BLOCKS,
@@ -42,13 +42,21 @@ class ScheduleRequest(NamedTuple):
     target: int  # the items of one wave. With 1, no job is split
 
     @property
+    def aim(self) -> Target:
+        return target_of(self.target, self.max_jobs, self.params.fills_waves)
+
+    @property
     def max_items(self) -> int:
-        return self.max_jobs + most_added_items(self.target, self.max_jobs, self.params.fills_waves)
+        """Beyond one item for each job, the body has a wave at most, and a tail has two."""
+        return self.max_jobs + self.target * (3 if self.aim.least_kept else 1)
 
     @property
     def max_partials(self) -> int:
-        """The most items that the split jobs have. Those jobs number at most half of that."""
-        return most_partials(self.target, self.max_jobs, self.params.fills_waves)
+        """The most items that the split jobs have. Those jobs number at most half of that.
+
+        Rounding up less than doubles a share.
+        """
+        return min(self.max_items, 4 * self.target) if self.aim.least_kept else self.target
 
 
 class _Places(NamedTuple):
@@ -176,7 +184,7 @@ def _write_jobs(
 
 @triton.jit
 def _write_items(
-    work: WorkList, batch: Batch, sizes: tl.tuple, target: float, PARAMS: tl.constexpr
+    work: WorkList, batch: Batch, sizes: tl.tuple, target: Target, PARAMS: tl.constexpr
 ) -> None:
     """Write one request's items. The program after the last request's also writes the counts."""
     request, rates = tl.program_id(0), find_rates(batch, sizes, target, PARAMS)
@@ -202,11 +210,11 @@ def _write_list(
     batch: Batch,
     prefixes: Prefixes,
     sizes: tl.tuple,
-    target: float,
+    target: Target,
     PARAMS: tl.constexpr,
 ) -> None:
     if PARAMS.takes == SHARED_PREFIXES:
-        write_shared_items(work, prefixes, batch, sizes[0], target, PARAMS)
+        write_shared_items(work, prefixes, batch, sizes[0], target.wave, PARAMS)
     else:
         _write_items(work, batch, sizes, target, PARAMS)
 
@@ -257,7 +265,7 @@ def plan(
     flags = routing.is_decode, routing.force_exact, routing.first_pages, routing.prefixes.own_from
     batch = Batch(routing.query_start, routing.seq_lens, *flags)
     work_lists = tuple(_allocate(each, routing) for each in requests)
-    targets = tuple(float(each.target) for each in requests)  # an int would specialise
+    targets = tuple(each.aim for each in requests)
     thresholds = routing.selects_from, routing.prompts_from
     all_params = tuple(SplitParams(*each.params[:-2], *thresholds) for each in requests)
     sizes = len(routing.seq_lens), routing.tokens, routing.short_len, routing.max_decode_len

@@ -13,7 +13,7 @@ _WAVE_LANES, _WIDE = 64, 16
 
 
 def step_bytes(key: ConfigKey, config: KernelConfig) -> int:
-    """What one step of a loop loads: keys and values, means, or the codes of sketches.
+    """What one step of a loop loads: keys and values, latents, means, or the codes of sketches.
 
     For the draw, it is the least that a step of its gather loads.
     """
@@ -23,6 +23,8 @@ def step_bytes(key: ConfigKey, config: KernelConfig) -> int:
         return keys * (shape.key_dim + shape.value_dim) * shape.cache_bytes
     if reads == "sketches":
         return config.keys // BLOCK.value * height_of(config) * shape.key_dim
+    if reads in ("latents", "index_keys"):
+        return config.keys * shape.key_dim * (shape.cache_bytes if reads == "latents" else 1)
     if reads == "mean_k":
         return config.keys * shape.key_dim * 2
     size = 2 if reads == "mean_kv" else shape.cache_bytes

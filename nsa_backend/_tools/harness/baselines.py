@@ -18,7 +18,7 @@ One that computes in fewer than 16 bits has a `tolerance` for its error.
 """
 
 Baseline = Callable[[Problem], Run | None]
-"""Gives None for a problem that it is not for."""
+"""Gives None for a problem that it is not for. Only one with `has_mla` is asked about MLA."""
 
 
 def reason_of(error: Exception) -> str:

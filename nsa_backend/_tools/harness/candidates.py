@@ -8,7 +8,7 @@ from nsa_backend._tools.amd.rules import is_tall, step_bytes
 from nsa_backend._triton.tuning import takes_keys
 from nsa_kernels.common.gpus import Gpu
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig
-from nsa_kernels.configs.shipped import as_read, ptxas_may_miscompile
+from nsa_kernels.configs.shipped import as_read, ptxas_may_miscompile, row_choices
 from nsa_kernels.variants import VARIANTS
 
 
@@ -20,6 +20,8 @@ def shapes(gpu: Gpu, key: ConfigKey) -> list[KernelConfig]:
     configs: Iterator[KernelConfig]
     if not gpu.is_amd:
         configs = filterfalse(partial(ptxas_may_miscompile, key), _nvidia_shapes(key))
+    elif variant.reads in ("latents", "index_keys"):
+        configs = _amd_latent(gpu, key) if variant.reads == "latents" else _amd_index()
     elif variant.kernel == "score":
         configs = _amd_score(key)
     elif variant.kernel == "sparse_decode":
@@ -75,6 +77,19 @@ def _amd_short(key: ConfigKey) -> Iterator[KernelConfig]:
                 yield config._replace(stages=stages, waves=waves)
 
 
+def _amd_latent(gpu: Gpu, key: ConfigKey) -> Iterator[KernelConfig]:
+    """For MLA's latents, whose accumulator takes several waves even for 16 rows."""
+    rows = key.rows or row_choices(gpu, "mla", key.shape)[-1]
+    for keys, stages in product((32, 16), (1, 2)):
+        yield KernelConfig(rows, keys, 4, stages, per_unit=2, peel=True, waves=1, mfma=16)
+
+
+def _amd_index() -> Iterator[KernelConfig]:
+    """For DSA's indexer, where each wave scores the keys of one matrix instruction."""
+    for (warps, mfma), stages in product([(4, 16), (2, 32)], (1, 2)):
+        yield KernelConfig(64, 64, warps, stages, per_unit=4, waves=4, mfma=mfma)
+
+
 def _amd_scan(key: ConfigKey) -> Iterator[KernelConfig]:
     """For sparse prefill. Each wave scans 16 blocks, the rows of one matrix instruction."""
     for rows, warps, stages in product((16, 32, 64), (1, 4), (1, 2)):
@@ -107,6 +122,9 @@ def _nvidia_shapes(key: ConfigKey) -> Iterator[KernelConfig]:
     elif kernel == "prompt_scan":
         for rows, keys, stages in product((32, 64), (2048, 4096), (2, 3, 4)):
             yield KernelConfig(rows, keys, 4, stages, per_unit=4)
+    elif VARIANTS[key.variant].reads == "latents":
+        for keys, warps, stages in product((32, 64), (4, 8), (3, 5)):
+            yield KernelConfig(key.rows or 64, keys, warps, stages, per_unit=1, peel=True)
     elif kernel == "score":
         for keys, stages in product((64, 128), (2, 3, 5)):
             yield KernelConfig(key.rows, keys, 4, stages, per_unit=2)

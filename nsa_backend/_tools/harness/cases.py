@@ -11,11 +11,14 @@ import torch
 from nsa_backend._core.batch import GENERATING_LEN
 from nsa_backend._core.method import Method, method_of
 from nsa_backend._core.summary import BLOCK_SIZE
+from nsa_backend._methods.dsa import DsaConfig
 from nsa_backend._methods.given import Given, GivenConfig
+from nsa_backend._methods.mla import MlaConfig
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.score_mod import ScoreMod
 
 K = 1024
+INDEX_HEADS, INDEX_DIM = 64, 128  # of DeepSeek-V3.2's indexer
 
 # Attention like SmolLM3-3B's: the spread of a head's logits, and the odds of the softmax outside
 # the forced tokens, at 128k and as a power of the context. With these, a group of 4 reads the share
@@ -53,8 +56,20 @@ class Case:
 
     @property
     def block(self) -> int:
+        """The tokens that selection keeps or drops together."""
+        if isinstance(self.sparse, DsaConfig):
+            return 1
         summary = method_of(self.sparse).summary
         return BLOCK_SIZE if summary is None else summary.block
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.head_dim, self.v_head_dim or self.head_dim
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether the cache is MLA's: one KV head, whose values are the first part of its keys."""
+        return isinstance(self.sparse, DsaConfig) or self.sparse == MlaConfig(absorbed=True)
 
     @property
     def method(self) -> Method:
@@ -79,7 +94,7 @@ class Case:
         """Multiplications and additions of exact causal attention."""
         seen = (key + 1 for n, context in self.lengths for key in range(context - n, context))
         pairs = sum(min(keys, self.window or keys) for keys in seen)
-        return 4 * pairs * self.heads * self.head_dim
+        return 2 * pairs * self.heads * sum(self.dims)
 
 
 def decodes(requests: int, context: int, queries: int = 1) -> tuple[tuple[int, int], ...]:
@@ -87,7 +102,10 @@ def decodes(requests: int, context: int, queries: int = 1) -> tuple[tuple[int, i
 
 
 class Problem:
-    """A case's tensors: normal random numbers, in shuffled pages, in vLLM's default layout."""
+    """A case's tensors: normal random numbers, in shuffled pages, in vLLM's default layout.
+
+    `k` and `v` are [pages, page_size, kv_heads, head_dim].
+    """
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, page_size, dtype = case, case.page_size, case.dtype
@@ -106,17 +124,24 @@ class Problem:
             return torch.randn(shape, generator=random, dtype=dtype, device=device)
 
         self.q = draw(starts[-1], case.heads, case.head_dim)
-        dims = [case.head_dim, case.v_head_dim or case.head_dim]
-        pool = draw(len(pages), page_size, case.kv_heads, sum(dims))
+        width = case.head_dim if case.is_latent else sum(case.dims)
+        pool = draw(len(pages), page_size, case.kv_heads, width)
         if case.fp8:  # numbers that every cache holds exactly, so one reference serves all
             pool = pool.to(gpu_of(device).fp8_dtypes[0]).to(dtype)
-        self.k, self.v = pool.split(dims, dim=-1)  # [pages, page_size, kv_heads, head_dim]
+        self.k, self.v = pool[..., : case.head_dim], pool[..., case.head_dim :]
+        if case.is_latent:
+            self.v = pool[..., : case.v_head_dim]
         self.score_mod = ScoreMod(case.steepness * case.head_dim**-0.5, None, None, None)
         if case.like_model:
             self._spread_like_model()
         if case.logit_options:
             slopes, sinks = draw(case.heads).float().abs() / 256, draw(case.heads) + 4
             self.score_mod = ScoreMod(self.score_mod.scale, 3.0, slopes, sinks)
+        if isinstance(case.sparse, DsaConfig):
+            fp8 = gpu_of(device).fp8_dtypes[0]
+            self.index_q = draw(starts[-1], INDEX_HEADS, INDEX_DIM).to(fp8)
+            self.index_weights = draw(starts[-1], INDEX_HEADS).float()
+            self.index_keys = draw(len(pages) * page_size, INDEX_DIM).to(fp8).to(dtype)
         self.gates = self.chosen = None
         if "gates" in case.method.inputs:
             self.gates = draw(starts[-1], case.heads, 3).sigmoid()

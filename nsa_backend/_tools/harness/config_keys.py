@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from nsa_backend._core.batch import GENERATING_LEN
+from nsa_backend._methods.dsa import DsaConfig
 from nsa_backend._methods.infllm import InfLLMConfig
+from nsa_backend._methods.mla import MlaConfig
 from nsa_backend._methods.nsa import NSAConfig
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._methods.trained import WIDEST_TRAINED_HEAD
@@ -29,7 +31,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 EVERY_OPTION = ["window", "softcap", "alibi_sqrt", "sinks", "spans"]
 """The largest set of options that one layer can have."""
 
-_WINDOW = 4096
+_WINDOW, _ROPE_DIM = 4096, 64
 _DECODE_GROUPS = 4, 8
 _SELECTION = SparseConfig(budget=1024, exact_below=0)
 _CASE_FIELDS: dict[str, dict[str, Any]] = {
@@ -57,6 +59,8 @@ def _worth_compiling(variant: Variant, dim: int, dtype: str) -> bool:
     """Whether to cover a variant at this head size and dtype. Heads of 128 get the most dtypes."""
     if dim != 128 and not variant.by_width:
         return False
+    if variant.for_mla:
+        return dim in variant.widths and (dtype == "bf16" or variant.reads == "latents")
     if variant.on_fp8_copy:
         return dtype == "fp8"
     if dtype == "bf16" or not variant.typed:
@@ -86,9 +90,24 @@ def name_of(key: ConfigKey, dtype: str, options: Sequence[str] = ()) -> str:
     return "+".join([f"{variant}-{head}-{dtype}" + (f"-r{rows}" if rows else ""), *options])
 
 
+def _mla_case(key: ConfigKey, dtype: str) -> Case:
+    size, name = key.shape.key_dim, name_of(key, dtype)
+    options: dict[str, Any] = dict(fp8=dtype == "fp8", dtype=DTYPES[dtype], far=True)
+    if key.variant == "mla_prefill":
+        dims = dict(head_dim=192 if size == 128 else size, v_head_dim=size)
+        return Case(name, ((300, 1500),), 4, 4, sparse=MlaConfig(absorbed=False), **dims, **options)
+    options |= dict(kv_heads=1, head_dim=size + _ROPE_DIM, v_head_dim=size, sparse=MlaConfig())
+    case = Case(name, ((1, 19001), (1, 1100), (1, 2051)), key.rows or 16, **options)
+    if key.variant == "mla_shared":
+        return replace(case, lengths=((1, 66001), (1, 65600)) * 3, shared=65536)
+    return case if key.variant == "mla" else replace(case, sparse=DsaConfig())
+
+
 def case_for(key: ConfigKey, dtype: str) -> Case:
     """A small ragged batch in a large cache, which launches the key's variant with no other key."""
     variant, group, queries = VARIANTS[key.variant], 4, 1
+    if variant.for_mla:
+        return _mla_case(key, dtype)
     # Whether the case is one long prompt.
     tall = variant.prefill_only or (variant.reads is not None and not key.rows)
     if variant.trained:

@@ -9,7 +9,7 @@ from nsa_backend._api.layouts import convert_cache
 from nsa_backend._reference.topk import as_mask
 from nsa_kernels.common.draw_rule import TEAM
 
-from . import measure, sketch_stages, trained_stages
+from . import dsa_stages, measure, sketch_stages, trained_stages
 from .cases import Problem, relative_error
 from .draws import Draws
 from .ours import Ours
@@ -18,7 +18,12 @@ TOLERANCE = 1e-2
 """On every error here. Rounding to bf16 gives an attention error of about 3e-3."""
 
 
-_STAGES = {"sketch": sketch_stages, "nsa": trained_stages, "infllm": trained_stages}
+_STAGES = {
+    "sketch": sketch_stages,
+    "nsa": trained_stages,
+    "infllm": trained_stages,
+    "dsa": dsa_stages,
+}
 """For each method that selects, the module that reads its stages back and checks them."""
 
 
@@ -106,8 +111,11 @@ def _attention(
 
 def _write_error(ours: Ours) -> float:
     """The number of elements that differ."""
-    cache = convert_cache(ours.cache, "NHD") if ours.problem.case.packed else ours.cache
-    pairs = (cache.k, ours.problem.k), (cache.v, ours.problem.v)
+    view = convert_cache(ours.cache, "NHD")._view if ours.problem.case.packed else ours.view
+    pairs = (
+        (view.keys[:, :, 0, ..., 0], ours.problem.k),
+        (view.values[:, :, 0, ..., 0], ours.problem.v),
+    )
     return sum(
         (stored[ours.first_page :].to(new.dtype) != new).sum().item() for stored, new in pairs
     )

@@ -17,6 +17,7 @@ _SPARED_PER_UNIT = 512
 """A segment must spare each compute unit this many keys of one head, to pay for its launch."""
 
 _JOBS_PER_ITEM = 2  # the most jobs of segments, for each work item that it takes to fill the GPU
+_LONGEST_SHARER = 128  # queries
 _EVERY_KEY = Mask(constant(0), constant(False), None, None, constant(False))
 
 
@@ -28,6 +29,8 @@ class Cascade(Decode):
     prefix only where that beats drawing, and are then exact.
     """
 
+    SHARED = "shared"
+
     @staticmethod
     def is_needed(step: Step) -> bool:
         """A window is left out, since it seldom reaches back into a prefix."""
@@ -36,7 +39,7 @@ class Cascade(Decode):
 
     def __init__(self, step: Step, rule: DrawRule | None = None) -> None:
         super().__init__(step)
-        self._step, layer, config = step, step.layer, step.config("shared")
+        self._step, layer, config = step, step.layer, step.config(self.SHARED)
         self._params = SharingParams(
             layer.page_size,
             layer.group,
@@ -61,7 +64,7 @@ class Cascade(Decode):
         assert batch.block_table is not None
         tensors = batch.block_table, batch.query_start, batch.seq_lens
         self.prefixes = find_prefixes(
-            *tensors, self.short_len, self._most_jobs, self._params, config
+            *tensors, min(self.short_len, _LONGEST_SHARER), self._most_jobs, self._params, config
         )
         return routing._replace(short_len=self.short_len, prefixes=self.prefixes)
 

@@ -4,6 +4,7 @@ import triton
 
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_kernels.common.gpus import Gpu
+from nsa_kernels.common.kernel_config import KernelConfig
 from nsa_kernels.common.work_list import UNBOUNDED
 from nsa_kernels.configs.shipped import row_choices, rows_holding, shape_of
 from nsa_kernels.scheduling.routing import SHORT_RUNS, Routing
@@ -56,15 +57,19 @@ class Decode(AttentionStage):
         return longest_decode(step) > 0
 
     def __init__(self, step: Step) -> None:
-        self.short_len, config = longest_decode(step), step.config("decode", _tile(step)[0])
+        self.short_len, config = self.runs_and_config(step)
         per_query = triton.cdiv(step.layer.group, config.rows)
         jobs = step.requests * per_query
         if self.short_len == UNBOUNDED:
             jobs = step.packed_jobs(config.rows)
         jobs = min(jobs, step.tokens * per_query)
-        params = split_params(step, SHORT_RUNS, config, fills_waves=True)
+        params = split_params(step, SHORT_RUNS, config, fills_waves=step.requests > 1)
         request = ScheduleRequest(params, jobs, step.items_to_fill(config))
         self.attention = Attention(step, config, request)
+
+    def runs_and_config(self, step: Step) -> tuple[int, KernelConfig]:
+        """The most queries of a run that the stage takes, and the config that it takes them on."""
+        return longest_decode(step), step.config("decode", _tile(step)[0])
 
     def route(self, routing: Routing) -> Routing:
         return routing._replace(short_len=self.short_len)

@@ -1,0 +1,104 @@
+"""Tiny models with MLA and DSA in a real vLLM engine, against transformers."""
+
+import json
+
+import pytest
+import torch
+
+from conftest import HAS_GPU
+from support import deepseek
+from support.families import serve_in_float32
+from support.models import assert_greedy, complete, prompts, reference_logprobs
+
+ARGUMENTS = ["--skip-tokenizer-init", "--max-model-len=1024", "--max-num-batched-tokens=160"]
+ARGUMENTS += ["--max-num-seqs=4", "--enable-prefix-caching"]
+ARGUMENTS += ["--kv-cache-memory-bytes=64M", "--gpu-memory-utilization=0.05"]
+NEW = 6
+in_sweep = pytest.mark.sweep
+
+
+def completions_of(server):
+    """Chunks of both forms beside decodes, and then a prefix hit with a short and a long rest."""
+    batch = prompts(20, 400, 90)
+    completions = complete(server, batch, NEW)
+    completions += complete(server, [batch[1], batch[1][:330] + batch[2]], NEW)
+    assert server.metric("vllm:prefix_cache_hits_total") >= 640
+    if HAS_GPU:
+        assert "Capturing CUDA graphs" in server.log.read_text()
+    return completions
+
+
+def test_mla_gives_the_models_logprobs(serve, tmp_path):
+    model = deepseek.latent_checkpoint(tmp_path, "deepseek_v3")
+    server = serve_in_float32(serve, tmp_path, *ARGUMENTS)
+    assert_greedy(model, completions_of(server))
+    assert "nsa_rocm runs exact latent attention (MLA)" in server.log.read_text()
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", pytest.param("glm_moe_dsa", marks=in_sweep)])
+def test_dsa_gives_the_models_logprobs(serve, tmp_path, kind):
+    model = deepseek.round_indexer(deepseek.latent_checkpoint(tmp_path, kind))
+    server = serve_in_float32(serve, tmp_path, *ARGUMENTS)
+    assert_greedy(model, completions := completions_of(server))
+    assert server.sparse_queries() >= 400 - deepseek.TOPK
+
+    for layer in model.model.layers:  # and the test would fail if the indexer's choice were ignored
+        layer.self_attn.indexer.index_topk = 1024
+    with pytest.raises(AssertionError):
+        assert_greedy(model, completions, tolerance=0.05)
+
+
+@in_sweep
+@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
+def test_with_mtp_the_output_is_the_same(serve, tmp_path, kind):
+    model = deepseek.round_indexer(deepseek.with_mtp(tmp_path, kind))
+    speculation = "--speculative-config", json.dumps(deepseek.MTP)
+    server = serve_in_float32(serve, tmp_path, *ARGUMENTS, *speculation)
+    batch = prompts(20, 400)
+    assert_greedy(model, complete(server, batch, 2 * NEW))
+    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+
+
+@in_sweep
+@pytest.mark.host
+@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
+def test_two_ranks_and_experts(serve, tmp_path, kind):
+    model = deepseek.latent_checkpoint(tmp_path, kind, first_k_dense_replace=1)
+    server = serve_in_float32(serve, tmp_path, *ARGUMENTS, "--tensor-parallel-size=2")
+    assert_greedy(deepseek.round_indexer(model), completions_of(server))
+
+
+@in_sweep
+def test_an_fp8_cache_only_rounds_the_latents(serve, tmp_path):
+    model = deepseek.latent_checkpoint(tmp_path, "deepseek_v3")
+    server = serve_in_float32(serve, tmp_path, *ARGUMENTS, "--kv-cache-dtype=fp8")
+    completions = completions_of(server)
+
+    def error():
+        found = torch.tensor([each.logprobs for each in completions])
+        own = [reference_logprobs(model, each)[range(NEW), each.tokens] for each in completions]
+        return (found - torch.stack(own)).square().mean().sqrt()
+
+    def rounding(expand):
+        return lambda *parts: expand(*(x.to(torch.float8_e4m3fn).float() for x in parts))
+
+    from_unrounded = error()
+    for layer in model.model.layers:
+        layer.self_attn.expand_kv = rounding(layer.self_attn.expand_kv)
+    assert error() < from_unrounded / 4
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("arguments", "settings", "message"),
+    [
+        ([], {"sparse": "decode"}, r"this one has latent attention \(MLA\)"),
+        (["--kv-cache-dtype=fp8_ds_mla"], None, "a cache of fp8_ds_mla.*set --kv-cache-dtype"),
+        pytest.param(["--enable-lora"], None, "LoRA with latent attention", marks=in_sweep),
+    ],
+    ids=["sparse", "format", "lora"],
+)
+def test_what_is_not_served_is_refused_by_name(serve, tmp_path, arguments, settings, message):
+    deepseek.latent_checkpoint(tmp_path, "deepseek_v3")
+    with pytest.raises(Exception, match=message):
+        serve_in_float32(serve, tmp_path, *ARGUMENTS, *arguments, settings=settings)

@@ -1,0 +1,69 @@
+"""Tiny checkpoints with latent attention, and transformers' indexer with DSA's rounding."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.models import TINY, checkpoint
+
+TOPK = 32
+SIZES = dict(kv_lora_rank=64, q_lora_rank=96, qk_nope_head_dim=128, qk_rope_head_dim=64)
+SIZES |= dict(v_head_dim=128, num_key_value_heads=4)
+EXPERTS = dict(n_routed_experts=4, num_experts_per_tok=2, n_group=1, topk_group=1)
+EXPERTS |= dict(moe_intermediate_size=64, first_k_dense_replace=2)  # so no layer has them
+INDEXER = dict(index_topk=TOPK, index_n_heads=16, index_head_dim=128)
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
+
+
+def latent_checkpoint(folder, kind, **config):
+    """`kind` is deepseek_v3, or with DSA deepseek_v32 or glm_moe_dsa."""
+    indexer = {} if kind == "deepseek_v3" else INDEXER
+    return checkpoint(folder, kind, **SIZES | EXPERTS | indexer | config)
+
+
+@torch.no_grad()
+def with_mtp(folder, kind):
+    """The head is the first layer, fed the embeddings alone. The second layer adds little."""
+    model, size = latent_checkpoint(folder, kind, first_k_dense_replace=3), TINY["hidden_size"]
+    model.get_input_embeddings().weight.normal_()
+    for part in model.model.layers[1].mlp.down_proj, model.model.layers[1].self_attn.o_proj:
+        part.weight *= 0.25
+    model.save_pretrained(folder)
+    head = {name: weight.clone() for name, weight in model.model.layers[0].state_dict().items()}
+    head |= {f"{norm}.weight": torch.ones(size) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    head["eh_proj.weight"] = torch.eye(size, 2 * size)
+    head["embed_tokens.weight"] = model.get_input_embeddings().weight.clone()
+    head["shared_head.head.weight"] = model.lm_head.weight.clone()
+    file, head = folder / "model.safetensors", {f"model.layers.2.{n}": w for n, w in head.items()}
+    save_file(load_file(file) | head, file)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    return model
+
+
+def _in_fp8(x):
+    scale = (x.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+    return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+class _RoundingProducts(torch.overrides.TorchFunctionMode):
+    """Rounds both factors of q . k, which is the indexer's product over 128 channels."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.matmul and arguments[0].shape[-1] == INDEXER["index_head_dim"]:
+            arguments = _in_fp8(arguments[0]), _in_fp8(arguments[1].mT).mT
+        return function(*arguments, **options or {})
+
+
+def round_indexer(model):
+    """DSA scores in fp8, and transformers leaves that out."""
+    for layer in model.model.layers:
+        if (indexer := getattr(layer.self_attn, "indexer", None)) is not None:
+
+            def forward(*arguments, own=indexer.forward, **options):
+                with _RoundingProducts():
+                    return own(*arguments, **options)
+
+            indexer.forward = forward
+    return model
