@@ -208,7 +208,7 @@ FOR_THE_CPU = [
         replaces=True,
     ),
     Patch(
-        f"{_LAYERS}.quantization.utils.fp8_utils:per_token_group_quant_fp8",
+        "vllm.model_executor.models.deepseek_v2:per_token_group_quant_fp8",
         "nsa_vllm._host.quantisation:round_groups_to_fp8",
         "round the queries of DSA's indexer in PyTorch",
     ),
