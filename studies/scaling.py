@@ -5,19 +5,23 @@ from functools import partial
 import torch
 
 from nsa_backend import NSAConfig, SparseConfig
+from nsa_backend._methods.dsa import DsaConfig
 from nsa_backend._tools.harness import measure, oracle
 from nsa_backend._tools.harness.cases import Case, Problem
 from nsa_backend._tools.harness.ours import Ours
 
 CONTEXTS = (100_000, 300_000, 1_000_000)
 CHUNK = 2048
+DSA = {"sparse": DsaConfig(), "heads": 16, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512}
 WORK = {
     "Exact decode": (1, {}),
     "Sparse decode": (1, {"sparse": SparseConfig(), "like_model": True}),
     "NSA decode": (1, {"sparse": NSAConfig(), "heads": 128}),
+    "DSA decode": (1, DSA),
     "Exact prefill": (CHUNK, {}),
     "Sparse prefill": (CHUNK, {"sparse": SparseConfig(prefill=True)}),
     "NSA prefill": (CHUNK, {"sparse": NSAConfig(), "heads": 128}),
+    "DSA prefill": (CHUNK, DSA),
 }
 
 

@@ -19,7 +19,7 @@ import transformers
 from nsa_backend import SparseConfig
 from nsa_backend._cli import main
 from nsa_backend._tools.text import encode, paragraphs
-from support import exact_requests, metrics
+from support import deepseek, exact_requests, metrics
 from support.examples import FOLDER as EXAMPLES
 from support.families import assert_exact_and_sparse
 from support.mixed_load import PROBE, PROBE_ENV, assert_withstands_load
@@ -123,6 +123,36 @@ def test_a_long_prompt_on_real_weights_and_tuned_configs(serve, tmp_path):
     decoded, last = torch.tensor(answer.logprobs), slice(-len(answer.tokens), None)
     print(f"decode: {distance(decoded, baseline[last])=:.5f} {distance(decoded, truth[last])=:.5f}")
     assert distance(decoded, baseline[last]) < 1.5 * distance(baseline, truth)
+
+
+def test_mla_gives_the_peers_logprobs_within_rounding(serve, tmp_path):
+    model = deepseek.latent_checkpoint(tmp_path, "deepseek_v3", **deepseek.REAL).float().cuda()
+    backends = "nsa_rocm", "TRITON_MLA"
+    servers = [serve(tmp_path, *ARGUMENTS, backend=name, wait=False) for name in backends]
+    batch = prompts(5000, 1, 300, 2049, 64)
+    hit = [batch[0][:4500] + batch[2], batch[0][:4800] + batch[4][:9]]
+    runs = [forced(server.__enter__(), batch) + forced(server, hit) for server in servers]
+    assert servers[0].metric("vllm:prefix_cache_hits_total") >= 9000
+    assert "Capturing CUDA graphs" in servers[0].log.read_text()
+
+    ours, baseline, truth = logprobs(runs[0]), logprobs(runs[1]), expected(model, runs[0])
+    assert_within_rounding(ours, baseline, truth, most=truth.std() / 10)
+
+
+def test_dsa_follows_the_model_at_its_real_sizes(serve, tmp_path):
+    """In bf16 a few of the top 2048 change places, so the yardstick is attending to every key."""
+    sizes = deepseek.REAL | {"index_topk": 2048, "index_n_heads": 64}
+    model = deepseek.latent_checkpoint(tmp_path, "deepseek_v32", **sizes).float().cuda()
+    server = serve(tmp_path, *ARGUMENTS)
+    completions = forced(server, prompts(5000, 1, 300, 4097))
+    assert "Capturing CUDA graphs" in server.log.read_text()
+
+    ours, truth = logprobs(completions), expected(deepseek.round_indexer(model), completions)
+    for layer in model.model.layers:
+        layer.self_attn.indexer.index_topk = 8192
+    dense = expected(model, completions)
+    print(f"{distance(ours, truth)=:.5f} {distance(dense, truth)=:.5f}")
+    assert distance(ours, truth) < distance(dense, truth) / 3
 
 
 def test_vllm_is_unchanged_when_the_backend_is_not_chosen(serve, tmp_path):

@@ -13,6 +13,9 @@ SIZES |= dict(v_head_dim=128, num_key_value_heads=4)
 EXPERTS = dict(n_routed_experts=4, num_experts_per_tok=2, n_group=1, topk_group=1)
 EXPERTS |= dict(moe_intermediate_size=64, first_k_dense_replace=2)  # so no layer has them
 INDEXER = dict(index_topk=TOPK, index_n_heads=16, index_head_dim=128)
+# DeepSeek-V3's attention, as one of 8 ranks has it.
+REAL = dict(kv_lora_rank=512, q_lora_rank=1536, num_attention_heads=16, num_key_value_heads=16)
+REAL |= dict(hidden_size=1024, max_position_embeddings=8192, dtype=torch.bfloat16)
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
 
