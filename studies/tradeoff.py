@@ -50,9 +50,9 @@ def draw_panel(axes: Axes, report: Mapping[str, Any], speeds: Mapping[str, float
         config = config_of(setting)
         top = max(rows[setting]["KL"] for rows in report["results"].values())
         label = str((config._prefill_rule or config._decode_rule).budget)
-        label = f"default, {label}" if config == SparseConfig(prefill=config.prefill) else label
+        label = "default" if config == SparseConfig(prefill=config.prefill) else label
         axes.annotate(label, (speeds[setting], top), (2, 7), textcoords="offset points", ha="right")
-    axes.set(xlim=(1, 1.1 * max(speeds.values())), ylim=(0, 1.15 * axes.get_ylim()[1]))
+    axes.set(xlim=(1, 1.1 * max(speeds.values())), yscale="log", ylim=(4e-4, 0.5))
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -63,7 +63,7 @@ def draw(report: Mapping[str, Any], speeds: Mapping[str, float], title: str) -> 
         name = "Prefill, with sparse decode after it" if config_of(setting).prefill else "Decode"
         modes.setdefault(name, {})[setting] = speed
     figure = Figure((2.5 + 5 * len(modes), 4.2), layout="constrained")
-    (panels,) = figure.subplots(1, len(modes), squeeze=False)
+    (panels,) = figure.subplots(1, len(modes), squeeze=False, sharey=True)
     for axes, (name, own) in zip(panels, modes.items(), strict=True):
         draw_panel(axes, report, own)
         axes.set_title(name, size=11)

@@ -27,6 +27,7 @@ from .harness.config_keys import (
     options_for,
     shipped_config_keys,
 )
+from .harness.latent_layers import LatentLayer, latent_launches
 from .harness.launches import RecordedLaunch
 from .harness.layers import ServedLayer, serving_launches
 from .harness.model import add_serving_arguments, refuse_serving_arguments, served_layers
@@ -89,7 +90,11 @@ def _model_subjects(gpu: Gpu, layers: list[ServedLayer], only: str) -> Subjects:
     subjects: Subjects = {}
     for layer in layers:
         dtype = "fp8" if layer.fp8 else "fp16" if layer.dtype == torch.float16 else "bf16"
-        for launch in serving_launches(gpu, layer):
+        if isinstance(layer, LatentLayer):
+            launches = latent_launches(gpu, layer)
+        else:
+            launches = serving_launches(gpu, layer)
+        for launch in launches:
             if only in (name := name_of(launch.key, dtype, options_for(launch.key, layer.options))):
                 subjects.setdefault(name, []).append(launch)
     return subjects

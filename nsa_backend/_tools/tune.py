@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import triton
 
+from nsa_backend._methods.mla import MlaConfig
 from nsa_backend._methods.sketch import SparseConfig
 from nsa_backend._triton import tuning
 from nsa_backend._triton.stages.dequantize import min_queries
@@ -51,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def workloads(gpu: Gpu, base: Case, queries: int) -> Workloads:
     """What to time for a model, whose requests each have `queries` queries in a decode step."""
+    if base.method.name in ("mla", "dsa"):
+        return _latent_workloads(gpu, base, queries)
     dims = base.head_dim, base.v_head_dim or base.head_dim
     shape = shipped.shape_of(dims, query_bytes=2, cache_bytes=1 if base.fp8 else 2)
     method, found = base.method.name, {}
@@ -62,6 +65,21 @@ def workloads(gpu: Gpu, base: Case, queries: int) -> Workloads:
             found[key] = [replace(base, lengths=lengths) for lengths in runs[short]]
     if not base.method.inputs:  # a model that feeds its method gates, say, cannot run dense
         found |= _dense_workloads(gpu, base, shape, queries)
+    return found
+
+
+def _latent_workloads(gpu: Gpu, base: Case, queries: int) -> Workloads:
+    """One form of latent attention. Its keys are those of the launches that its cases make."""
+    if base.sparse != MlaConfig(absorbed=False):
+        cases = [replace(base, lengths=decodes(count, 32 * K + 3, queries)) for count in (1, 16)]
+        cases.append(replace(base, lengths=decodes(32, 33 * K + 3, queries), shared=32 * K))
+    else:
+        cases = [replace(base, lengths=(run,)) for run in ((4 * K, 4 * K), (K + 3, 16 * K))]
+    found: Workloads = {}
+    for case in cases:
+        for key in {launch.key for launch in offline.launches_of(offline.Job(gpu, case))}:
+            if VARIANTS[key.variant].tuned and (key.variant == "mla_shared") == bool(case.shared):
+                found.setdefault(key, []).append(case)
     return found
 
 

@@ -186,7 +186,7 @@ def _parse(document: Any) -> Table:
 
 def _parse_entry(entry: _Entry) -> tuple[tuple[Setup, ConfigKey], KernelConfig]:
     """Check that the config suits its variant and its GPU, and find the key that it is for."""
-    gpu, name = Gpu(entry.arch, entry.units, shared_bytes=0), entry.role
+    gpu, name = Gpu(entry.arch, entry.units, shared_bytes=1 << 20), entry.role  # room for any tile
     shape = Shape(entry.key_dim, entry.value_dim, entry.query_bytes, entry.cache_bytes)
     config = KernelConfig(**msgspec.structs.asdict(entry.tile))
     retired = name in RETIRED_VARIANTS

@@ -7,17 +7,20 @@ can, and each case runs once in a process.
 from contextlib import nullcontext
 from functools import cache
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 from amd.test_emulated_methods import fp8, run_step
 from conftest import Path
+from methods.test_mla import check_expanded, sharing
 from methods.test_sparse import SMALL, check_sparse
 from methods.test_sparse_prefill import SMALL as PROMPTS
 from methods.test_sparse_prefill import check_prompts
 from methods.test_trained import check_trained
 from nsa_backend import NSAConfig
+from nsa_backend._triton.stages import cascade
 from nsa_kernels.common import gpus
 from nsa_kernels.configs.shipped import QUERY_BLOCK_ROWS, SHORT_ROWS, amd_table, table_key
 from nsa_kernels.variants import VARIANTS
@@ -25,6 +28,7 @@ from support import oracle
 from support.emulator.device import emulating
 from support.far import FarBatch
 from support.given import check_given_blocks
+from support.latents import DsaBatch, LatentBatch
 
 pytestmark = pytest.mark.compiles
 
@@ -63,15 +67,36 @@ def given_blocks(batch, rows):
     check_given_blocks(batch([(9, 323)], (16, 1)), block=32)
 
 
+def mla(batch, rows):
+    batch.latents(LatentBatch, [(1, 700), (1, 130)], heads=rows).check()
+
+
+def mla_shared(batch, rows):
+    with mock.patch.object(cascade, "_SPARED_PER_UNIT", 16):
+        batch.latents(sharing).check()
+
+
+def mla_prefill(batch, rows):
+    check_expanded(batch([(140, 400)], (1, 1)))
+
+
+def dsa(batch, rows):
+    sizes = dict(heads=rows, index_heads=64, index_dim=128)
+    batch.latents(DsaBatch, [(2, 500), (1, 20)], 48, **sizes).check()
+
+
 def check_for(variant):
     """The function above that launches a variant: by its first method, and its kind of step."""
-    if variant.name == "invariant":
-        return invariant
+    for check in invariant, mla_shared, mla_prefill:
+        if variant.name == check.__name__:
+            return check
     checks = {
         "exact": prefill if variant.prefill_only else decode,
         "sketch": sparse_prefill if variant.prefill_only else sparse_decode,
         "nsa": nsa,
         "given": given_blocks,
+        "mla": mla,
+        "dsa": dsa,
     }
     return checks[variant.methods[0]]
 
@@ -103,6 +128,10 @@ def rows_at_work_in(case):
         with nullcontext() if fills else gpus.overriding(gpu=None, launch=None):
             return FarBatch(target, lengths, heads, case.dim, **options, **cache_options)
 
+    def latents(make, *arguments, **options):
+        return make(target, *arguments, rank=512, fp8=cache_options.get("cache_dtype"), **options)
+
+    batch.latents = latents
     with emulating(case.arch, units=1) as runs:
         cache_options = fp8(target) if case.in_fp8 else {}
         case.check(batch, case.rows)

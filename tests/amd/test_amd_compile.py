@@ -40,6 +40,7 @@ each_target = pytest.mark.parametrize("arch", shipped.AMD_TARGETS)
 
 LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}
 AITER_LOOP = {"gfx942": 700, "gfx950": 498}  # on Triton 3.6, for 128 x 64 with 4 warps
+FP8_LOOP = {"gfx942": 600, "gfx950": 400}  # the most that ours may have, for the same tile
 PREFILL = ConfigKey("prefill", Shape(128, 128, 2, 2))
 META = torch.device("meta")
 
@@ -71,6 +72,7 @@ def test_every_shipped_config(arch, whole):
     assert covered == {key for target, key in shipped.amd_table() if target == arch}
     launches = [launch for launch in launches if only in name_of(*launch)]
     expected = {name for name, row in VARIANTS.items() if whole or not row.on_fp8_copy}
+    expected -= {name for name in expected if not whole and VARIANTS[name].reads == "latents"}
     assert {key.variant for key, _ in launches} == expected
     for key, dtype in launches:
         row = rows[name_of(key, dtype)]
@@ -118,14 +120,11 @@ def test_the_prefill_loop_is_no_longer_than_aiters(arch, dtype):
 
 
 @each_target
-def test_fp8_lengthens_the_prefill_loop_by_at_most_30_percent(arch):
-    gpu, lengths = KNOWN_GPUS[arch], {}
-    for dtype, size in ("fp8", 1), ("fp16", 2):
-        key = PREFILL._replace(shape=PREFILL.shape._replace(cache_bytes=size))
-        config = shipped.shipped_config(gpu, key)
-        code, _ = in_worker(read_code, gpu, dtype, config, key)
-        lengths[dtype] = rules.instructions_per_pair(config, code)
-    assert lengths["fp8"] <= 1.3 * lengths["fp16"]
+def test_the_prefill_loop_over_fp8_stays_short(arch):
+    """Converting the tiles in every wave, as Triton would, doubles it."""
+    gpu, key = KNOWN_GPUS[arch], PREFILL._replace(shape=PREFILL.shape._replace(cache_bytes=1))
+    code, _ = in_worker(read_code, gpu, "fp8", config := shipped.shipped_config(gpu, key), key)
+    assert rules.instructions_per_pair(config, code) <= FP8_LOOP[arch] * 4 / (128 * 64)
 
 
 @each_target
@@ -285,10 +284,11 @@ def test_the_compilers_own_code_has_faults(altered_kernels, correction, without,
 @pytest.mark.parametrize("fault", ["a guarded exp", "a loop with no MFMA"])
 def test_a_bad_kernel_is_a_fault(altered_kernels, fault):
     if "exp" in fault:
-        altered_kernels("common/softmax.py", "exp2(scores * qk_scale -", "exp(scores * qk_scale -")
+        by_e = "exp(state.row_max - row_max)\n    acc"
+        altered_kernels("common/softmax.py", "exp2(state.row_max - row_max)\n    acc", by_e)
     else:
-        by_hand = "return tl.sum(q, 1)[:, None] * tl.sum(k.to(tl.float32), 0)  #"
-        altered_kernels("attention/attend.py", "return tl.dot(", by_hand)
+        by_hand = "return tl.sum(q, 1)[:, None] * tl.sum(k.to(tl.float32), 0), 0  #"
+        altered_kernels("attention/tile.py", "return tl.dot(q, k,", by_hand)
         altered_kernels("common/softmax.py", "return tl.dot(", "return acc + tl.sum(v, 0)  #")
     done = inspect("--arch", "gfx942", "--only", "decode-h64-fp16-r16")
     assert done.returncode == 1 and f"FAULT: decode-h64-fp16-r16 has {fault}" in done.stdout

@@ -10,6 +10,7 @@ from attention.test_features import expected_with, fp8_dtype, per_head
 from attention.test_logit_range import shifted
 from attention.test_prefixes import TWO_LEVELS, own_from, two_levels
 from conftest import Path
+from methods.test_mla import check_expanded, sharing
 from methods.test_sparse import SMALL, check_sparse
 from methods.test_sparse_counters import ALL
 from methods.test_sparse_prefill import SMALL as PROMPTS
@@ -18,7 +19,7 @@ from methods.test_trained import INFLLM, NSA, check_trained
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._reference.dense import SketchPlan
 from nsa_backend._triton.stage import Step
-from nsa_backend._triton.stages import sparse_decode
+from nsa_backend._triton.stages import cascade, sparse_decode
 from nsa_kernels.common.counters import COUNTERS
 from nsa_kernels.common.score_mod import ScoreMod
 from support import oracle
@@ -26,6 +27,7 @@ from support.batches import Batch, poisoned
 from support.emulator.device import TARGETS, emulating, working_variants
 from support.far import FarBatch
 from support.given import check_given_blocks
+from support.latents import DsaBatch, LatentBatch
 
 MIXED = [(1, 900), (70, 70), (3, 130), (40, 330), (1, 1)]
 """A decode, a whole prompt, a verify step, a chunk over a prefix, and a first token."""
@@ -89,9 +91,9 @@ def test_exact_on_a_tree_of_shared_prefixes(target, runs, in_fp8):
 
 @pytest.mark.parametrize("shift", [-110, 90])
 def test_exact_with_logits_that_need_a_running_maximum(target, runs, shift):
-    """The loop for bfloat16 starts without one, and must fall back when the logits are extreme."""
+    """The loop starts with a fixed shift, and must fall back when the logits are extreme."""
     for keys in slice(None), slice(1, None):  # with and without a warning from the first key
-        shifted(target, 32, shift, keys).check()
+        shifted(target, 70, shift, keys).check()
     assert working_variants(runs) >= {"prefill"}
 
 
@@ -220,3 +222,29 @@ def test_infllm_in_e5m2(target, runs):
 def test_given_blocks(target, runs):
     check_given_blocks(Batch(target, [(9, 323)] * 2, (16, 1), 64), block=32)
     assert working_variants(runs) >= {"unite", "union"}
+
+
+@pytest.mark.parametrize("in_fp8", [False, True], ids=["bf16", "fp8"])
+def test_mla(target, runs, in_fp8):
+    dtype = in_fp8 and fp8_dtype(target, "e4m3")
+    batch = LatentBatch(target, [(1, 700), (2, 70)], 16, 512, 64, fp8=dtype)
+    batch.q[..., -1] = 2.0**20  # past float16, in which an fp8 cache is read
+    for k in batch.k:
+        k[..., -1] = 0
+    batch.write()
+    batch.check()
+    assert working_variants(runs) >= {"mla", "merge"}
+
+
+@pytest.mark.sweep
+def test_mla_on_a_shared_prefix_and_expanded(target, runs, monkeypatch):
+    monkeypatch.setattr(cascade, "_SPARED_PER_UNIT", 1)
+    sharing(target, 512).check()
+    check_expanded(Batch(target, [(140, 400)], (1, 1), 192, 128))
+    assert working_variants(runs) >= {"mla_shared", "mla_prefill"}
+
+
+def test_dsa(target, runs):
+    sizes = dict(heads=16, rank=512, index_heads=64, index_dim=128)
+    DsaBatch(target, [(2, 500), (1, 20)], 48, **sizes).check()
+    assert working_variants(runs) >= {"index_write", "index_score", "token_topk", "dsa"}

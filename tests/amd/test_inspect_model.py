@@ -12,6 +12,7 @@ from nsa_backend._tools.harness.model_options import max_length, traits_of
 from nsa_kernels.configs.shipped import AMD_TARGETS
 
 pytestmark = pytest.mark.compiles
+in_sweep = pytest.mark.sweep
 
 LLAMA = transformers.LlamaConfig(max_position_embeddings=1 << 17)
 M_ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
@@ -253,13 +254,32 @@ def test_drafts_make_taller_tiles(inspect):
     _, names = inspect(
         config, "--speculative-tokens", "4", "--dtype", "float16", "--only", "decode"
     )
-    assert names == ["decode-h128-fp16-r32", "decode-h128-fp16-r32.2"]  # alone, and sharing
+    # Alone and sharing, for a step of drafts and for one of turns.
+    assert names == [f"decode-h128-fp16-r{rows}" for rows in ("32", "32.2", "64", "64.2")]
+
+
+@pytest.mark.parametrize("arch", [AMD_TARGETS[0], pytest.param(AMD_TARGETS[1], marks=in_sweep)])
+@pytest.mark.parametrize("cache", ["auto", pytest.param("fp8", marks=in_sweep)])
+@pytest.mark.parametrize(
+    ("config", "method", "variants"),
+    [
+        (transformers.DeepseekV3Config(), "exact", {"mla", "mla_shared", "mla_prefill"}),
+        (transformers.DeepseekV32Config(), "DSA of 2048 keys", {"dsa", "index_score"}),
+    ],
+    ids=["DeepSeek-V3", "DeepSeek-V3.2"],
+)
+def test_latent_attention_on_8_gpus(inspect, config, method, variants, cache, arch):
+    options = "-tp", "8", "--speculative-tokens", "1", "--kv-cache-dtype", cache
+    layers, names = inspect(config, *options, arch=arch)
+    assert layers == [f"16 heads over latents of 512 + 64, pages of 64, {method}"]
+    assert {name.split("-")[0] for name in names} >= variants
 
 
 @pytest.mark.parametrize(
     ("config", "arguments", "sparse", "words"),
     [
-        (transformers.DeepseekV3Config(), [], "auto", "has no GQA attention"),
+        (transformers.DeepseekV3Config(), [], "decode", "has latent attention"),
+        (transformers.DeepseekV3Config(kv_lora_rank=384), [], "auto", "a latent of 384"),
         (transformers.LlamaConfig(), ["--block-size", "24"], "auto", "a multiple of 16, not 24"),
         (LLAMA, ["--block-size", "16"], "decode", "a multiple of 64, not 16"),
         (transformers.LlamaConfig(), [], "fast", "Invalid enum value 'fast'"),

@@ -10,20 +10,27 @@ import torch
 import nsa_backend
 from conftest import TORCH
 from nsa_backend import (
+    IndexCache,
+    LatentCache,
     NSAConfig,
     PagedKVCache,
     SparseConfig,
     convert_cache,
+    dsa_topk,
     merge_attention,
+    mla_attention,
     nsa_forward,
     paged_attention,
     refresh_summaries,
     selection_attention,
     view_cache,
+    write_index_keys,
     write_kv,
+    write_latents,
 )
 from support import oracle
 from support.batches import Batch
+from support.latents import DsaBatch
 
 
 def right_calls():
@@ -33,7 +40,17 @@ def right_calls():
     packed, gate = convert_cache(cache, "packed"), torch.ones(1, 1, 4)
     selection = {"sparse": cache.sparse, "summaries": cache.summaries}
     plain = {"q": batch.q[None], "k": k[None], "v": k[None]}
+    dsa = DsaBatch(TORCH, [(1, 70)], 16)
+    requests = {"block_table": dsa.table, "query_start": dsa.starts, "seq_lens": dsa.seq_lens}
+    latents, rotary = dsa.k[0][:, 0].chunk(2, dim=1)
     return {
+        LatentCache: {"tensor": dsa.rows[:, 0], "rank": 64},
+        IndexCache: {"tensor": torch.zeros(1, 16, 36, dtype=torch.uint8)},
+        write_latents: {"cache": dsa.latent_cache, "latents": latents, "rotary": rotary}
+        | {"slots": slots},
+        write_index_keys: {"cache": dsa.index_cache, "keys": dsa.index_keys[0], "slots": slots},
+        mla_attention: {"q": dsa.q, "cache": dsa.latent_cache, "scale": 0.1, **requests},
+        dsa_topk: {"q": dsa.index_q, "weights": dsa.weights, "cache": dsa.index_cache, **requests},
         NSAConfig: {},
         SparseConfig: {},
         PagedKVCache: {"k": cache.k, "v": cache.v, **selection},

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import random
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,12 +15,14 @@ from attention.test_dequantize import LONG, copy_short_runs
 from attention.test_features import fp8_batch
 from methods.test_sparse import SMALL
 from methods.test_trained import INFLLM, NSA, gates_for
-from nsa_backend import PagedKVCache, SparseConfig, paged_attention, write_kv
+from nsa_backend import LatentCache, PagedKVCache, SparseConfig, paged_attention, write_kv
 from nsa_backend._api import paged
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.method import METHODS, method_of
 from nsa_backend._methods import paths
+from nsa_backend._methods.dsa import Dsa, DsaConfig
 from nsa_backend._methods.exact import Exact
+from nsa_backend._methods.mla import ABSORBED
 from nsa_backend._serving.layer import Layer, PlanCache, make_score_mod
 from nsa_backend._tools.harness.launches import recording
 from nsa_backend._triton import replay
@@ -237,7 +240,7 @@ def test_the_methods_that_say_so_only_launch(config, requests, longest, dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     ours = {kind.name for kind in METHODS.values() if kind.only_launches}
-    assert ours == CONFIGS.keys()
+    assert ours == {*CONFIGS, "mla", "dsa"}  # the next test has those two
     q, method = tensor(requests * longest, 16, 64, dtype=torch.float16), method_of(config)
     batch = BatchMetadata(tensor(requests, 99), tensor(requests + 1), tensor(requests), longest)
     layer = Layer(make_score_mod(0.1), "meta", method)
@@ -248,6 +251,20 @@ def test_the_methods_that_say_so_only_launch(config, requests, longest, dtype):
             layer.write(cache, q[:, :4], q[:, :4], tensor(len(q)))
             layer.attend(q, q, cache, PlanCache(batch), **inputs)
     assert len(launched) > 2 and not operations.others
+
+
+@pytest.mark.parametrize("method", [ABSORBED, Dsa(DsaConfig(64))], ids=["mla", "dsa"])
+@pytest.mark.parametrize(("requests", "longest"), [(1, 1), (3, 4), (3, 600)])
+def test_latent_attention_only_launches(method, requests, longest):
+    tensor = partial(torch.empty, dtype=torch.int32, device="meta")
+    q, layer = tensor(requests * longest, 16, 576).half(), Layer(make_score_mod(1), "meta", method)
+    batch = BatchMetadata(tensor(requests, 99), tensor(requests + 1), tensor(requests), longest)
+    inputs = {name: tensor(len(q), 64) for name in method.inputs}
+    with recording(KNOWN_GPUS["gfx942"]) as launched:
+        cache = LatentCache(tensor(8, 64, 576).half())
+        with Operations() as operations, mock.patch.object(layer, "_warm_up"):
+            layer.attend(q[..., :512], q, cache, PlanCache(batch), **inputs)
+    assert len(launched) > 1 and not operations.others
 
 
 def test_buffers_that_are_in_use_together_lie_apart():

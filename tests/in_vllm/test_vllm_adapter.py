@@ -119,7 +119,7 @@ def test_vllms_views_are_used_in_place(settings, layout, sparse):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_mla": True}, "MLA not supported .nsa_rocm is for GQA models"),
+        ({"use_mla": True}, "MLA not supported .this model does not ask for its backend as"),
         ({"kv_cache_dtype": "int4_per_token_head"}, "set --kv-cache-dtype to one of auto"),
         ({"kv_cache_dtype": "int8_per_token_head"}, "set --kv-cache-dtype"),
         ({"kv_cache_dtype": "fp8_per_token_head"}, "set --kv-cache-dtype"),

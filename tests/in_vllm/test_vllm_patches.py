@@ -12,6 +12,7 @@ from vllm.v1.executor import Executor
 from nsa_backend import _patching
 from nsa_vllm._patches import ENTRIES, FOR_THE_CPU, PATCHES
 from support import forked
+from support.deepseek import latent_checkpoint
 from support.draft_heads import with_mtp
 from support.models import checkpoint
 from support.patches import name_of, refusal_of, take_away
@@ -32,6 +33,8 @@ NEEDED_BY = {
     "approximation": (SPARSE, None),
     "lossless": (SPARSE | {"sparse": "lossless"}, None),
     "head": (SPARSE | {"sparse": "lossless"}, None),  # and `start_without` adds a draft head
+    "mla": ({}, None),  # these two take a checkpoint of their own
+    "dsa": ({}, None),
     "offload": (SPARSE, through("OffloadingConnector", cpu_bytes_to_use=1 << 20)),
     "nixl": (SPARSE, through("NixlConnector")),
     "mori": (SPARSE, through("MoRIIOConnector")),
@@ -63,6 +66,8 @@ def start_without(folder, row):
     take_away(pytest.MonkeyPatch(), patch)
     is_gone = not hasattr(EngineArgs, "create_engine_config")
     more = {"speculative_config": with_mtp(folder)[1]} if feature == "head" else {}
+    if kind := {"mla": "deepseek_v3", "dsa": "deepseek_v32"}.get(feature):
+        latent_checkpoint(folder := folder / kind, kind)
     start_engine(folder, *NEEDED_BY[feature], create=create if is_gone else None, **more)
 
 

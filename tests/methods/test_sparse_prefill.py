@@ -101,8 +101,9 @@ def test_a_key_that_one_sampled_row_seeks_is_certain(path, query, head):
     config = replace(SMALL, prefill_budget=4096)
     batch = Batch(path, [(256, path.size(4400, 60000))], (4, 1), 64, sparse=config)
     batch.k[0][0] *= 3
+    batch.k[0][700] = batch.k[0][700].sign()  # so its logit is 24, whatever the random numbers
     batch.q[:] = batch.k[0][0]
-    batch.q[query, head] = 2 * batch.k[0][700]
+    batch.q[query, head] = 3 * batch.k[0][700]
     batch.write()
     out, (drawn,) = run_prefill(batch)
     assert drawn[0, 700 // 64] == 1 and (drawn == 0).any()

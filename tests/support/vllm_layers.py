@@ -31,6 +31,7 @@ def current_config(monkeypatch, settings, **checkpoint):
             max_model_len=4096,
             is_mm_prefix_lm=False,
             is_diffusion=False,
+            use_mla=False,
             runner_type="generate",
         )
         yield config

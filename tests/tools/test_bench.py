@@ -1,6 +1,7 @@
 """The benchmark's own checks and reports. No test here times anything."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -178,7 +179,7 @@ def test_a_stored_row_still_prints():
 @pytest.mark.host
 def test_missing_baselines_are_named():
     found, missing = baselines.find_baselines()
-    assert found.keys() == {"TRITON_ATTN", "ROCM_ATTN_TRITON"}
+    assert found.keys() == {"TRITON_ATTN", "TRITON_MLA", "ROCM_ATTN_TRITON"}
     for_amd = {"ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN"}
     assert missing.keys() == for_amd | {
         "FLASH_ATTN_3",
@@ -209,3 +210,12 @@ def test_a_run_writes_its_json(gpu, tmp_path):
     (row,) = report["rows"]
     assert row["microseconds"].keys() == row["relative_error"].keys() >= {"nsa_rocm"}
     assert not row["failures"]
+
+
+def test_a_prompts_first_query_which_sees_only_the_sink_is_checked():
+    prompt = next(case for case in bench.CASES if case.chunk)
+    problem = Problem(replace(prompt, lengths=((64, 64),)), torch.device("cpu"))
+    Ours(problem)(out := problem.new_output())
+    assert not out[0].any() and oracle.attention_error(problem, out) <= oracle.TOLERANCE
+    out[0] = 1e-6
+    assert oracle.attention_error(problem, out) > oracle.TOLERANCE

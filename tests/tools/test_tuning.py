@@ -300,6 +300,22 @@ def test_each_prefill_loop_of_an_fp8_cache_is_timed_on_runs_that_it_takes(heads)
             assert bool(launches) == (variant == "widened")
 
 
+@pytest.mark.parametrize(
+    ("config", "variants"),
+    [
+        (transformers.DeepseekV3Config(), [("mla", 32), ("mla_shared", 0), ("mla_prefill", 0)]),
+        (transformers.DeepseekV32Config(), [("dsa", 16)]),
+    ],
+    ids=["mla", "dsa"],
+)
+def test_latent_attention_is_tuned_in_the_forms_that_it_runs(tmp_path, config, variants):
+    config.save_pretrained(tmp_path)
+    tune.add_arguments(parser := argparse.ArgumentParser())
+    bases = attention_cases(parser.parse_args([str(tmp_path), "-tp", "8"]))
+    keys = [key for base in bases for key in tune.workloads(KNOWN_GPUS["gfx942"], base, queries=2)]
+    assert [key[::2] for key in keys] == variants
+
+
 def save_nsa_config(folder):
     sizes = dict(num_heads=64, num_kv_heads=4, head_dim=64, block_size=32, block_counts=8)
     config = {"model_type": "nsa", "window_size": 256, "dtype": "float16", **sizes}

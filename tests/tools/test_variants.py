@@ -13,6 +13,7 @@ from nsa_backend._core.method import method_of
 from nsa_backend._methods.given import GivenConfig
 from nsa_backend._methods.infllm import InfLLMConfig
 from nsa_backend._serving.layer import Layer, PlanCache, make_score_mod
+from nsa_backend._tools.harness.latent_layers import LatentLayer, latent_launches
 from nsa_backend._tools.harness.launches import recording
 from nsa_kernels.common.gpus import KNOWN_GPUS
 from nsa_kernels.configs.shipped import row_choices
@@ -74,7 +75,20 @@ def test_warm_up_runs_the_six_kinds_of_step():
 
 
 def test_every_method_of_the_table_is_tested_here():
-    assert {name for variant in VARIANTS.values() for name in variant.methods} == set(CONFIGS)
+    methods = {name for variant in VARIANTS.values() for name in variant.methods}
+    assert methods == {*CONFIGS, "mla", "dsa"}
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize(("method", "topk"), [("mla", None), ("dsa", 2048)])
+def test_a_latent_layer_launches_the_variants_of_its_method(arch, method, topk):
+    launches = latent_launches(KNOWN_GPUS[arch], LatentLayer(16, 1, (576, 512), topk=topk))
+    expected = {name for name, row in VARIANTS.items() if method in row.methods}
+    assert {launch.key.variant for launch in launches} == expected
+    for launch in launches:
+        name, shape, rows = launch.key
+        assert launch.kernel == f"{VARIANTS[name].kernel}_kernel"
+        assert rows in row_choices(KNOWN_GPUS[arch], name, shape)
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)

@@ -25,8 +25,8 @@ INDEX_HEADS, INDEX_DIM = 64, 128  # of DeepSeek-V3.2's indexer
 # of the keys that the model does.
 _MODEL_SPREAD, _MODEL_ODDS, _MODEL_GROWTH = 2.0, 0.2, 0.5
 # A query block reads for all its queries, so to it attention looks wider, and differs by the block.
-# With these, a prompt of 64k reads 29% of its keys, and one of 128k reads 20%.
-_PROMPT_ODDS, _BLOCK_SPREAD = 0.3, 1.0
+# With these, the query blocks of a 128k prompt read 25% of their keys, as the model's do.
+_PROMPT_ODDS, _BLOCK_SPREAD = 0.25, 1.0
 _SINK_KEY = 64.0  # which every cache holds exactly
 
 
@@ -198,5 +198,5 @@ class Problem:
 
 
 def relative_error(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """The worst error among the rows, each relative to its own norm."""
-    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+    """The worst error among the rows, each relative to its own norm. Zeros must be exact."""
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)).max()

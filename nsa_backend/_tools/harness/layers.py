@@ -19,7 +19,7 @@ from .launches import RecordedLaunch, recording
 
 _META = torch.device("meta")
 _TOKENS, _REQUESTS = 2048, 8
-_CACHE_BYTES = 16 << 20, 5 << 30  # an engine profiles on a small cache, and serves on a large one
+CACHE_BYTES = 16 << 20, 5 << 30  # an engine profiles on a small cache, and serves on a large one
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def serving_launches(gpu: Gpu, spec: ServedLayer) -> list[RecordedLaunch]:
     width = spec.token_bytes(gpu) // spec.kv_heads // dtype.itemsize
     sparse = spec.summaries if spec.is_global else None
     with recording(gpu) as launches:
-        for size in _CACHE_BYTES:
+        for size in CACHE_BYTES:
             pages = triton.cdiv(size, spec.page_size * spec.token_bytes(gpu))
             shape = pages, spec.kv_heads, spec.page_size, width
             pool = torch.empty(shape, dtype=dtype, device=_META)

@@ -21,6 +21,7 @@ from nsa_backend._tools.output import note
 from nsa_kernels.common.gpus import Gpu
 
 from .cases import Case
+from .latent_layers import LatentLayer
 from .layers import ServedLayer
 from .model_options import attention_layers, check_layers_can_select, max_length, traits_of
 from .model_states import state_bytes
@@ -100,26 +101,27 @@ def _kv_heads(config: Any) -> int:
 def _plain_layer(config: Any, options: argparse.Namespace) -> ServedLayer:
     """A layer with no options, whose heads are divided among the GPUs as vLLM divides them."""
     heads, ranks = getattr(config, "num_attention_heads", None), options.tensor_parallel_size
-    if not isinstance(heads, int) or getattr(config, "kv_lora_rank", None):
-        raise ValueError(f"{options.model} has no GQA attention, so nsa_rocm cannot serve it")
-    kv_heads = _kv_heads(config)
+    if not isinstance(heads, int):
+        raise ValueError(f"{options.model} has no attention heads, so nsa_rocm cannot serve it")
+    is_latent = bool(getattr(config, "kv_lora_rank", None))
+    kv_heads = 1 if is_latent else _kv_heads(config)
     require_count("--tensor-parallel-size", ranks, 1)
     if heads % ranks or max(kv_heads, ranks) % min(kv_heads, ranks):
         raise ValueError(f"{heads}/{kv_heads} heads do not divide among {ranks} GPUs")
+    dtype = config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    fields: dict[str, Any] = {
+        "dtype": dtype if dtype == torch.float16 else torch.bfloat16,
+        "fp8": options.kv_cache_dtype != "auto",
+        "max_len": getattr(config, "max_position_embeddings", None) or ServedLayer.max_len,
+        "max_decode_len": 1 + options.speculative_tokens,
+    }
+    if is_latent:
+        return LatentLayer.of(config, heads // ranks, **fields)
     dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     v_dim = getattr(config, "v_head_dim", None) or dim
     if dim not in HEAD_DIMS or v_dim not in HEAD_DIMS:
         raise ValueError(f"heads of {dim} and {v_dim} are not both from 32 to 512")
-    dtype = config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    return ServedLayer(
-        heads=heads // ranks,
-        kv_heads=max(1, kv_heads // ranks),
-        dims=(dim, v_dim),
-        dtype=dtype if dtype == torch.float16 else torch.bfloat16,
-        fp8=options.kv_cache_dtype != "auto",
-        max_len=getattr(config, "max_position_embeddings", None) or ServedLayer.max_len,
-        max_decode_len=1 + options.speculative_tokens,
-    )
+    return ServedLayer(heads // ranks, max(1, kv_heads // ranks), (dim, v_dim), **fields)
 
 
 def _layers(config: Any, options: argparse.Namespace) -> list[tuple[int, ServedLayer]]:
@@ -148,8 +150,9 @@ def attention_cases(options: argparse.Namespace) -> list[Case]:
     """A case for each shape of layer, with no requests yet."""
     config = _read_config(options.model, options.trust_remote_code)
     layers, sparse = _layers(config, options), _trained_config(config.get_text_config())
-    cases = (
-        Case(
+    cases = []
+    for _, layer in layers:
+        case = Case(
             options.model,
             lengths=(),
             heads=layer.heads,
@@ -161,8 +164,7 @@ def attention_cases(options: argparse.Namespace) -> list[Case]:
             fp8=layer.fp8,
             far=True,
         )
-        for _, layer in layers
-    )
+        cases += layer.cases(case) if isinstance(layer, LatentLayer) else [case]
     return list(dict.fromkeys(cases))
 
 
