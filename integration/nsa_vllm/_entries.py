@@ -31,6 +31,11 @@ def _install_for(process: Process, vllm_config: Any) -> None:
     if settings.method.summary is not None:
         features |= _connectors.features_of(vllm_config.kv_transfer_config)
     if vllm_config.model_config.use_mla:
+        if vllm_config.model_config.is_hybrid:  # vLLM gives these an MLA layer of their own
+            raise ValueError(
+                "nsa_rocm does not serve latent attention (MLA) beside state-space layers, as in "
+                "Kimi Linear and Kimi K3: choose another attention backend"
+            )
         features |= {"mla", "dsa"} if settings.trained else {"mla"}
     install_patches(process, features)
 

@@ -31,7 +31,7 @@ Project = Callable[[torch.Tensor], torch.Tensor]
 class Heads(NamedTuple):
     """The sizes of the expanded form, on one GPU."""
 
-    count: int
+    number: int
     key_dim: int  # with the rotary part
     value_dim: int
     element_bytes: int
@@ -39,7 +39,7 @@ class Heads(NamedTuple):
     @property
     def pass_tokens(self) -> int:
         """A pass holds the projection's result, and the keys again with their rotary parts."""
-        per_token = self.count * (2 * self.key_dim + self.value_dim) * self.element_bytes
+        per_token = self.number * (2 * self.key_dim + self.value_dim) * self.element_bytes
         return max(EXPANDED_BYTES // per_token // _PAGE, 1) * _PAGE
 
 
@@ -185,6 +185,6 @@ def warm_up_expansion(
     """Run the largest pass on a cache of one page, for an engine's profiler and to compile it."""
     context = heads.pass_tokens + tokens
     table = torch.zeros(1, context // cache.page_size + 1, dtype=torch.int32, device=cache.device)
-    q, out = (table.new_zeros(tokens, heads.count, dim, dtype=dtype) for dim in heads[1:3])
+    q, out = (table.new_zeros(tokens, heads.number, dim, dtype=dtype) for dim in heads[1:3])
     expansion = Expansion(table, [(tokens, context)], cache.page_size, heads)
     expansion.attend(out, q, cache, project, ScoreMod(1.0, None, None, None))

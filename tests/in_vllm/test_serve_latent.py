@@ -28,8 +28,9 @@ def completions_of(server):
     return completions
 
 
-def test_mla_gives_the_models_logprobs(serve, tmp_path):
-    model = deepseek.latent_checkpoint(tmp_path, "deepseek_v3")
+@pytest.mark.parametrize("kind", ["deepseek_v3", pytest.param("glm4_moe_lite", marks=in_sweep)])
+def test_mla_gives_the_models_logprobs(serve, tmp_path, kind):
+    model = deepseek.latent_checkpoint(tmp_path, kind)
     server = serve_in_float32(serve, tmp_path, *ARGUMENTS)
     assert_greedy(model, completions_of(server))
     assert "nsa_rocm runs exact latent attention (MLA)" in server.log.read_text()
@@ -39,13 +40,14 @@ def test_mla_gives_the_models_logprobs(serve, tmp_path):
 def test_dsa_gives_the_models_logprobs(serve, tmp_path, kind):
     model = deepseek.round_indexer(deepseek.latent_checkpoint(tmp_path, kind))
     server = serve_in_float32(serve, tmp_path, *ARGUMENTS)
-    assert_greedy(model, completions := completions_of(server))
+    deepseek.assert_greedy_but_for_fp8(model, completions := completions_of(server))
     assert server.sparse_queries() >= 400 - deepseek.TOPK
 
     for layer in model.model.layers:  # and the test would fail if the indexer's choice were ignored
-        layer.self_attn.indexer.index_topk = 1024
+        if layer.self_attn.indexer is not None:
+            layer.self_attn.indexer.index_topk = 1024
     with pytest.raises(AssertionError):
-        assert_greedy(model, completions, tolerance=0.05)
+        deepseek.assert_greedy_but_for_fp8(model, completions, tolerance=0.05)
 
 
 @in_sweep
@@ -55,7 +57,7 @@ def test_with_mtp_the_output_is_the_same(serve, tmp_path, kind):
     speculation = "--speculative-config", json.dumps(deepseek.MTP)
     server = serve_in_float32(serve, tmp_path, *ARGUMENTS, *speculation)
     batch = prompts(20, 400)
-    assert_greedy(model, complete(server, batch, 2 * NEW))
+    deepseek.assert_greedy_but_for_fp8(model, complete(server, batch, 2 * NEW))
     assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
@@ -65,7 +67,7 @@ def test_with_mtp_the_output_is_the_same(serve, tmp_path, kind):
 def test_two_ranks_and_experts(serve, tmp_path, kind):
     model = deepseek.latent_checkpoint(tmp_path, kind, first_k_dense_replace=1)
     server = serve_in_float32(serve, tmp_path, *ARGUMENTS, "--tensor-parallel-size=2")
-    assert_greedy(deepseek.round_indexer(model), completions_of(server))
+    deepseek.assert_greedy_but_for_fp8(deepseek.round_indexer(model), completions_of(server))
 
 
 @in_sweep
@@ -102,3 +104,10 @@ def test_what_is_not_served_is_refused_by_name(serve, tmp_path, arguments, setti
     deepseek.latent_checkpoint(tmp_path, "deepseek_v3")
     with pytest.raises(Exception, match=message):
         serve_in_float32(serve, tmp_path, *ARGUMENTS, *arguments, settings=settings)
+
+
+@in_sweep
+def test_a_hybrid_is_refused(serve, tmp_path):
+    deepseek.latent_checkpoint(tmp_path, "kimi_linear", q_lora_rank=None)
+    with pytest.raises(Exception, match="beside state-space layers"):
+        serve_in_float32(serve, tmp_path, *ARGUMENTS)

@@ -1,28 +1,35 @@
 """Tiny checkpoints with latent attention, and transformers' indexer with DSA's rounding."""
 
 import json
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.models import TINY, checkpoint
+from support.models import TINY, checkpoint, reference_logprobs
 
 TOPK = 32
+_noise = 0.0
 SIZES = dict(kv_lora_rank=64, q_lora_rank=96, qk_nope_head_dim=128, qk_rope_head_dim=64)
 SIZES |= dict(v_head_dim=128, num_key_value_heads=4)
 EXPERTS = dict(n_routed_experts=4, num_experts_per_tok=2, n_group=1, topk_group=1)
 EXPERTS |= dict(moe_intermediate_size=64, first_k_dense_replace=2)  # so no layer has them
+EXPERTS |= dict(topk_method="noaux_tc", scoring_func="sigmoid")
 INDEXER = dict(index_topk=TOPK, index_n_heads=16, index_head_dim=128)
 # DeepSeek-V3's attention, as one of 8 ranks has it.
 REAL = dict(kv_lora_rank=512, q_lora_rank=1536, num_attention_heads=16, num_key_value_heads=16)
 REAL |= dict(hidden_size=1024, max_position_embeddings=8192, dtype=torch.bfloat16)
+AS_SHIPPED = {
+    "glm4_moe_lite": dict(mlp_layer_types=["dense", "sparse"], first_k_dense_replace=1),
+    "glm_moe_dsa": dict(indexer_rope_interleave=True, index_topk_pattern="FS"),  # a shared top-k
+    "kimi_linear": dict(layer_types=["full_attention", "linear_attention"], mla_use_nope=True),
+}
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
 
 def latent_checkpoint(folder, kind, **config):
-    """`kind` is deepseek_v3, or with DSA deepseek_v32 or glm_moe_dsa."""
-    indexer = {} if kind == "deepseek_v3" else INDEXER
-    return checkpoint(folder, kind, **SIZES | EXPERTS | indexer | config)
+    indexer = INDEXER if kind in ("deepseek_v32", "glm_moe_dsa") else {}
+    return checkpoint(folder, kind, **SIZES | EXPERTS | indexer | AS_SHIPPED.get(kind, {}) | config)
 
 
 @torch.no_grad()
@@ -46,6 +53,7 @@ def with_mtp(folder, kind):
 
 
 def _in_fp8(x):
+    x = x * (1 + _noise * torch.randn_like(x))
     scale = (x.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
     return (x / scale).to(torch.float8_e4m3fn).float() * scale
 
@@ -70,3 +78,21 @@ def round_indexer(model):
 
             indexer.forward = forward
     return model
+
+
+def assert_greedy_but_for_fp8(model, completions, tolerance=1e-3):
+    """Each token and logprob is the model's, as it is or with noise of the size of float32's.
+
+    Such noise can tip the rounding of the indexer's query or key, and so change the top-k.
+    """
+    torch.manual_seed(0)
+    for completion in completions:
+        tokens, logprobs = torch.tensor(completion.tokens), torch.tensor(completion.logprobs)
+        matched = torch.zeros(len(tokens), dtype=torch.bool)
+        for noise in 0.0, *[1e-5] * 24:
+            with mock.patch(f"{__name__}._noise", noise):
+                best = reference_logprobs(model, completion).max(-1)
+            matched |= (best.indices == tokens) & ((best.values - logprobs).abs() <= tolerance)
+            if matched.all():
+                break
+        assert matched.all()

@@ -1,5 +1,7 @@
 """Turn each query's top-k positions into a block table whose pages are single tokens."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -51,8 +53,6 @@ def list_slots(
     arguments = slots, indices, indices.stride(0), batch, len(batch.seq_lens), sparse_count
     sizes = cache.page_stride // row, cache.page_size.value, slots.shape[1]
     launch(token_slots_kernel, (len(slots),), config, *arguments, *sizes)
-    k, rest = (
-        part and part._replace(page_stride=row, page_size=constant(1))
-        for part in (cache, context.rest)
-    )
+    by_token: dict[str, Any] = {"page_stride": row, "page_size": constant(1)}
+    k, rest = cache._replace(**by_token), context.rest and context.rest._replace(**by_token)
     return context._replace(k=k, rest=rest, block_table=slots, table_stride=slots.stride(0))

@@ -94,8 +94,8 @@ def _mla_case(key: ConfigKey, dtype: str) -> Case:
     size, name = key.shape.key_dim, name_of(key, dtype)
     options: dict[str, Any] = dict(fp8=dtype == "fp8", dtype=DTYPES[dtype], far=True)
     if key.variant == "mla_prefill":
-        dims = dict(head_dim=192 if size == 128 else size, v_head_dim=size)
-        return Case(name, ((300, 1500),), 4, 4, sparse=MlaConfig(absorbed=False), **dims, **options)
+        options |= dict(head_dim=192 if size == 128 else size, v_head_dim=size)
+        return Case(name, ((300, 1500),), 4, 4, sparse=MlaConfig(absorbed=False), **options)
     options |= dict(kv_heads=1, head_dim=size + _ROPE_DIM, v_head_dim=size, sparse=MlaConfig())
     case = Case(name, ((1, 19001), (1, 1100), (1, 2051)), key.rows or 16, **options)
     if key.variant == "mla_shared":
