@@ -179,6 +179,8 @@ VARIANTS = {variant.name: variant for variant in [
             kernel="token_lengths", methods=("dsa",), borrows="plan", typed=False),
     Variant("index_write", "Writes the indexer's new keys into its cache, in fp8.",
             kernel="index_write", methods=("dsa",), steps=(), borrows="write", typed=False),
+    Variant("packed_write", "Writes new latents into a cache in the format fp8_ds_mla.",
+            kernel="packed_write", methods=("dsa",), steps=(), borrows="write", typed=False),
     Variant("write", "Writes new keys and values into the paged cache.",
             kernel="write", methods=_ALL, steps=()),
     Variant("dequantize", "Copies the fp8 contexts of long runs of queries into 16 bits.",

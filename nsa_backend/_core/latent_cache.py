@@ -2,6 +2,7 @@
 
 import torch
 
+from nsa_kernels.cache import packed_latents
 from nsa_kernels.cache.index_keys import IndexKeys
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.launch import constant
@@ -66,6 +67,27 @@ class LatentCache:
             raise ValueError(
                 "for DSA, pages must lie a whole number of rows apart, and span under 2**31 rows"
             )
+
+
+class PackedLatentCache(LatentCache):
+    """Latents in the format fp8_ds_mla, which only DSA with `packed` reads.
+
+    Args:
+        tensor: [pages, page_size, 656] in the GPU's e4m3, with the rows of `packed_latents`.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        _check_pages(tensor, str(packed_latents.ROW_BYTES))
+        self.pages, self.page_size, self.width = tensor.shape
+        self.rank, self.dtype, self.device = packed_latents.RANK.value, tensor.dtype, tensor.device
+        if self.width != packed_latents.ROW_BYTES or self.dtype.itemsize != 1:
+            raise ValueError(f"a packed row has {packed_latents.ROW_BYTES} bytes")
+        rows, key_dim = plain_runs(tensor[:, :, None]), self.rank + packed_latents.ROPE_DIM.value
+        keys, values = (
+            rows[..., :key_dim, :],
+            rows[..., : self.rank, :],
+        )  # of the sizes that q meets
+        self._view = CacheView(keys, values, (None, None), None, None)
 
 
 class IndexCache:

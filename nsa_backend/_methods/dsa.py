@@ -26,6 +26,7 @@ MOST_TOPK, MOST_INDEX_HEADS = 4096, 128
 @dataclass(frozen=True)
 class DsaConfig:
     topk: int = 2048
+    packed: bool = False  # whether the cache is a `PackedLatentCache`
 
     def __post_init__(self) -> None:
         require_count("topk", self.topk, 1)
@@ -74,7 +75,8 @@ class Dsa(CheckpointMethod[DsaConfig], config=DsaConfig):
         path_for(cache.device).select_tokens(indices, q, weights, cache, batch)
 
     def plan(self, batch: BatchMetadata, layer: LayerSpec, tokens: int) -> Plan:
-        return path_for(batch.seq_lens.device).DsaPlan(batch, layer, tokens, self.config.topk)
+        path, config = path_for(batch.seq_lens.device), self.config
+        return path.DsaPlan(batch, layer, tokens, config.topk, config.packed)
 
     def workspace_bytes(self, gpu: Gpu, layer: LayerSpec, limits: Limits) -> int:
         topk = self.config.topk

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from nsa_backend._core.batch import BatchMetadata
-from nsa_backend._core.latent_cache import LatentCache
+from nsa_backend._core.latent_cache import LatentCache, PackedLatentCache
 from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._core.method import Method, Plan
 from nsa_backend._triton import MlaPlan
@@ -46,5 +46,8 @@ def store_latents(
     cache: LatentCache, latents: torch.Tensor, rotary: torch.Tensor, slots: torch.Tensor
 ) -> None:
     """Write one token for each slot, from its two parts [tokens, size]."""
+    if isinstance(cache, PackedLatentCache):
+        path_for(cache.device).write_packed_latents(cache._view, latents, rotary, slots)
+        return
     second = rotary if rotary.shape[1] else latents
     store_parts(ABSORBED, cache._parts, latents[:, None], second[:, None], slots)

@@ -2,5 +2,5 @@
 
 from .cache import write, write_means, write_sketches
 from .dense import ExactPlan, SketchPlan
-from .latent import DsaPlan, MlaPlan, select_tokens, write_index_keys
+from .latent import DsaPlan, MlaPlan, select_tokens, write_index_keys, write_packed_latents
 from .trained import GivenPlan, TrainedPlan

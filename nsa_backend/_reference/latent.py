@@ -7,9 +7,10 @@ import torch
 
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.cache_view import CacheView
-from nsa_backend._core.latent_cache import IndexCache
+from nsa_backend._core.latent_cache import IndexCache, LatentCache
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_kernels.cache.index_keys import LEAST_MAGNITUDE
+from nsa_kernels.cache.packed_latents import GROUPS, RANK, ROPE_AT, ROW_BYTES
 from nsa_kernels.common.score_mod import ScoreMod
 
 from .dense import ExactPlan
@@ -31,6 +32,7 @@ class DsaPlan:
     layer: LayerSpec
     tokens: int
     topk: int
+    packed: bool
 
     def run(
         self,
@@ -42,8 +44,10 @@ class DsaPlan:
         **inputs: torch.Tensor,
     ) -> torch.Tensor | None:
         out.zero_()
-        lse = lse_of_no_keys(q, score_mod)
-        for request in requests_of(self.batch, self.layer, cache, score_mod):
+        lse, batch = lse_of_no_keys(q, score_mod), self.batch
+        if self.packed:
+            batch, cache = _unpacked(batch, cache)
+        for request in requests_of(batch, self.layer, cache, score_mod):
             for tokens in request.pieces(request.tokens):
                 position, listed = tokens + request.to_position, inputs["token_indices"][tokens]
                 kept = q.new_zeros(len(tokens), request.length + 1, dtype=torch.bool)
@@ -61,6 +65,36 @@ def quantised(keys: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, tor
     mantissa, exponent = least.frexp()
     scale = torch.ones_like(least).ldexp(exponent - (mantissa == 0.5).int())
     return (keys.float() / scale[..., None]).to(dtype), scale
+
+
+def _packed_parts(cache: CacheView) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Views [pages, page_size, ...] of the latents, the scales and the rotary parts."""
+    shape = len(cache.keys), cache.page_size, ROW_BYTES
+    rows = cache.keys.as_strided(shape, (cache.keys.stride(0), ROW_BYTES, 1))
+    latents, scales, rotary = rows.tensor_split([RANK.value, ROPE_AT.value], dim=-1)
+    return latents, scales.view(torch.float32), rotary.view(torch.bfloat16)
+
+
+def _unpacked(batch: BatchMetadata, cache: CacheView) -> tuple[BatchMetadata, CacheView]:
+    """The same batch, over a copy in float32 of the pages that it names."""
+    assert batch.block_table is not None
+    pages, table = batch.block_table.clamp(0, len(cache.keys) - 1).unique(return_inverse=True)
+    latents, scales, rotary = (part[pages].float() for part in _packed_parts(cache))
+    latents = (latents.unflatten(-1, (GROUPS.value, -1)) * scales[..., None]).flatten(-2)
+    copy = LatentCache(torch.cat([latents, rotary], dim=-1))
+    return batch._replace(block_table=table.int()), copy._view
+
+
+@torch.no_grad()
+def write_packed_latents(
+    cache: CacheView, latents: torch.Tensor, rotary: torch.Tensor, slots: torch.Tensor
+) -> None:
+    live = slots >= 0
+    at = slots[live] // cache.page_size, slots[live] % cache.page_size
+    groups, scales = quantised(latents[live].unflatten(-1, (GROUPS.value, -1)), cache.dtype)
+    new = groups.flatten(-2), scales, rotary[live].bfloat16()
+    for part, rows in zip(_packed_parts(cache), new, strict=True):
+        part[at] = rows
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 from nsa_backend._core.batch import BatchMetadata
 from nsa_backend._core.dtypes import FLOAT_DTYPES, FP8_DTYPES, HEAD_DIMS
-from nsa_backend._core.latent_cache import check_latent_sizes
+from nsa_backend._core.latent_cache import PackedLatentCache, check_latent_sizes
 from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._core.method import Method, trained_with
 from nsa_backend._core.summary import BLOCK_SIZE

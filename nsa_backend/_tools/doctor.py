@@ -26,7 +26,8 @@ from .harness.ours import Ours
 from .output import print_table, progress, show
 
 _SAMPLES = 40  # of each request's queries
-_HELPERS = [name for name, row in VARIANTS.items() if not row.reads and row.methods != ("given",)]
+_UNCHECKED = "unite", "packed_write"  # for the caller's own blocks, and for fp8_ds_mla
+_HELPERS = [name for name, row in VARIANTS.items() if not row.reads and name not in _UNCHECKED]
 """The variants that need no case of their own, since they run in the cases of the loops."""
 
 

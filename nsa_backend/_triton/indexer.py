@@ -4,8 +4,10 @@ import torch
 import triton
 
 from nsa_backend._core.batch import BatchMetadata
+from nsa_backend._core.cache_view import CacheView
 from nsa_backend._core.latent_cache import IndexCache
 from nsa_kernels.cache import index_keys
+from nsa_kernels.cache.packed_latents import write_packed
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.kernel_config import ConfigKey, KernelConfig, Shape
 from nsa_kernels.scheduling.tokens import Requests
@@ -45,6 +47,13 @@ def workspace_bytes(tokens: int, max_len: int, topk: int) -> int:
 
 def write_index_keys(cache: IndexCache, keys: torch.Tensor, slots: torch.Tensor) -> None:
     index_keys.write_index_keys(cache._paged, keys, slots, _config("index_write", cache))
+
+
+def write_packed_latents(
+    cache: CacheView, latents: torch.Tensor, rotary: torch.Tensor, slots: torch.Tensor
+) -> None:
+    config = config_for(gpu_of(cache.device), ConfigKey("packed_write", Shape(128, 128, 2, 2)))
+    write_packed(cache.paged[0], latents, rotary, slots, config)
 
 
 def select_tokens(

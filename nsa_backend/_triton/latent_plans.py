@@ -25,6 +25,8 @@ def _first_part(layer: LayerSpec, absorbed: bool) -> LayerSpec:
 
 
 class _TwoPartPlan(StagedPlan):
+    _packed = False
+
     def __init__(
         self, batch: BatchMetadata, layer: LayerSpec, tokens: int, absorbed: bool, *settings: Any
     ) -> None:
@@ -39,7 +41,7 @@ class _TwoPartPlan(StagedPlan):
             first, more = constant(self._step.layer.dims[0]), constant(self._rest)
             rest = k._replace(dim=more, padded_dim=more, first_channel=first)
             k = k._replace(dim=first, padded_dim=first)
-        parts = dict(k=k, rest=rest, latent=constant(self._absorbed))
+        parts = dict(k=k, rest=rest, latent=constant(self._absorbed), packed=constant(self._packed))
         return call._replace(context=call.context._replace(**parts))
 
 
@@ -61,7 +63,10 @@ class MlaPlan(_TwoPartPlan):
 class DsaPlan(_TwoPartPlan):
     """Launches `token_lengths` when planning, which makes each query a request of its own."""
 
-    def __init__(self, batch: BatchMetadata, layer: LayerSpec, tokens: int, topk: int) -> None:
+    def __init__(
+        self, batch: BatchMetadata, layer: LayerSpec, tokens: int, topk: int, packed: bool
+    ) -> None:
+        self._packed = packed
         step = Step(gpu_of(batch.seq_lens.device), batch, _first_part(layer, True), tokens)
         requests = requests_of(batch)
         starts, lengths = as_own_requests(requests, tokens, topk, step.config("token_lengths"))

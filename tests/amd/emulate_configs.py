@@ -73,7 +73,7 @@ def mla(batch, rows):
 
 def mla_shared(batch, rows):
     with mock.patch.object(cascade, "_SPARED_PER_UNIT", 16):
-        batch.latents(sharing).check()
+        batch.latents(sharing, heads=2).check()
 
 
 def mla_prefill(batch, rows):

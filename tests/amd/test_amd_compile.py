@@ -73,7 +73,7 @@ def test_every_shipped_config(arch, whole):
     launches = [launch for launch in launches if only in name_of(*launch)]
     expected = {name for name, row in VARIANTS.items() if whole or not row.on_fp8_copy}
     expected -= {name for name in expected if not whole and VARIANTS[name].reads == "latents"}
-    assert {key.variant for key, _ in launches} == expected
+    assert {key.variant for key, _ in launches} == expected - {"packed_write"}
     for key, dtype in launches:
         row = rows[name_of(key, dtype)]
         assert row["spills"] == 0 and row["lds_bytes"] <= LDS_BYTES[arch], row

@@ -10,6 +10,7 @@ from attention.test_features import expected_with, fp8_dtype, per_head
 from attention.test_logit_range import shifted
 from attention.test_prefixes import TWO_LEVELS, own_from, two_levels
 from conftest import Path
+from methods.test_dsa import check_packed
 from methods.test_mla import check_expanded, sharing
 from methods.test_sparse import SMALL, check_sparse
 from methods.test_sparse_counters import ALL
@@ -239,7 +240,7 @@ def test_mla(target, runs, in_fp8):
 @pytest.mark.sweep
 def test_mla_on_a_shared_prefix_and_expanded(target, runs, monkeypatch):
     monkeypatch.setattr(cascade, "_SPARED_PER_UNIT", 1)
-    sharing(target, 512).check()
+    sharing(target, 512, heads=2).check()
     check_expanded(Batch(target, [(140, 400)], (1, 1), 192, 128))
     assert working_variants(runs) >= {"mla_shared", "mla_prefill"}
 
@@ -248,3 +249,8 @@ def test_dsa(target, runs):
     sizes = dict(heads=16, rank=512, index_heads=64, index_dim=128)
     DsaBatch(target, [(2, 500), (1, 20)], 48, **sizes).check()
     assert working_variants(runs) >= {"index_write", "index_score", "token_topk", "dsa"}
+
+
+def test_dsa_in_the_packed_format(target, runs):
+    check_packed(target)
+    assert working_variants(runs) >= {"packed_write", "dsa"}

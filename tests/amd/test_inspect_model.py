@@ -346,3 +346,12 @@ def test_a_models_traits_are_those_that_vllm_finds(tmp_path, monkeypatch, config
     ours = traits_of(config, language_model_only=False)._asdict()
     assert ours == {name: getattr(served, name) for name in ours}
     assert max_length(config.get_text_config()) == served.max_model_len
+
+
+@in_sweep
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+@pytest.mark.parametrize("ranks", ["8", "1"])
+def test_the_packed_format_of_dsa(inspect, arch, ranks):
+    options = "-tp", ranks, "--kv-cache-dtype", "fp8_ds_mla"
+    _, names = inspect(transformers.DeepseekV32Config(), *options, arch=arch)
+    assert {name.split("-")[0] for name in names} >= {"packed_write", "dsa"}

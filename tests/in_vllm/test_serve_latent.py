@@ -71,9 +71,15 @@ def test_two_ranks_and_experts(serve, tmp_path, kind):
 
 
 @in_sweep
-def test_an_fp8_cache_only_rounds_the_latents(serve, tmp_path):
-    model = deepseek.latent_checkpoint(tmp_path, "deepseek_v3")
-    server = serve_in_float32(serve, tmp_path, *ARGUMENTS, "--kv-cache-dtype=fp8")
+@pytest.mark.parametrize("cache", ["fp8", "fp8_ds_mla"])
+def test_an_fp8_cache_only_rounds_the_latents(serve, tmp_path, cache):
+    """With DSA every key is kept, so that only the cache's rounding shows."""
+    if cache == "fp8":
+        model = deepseek.latent_checkpoint(tmp_path, "deepseek_v3")
+    else:
+        sizes = {"kv_lora_rank": 512, "index_topk": 512}
+        model = deepseek.latent_checkpoint(tmp_path, "deepseek_v32", **sizes)
+    server = serve_in_float32(serve, tmp_path, *ARGUMENTS, f"--kv-cache-dtype={cache}")
     completions = completions_of(server)
 
     def error():
@@ -81,12 +87,16 @@ def test_an_fp8_cache_only_rounds_the_latents(serve, tmp_path):
         own = [reference_logprobs(model, each)[range(NEW), each.tokens] for each in completions]
         return (found - torch.stack(own)).square().mean().sqrt()
 
-    def rounding(expand):
-        return lambda *parts: expand(*(x.to(torch.float8_e4m3fn).float() for x in parts))
+    def rounded(latents, rotary):
+        if cache == "fp8":
+            return (part.to(torch.float8_e4m3fn).float() for part in (latents, rotary))
+        groups = deepseek.in_fp8(latents.unflatten(-1, (4, 128)))
+        return groups.flatten(-2), rotary.bfloat16().float()
 
     from_unrounded = error()
     for layer in model.model.layers:
-        layer.self_attn.expand_kv = rounding(layer.self_attn.expand_kv)
+        expand = layer.self_attn.expand_kv
+        layer.self_attn.expand_kv = lambda *parts, expand=expand: expand(*rounded(*parts))
     assert error() < from_unrounded / 4
 
 

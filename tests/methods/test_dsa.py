@@ -6,13 +6,17 @@ import torch
 from attention.test_features import fp8_dtype
 from conftest import TORCH
 from nsa_backend import IndexCache, LatentCache, write_index_keys
+from nsa_backend._core.latent_cache import PackedLatentCache
 from nsa_backend._core.layer_spec import LayerSpec, Limits
 from nsa_backend._methods.dsa import Dsa, DsaConfig
+from nsa_backend._methods.mla import store_latents
 from nsa_backend._triton import indexer
 from nsa_kernels.common.gpus import KNOWN_GPUS
+from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.selection import token_topk
 from support import oracle
-from support.latents import DsaBatch
+from support.batches import poisoned
+from support.latents import SCALE, DsaBatch
 
 
 def mixed(path):
@@ -37,6 +41,36 @@ def test_a_chunk_in_several_passes(path, monkeypatch):
 def test_an_fp8_cache_and_many_heads(path):
     lengths, topk = mixed(path)
     DsaBatch(path, lengths[1:3], topk, heads=128, fp8=fp8_dtype(path, "e4m3")).check()
+
+
+def check_packed(path):
+    """The groups of a latent differ in size, and each has only the bits that fp8 keeps."""
+    topk, fp8 = path.size(48, 2048), fp8_dtype(path, "e4m3")
+    batch = DsaBatch(path, [(2, path.size(300, 9000)), (1, 20)], topk, heads=16, rank=512)
+    for k in batch.k:
+        groups = (3 * k[:, 0, :512]).round().clamp(-7, 7).unflatten(1, (4, 128))
+        k[:, 0, :512] = (groups * (batch.draw(len(k), 4, 1).round() - 2).exp2()).flatten(1)
+        k[:, 0, 512:] = k[:, 0, 512:].bfloat16()
+    rows = poisoned((batch.cache.pages, 64, 656), fp8, path.device)
+    cache, k, slots = PackedLatentCache(rows), torch.cat(batch.k)[:, 0], batch.every_slot()
+    store_latents(cache, k[:, :512], k[:, 512:], slots)
+    store_latents(cache, k[:1, :512] * 0, k[:1, 512:], slots[:1] * 0 - 1)  # padding
+
+    row = rows.view(torch.uint8).flatten(0, 1)[slots]
+    groups = row[:, :512].view(fp8).float().unflatten(1, (4, 128))
+    scales = row[:, 512:528].view(torch.float32)
+    assert torch.equal((groups * scales[..., None]).flatten(1), k[:, :512].float())
+    assert torch.equal(row[:, 528:].view(torch.bfloat16), k[:, 512:].bfloat16())
+
+    indices, out = batch.select(), poisoned((3, 16, 512), path.dtype, path.device)
+    method, view = Dsa(DsaConfig(topk, packed=True)), cache._view
+    plan = method.plan(batch.metadata(), LayerSpec.of(batch.q, view), 3)
+    plan.run(out, batch.q, view, ScoreMod(SCALE, None, None, None), token_indices=indices)
+    oracle.assert_close(out, batch.expected(batch.check_lists(indices)))
+
+
+def test_the_packed_format(quick):
+    check_packed(quick)
 
 
 def test_more_candidates_than_registers_hold(kernels, monkeypatch):

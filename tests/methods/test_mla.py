@@ -51,10 +51,10 @@ def test_parts_of_a_query_past_the_range_of_float16(gpu):
     batch.check()
 
 
-def sharing(path, rank, **options):
+def sharing(path, rank, heads=16, **options):
     pages = path.size(8, 512)
     lengths = [(queries, 64 * pages + own) for queries, own in [(1, 9), (2, 70), (1, 1)] * 3]
-    batch = LatentBatch(path, lengths, 16, rank, 64, **options)
+    batch = LatentBatch(path, lengths, heads, rank, 64, **options)
     for request in range(1, len(lengths)):
         batch.share(request, 0, slice(pages))
     return batch

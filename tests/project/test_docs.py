@@ -83,7 +83,8 @@ def test_the_map_puts_each_file_in_its_own_folder():
 def test_the_table_of_families_has_those_that_are_tested():
     listed = re.findall(r"^\| [^|]+ \| `(\w+)` \|", (ROOT / "docs/models.md").read_text(), re.M)
     only_in_vllm = "qwen3_5", "qwen3_5_moe", "minimax_m2", "nemotron_h"
-    assert listed == ["model_type", *FAMILIES, *only_in_vllm, "minicpm"]
+    latent = "model_type", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"
+    assert listed == ["model_type", *FAMILIES, *only_in_vllm, "minicpm", *latent]
 
 
 def test_the_reference_names_every_variant():

@@ -52,7 +52,7 @@ def with_mtp(folder, kind):
     return model
 
 
-def _in_fp8(x):
+def in_fp8(x):
     x = x * (1 + _noise * torch.randn_like(x))
     scale = (x.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
     return (x / scale).to(torch.float8_e4m3fn).float() * scale
@@ -63,7 +63,7 @@ class _RoundingProducts(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         if function is torch.matmul and arguments[0].shape[-1] == INDEXER["index_head_dim"]:
-            arguments = _in_fp8(arguments[0]), _in_fp8(arguments[1].mT).mT
+            arguments = in_fp8(arguments[0]), in_fp8(arguments[1].mT).mT
         return function(*arguments, **options or {})
 
 

@@ -1,6 +1,7 @@
 """The table of kernel variants agrees with what the methods launch. Nothing here is compiled."""
 
 from collections import defaultdict
+from functools import partial
 from itertools import pairwise, product
 
 import pytest
@@ -82,7 +83,10 @@ def test_every_method_of_the_table_is_tested_here():
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
 @pytest.mark.parametrize(("method", "topk"), [("mla", None), ("dsa", 2048)])
 def test_a_latent_layer_launches_the_variants_of_its_method(arch, method, topk):
-    launches = latent_launches(KNOWN_GPUS[arch], LatentLayer(16, 1, (576, 512), topk=topk))
+    layer = partial(LatentLayer, 16, 1, (576, 512), topk=topk)
+    launches = latent_launches(KNOWN_GPUS[arch], layer())
+    if topk:
+        launches += latent_launches(KNOWN_GPUS[arch], layer(fp8=True, packed=True))
     expected = {name for name, row in VARIANTS.items() if method in row.methods}
     assert {launch.key.variant for launch in launches} == expected
     for launch in launches:

@@ -11,7 +11,7 @@ from nsa_backend._serving import BLOCK_SIZE, FLOAT_DTYPES
 from nsa_vllm._names import BACKEND_NAME, is_ours
 from nsa_vllm._support import CACHE_DTYPES, with_advice
 
-from .impl import DsaImpl, MlaImpl
+from .impl import PACKED, DsaImpl, MlaImpl
 from .metadata import DsaMetadataBuilder, MlaMetadataBuilder
 
 
@@ -41,6 +41,7 @@ class MlaBackend(_LatentPages):
 
 
 class DsaBackend(_LatentPages):
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*CACHE_DTYPES, PACKED]
     is_mla = is_sparse = staticmethod(lambda: True)
     get_impl_cls = staticmethod(lambda: DsaImpl)
     get_builder_cls = staticmethod(lambda: DsaMetadataBuilder)

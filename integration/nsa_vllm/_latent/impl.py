@@ -15,10 +15,12 @@ from nsa_backend._serving import (
     ABSORBED,
     BLOCK_SIZE,
     USE_ANOTHER,
+    Dsa,
     Heads,
     Layer,
     LayerSpec,
     Limits,
+    PackedLatentCache,
     check_latent_sizes,
     check_runnable,
     make_score_mod,
@@ -36,6 +38,7 @@ from nsa_vllm._support import check_server
 from .metadata import LatentMetadata
 
 logger = init_logger("vllm.nsa_rocm")
+PACKED = "fp8_ds_mla"
 
 
 class MlaImpl(MLAAttentionImpl):
@@ -83,6 +86,10 @@ class MlaImpl(MLAAttentionImpl):
         enter_layer(vllm_config)
         turn_off_fusions(vllm_config.compilation_config.pass_config, LATENT_PASSES)
         self._method = config.method if self.is_sparse else ABSORBED
+        if kv_cache_dtype == PACKED:
+            if (kv_lora_rank, qk_rope_head_dim) != (512, 64):
+                raise ValueError(f"{PACKED} is for latents of 512 + 64: use --kv-cache-dtype fp8")
+            self._method = Dsa(replace(config.method.config, packed=True))
         scheduler, max_len = vllm_config.scheduler_config, vllm_config.model_config.max_model_len
         decode_tokens = scheduler.max_num_seqs * max_decode_query_len(vllm_config)
         self._limits = Limits(scheduler.max_num_batched_tokens, decode_tokens, max_len)
@@ -107,8 +114,12 @@ class MlaImpl(MLAAttentionImpl):
     def _cache(self) -> LatentCache:
         """The library's view of the owner's cache tensor. Nothing is copied."""
         if (cache := self._caches.get(pool := self._owner.kv_cache)) is None:
-            scale = self._owner._k_scale if self._cache_dtype.itemsize == 1 else 1.0
-            cache = LatentCache(pool.view(self._cache_dtype), self.kv_lora_rank, scale)
+            rows = pool.view(self._cache_dtype)
+            if self.kv_cache_dtype == PACKED:
+                cache = PackedLatentCache(rows)
+            else:
+                scale = self._owner._k_scale if rows.itemsize == 1 else 1.0
+                cache = LatentCache(rows, self.kv_lora_rank, scale)
             if self.is_sparse:
                 cache._check_single_tokens()
             self._caches[pool] = cache

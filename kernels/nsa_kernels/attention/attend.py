@@ -149,7 +149,7 @@ def attend_kernel(
     # The tiles that every row sees. On AMD, reducing later would take LDS beside that of q.
     seen_from, seen_to = tl.cdiv(tl.max(first), KEYS), (tl.min(last) + 1) // KEYS
     # Rows are narrowed together, so an overflow in one sharer would reach other requests.
-    NARROW: tl.constexpr = sharers is None and not context.dequantizes_once
+    NARROW: tl.constexpr = sharers is None and not context.dequantizes_once and not context.packed
     q_tile, qk_scale = load_queries(q, token, head, context.k, score_mod.scale, NARROW)
     window_start = first if mask.window > 0 else None
     rest, rest_scale = None, None
@@ -243,7 +243,8 @@ def attend(
     sharers: torch.Tensor | None = None,
 ) -> None:
     """Launch attention over a work list. Split jobs leave their results in `partials`."""
-    if config.stages == 1 and config.rows >= 64 and _is_fp8_on_amd(q, context):
+    costly = config.rows >= 64 or context.packed.value  # to convert in every wave
+    if config.stages == 1 and costly and _is_fp8_on_amd(q, context):
         context = context._replace(dequantizes_once=constant(True))
     grid = (work.items.shape[0] * context.k.heads.value,)
     arguments = out, partials, rows(q), context, mask, score_mod, indices, work, sharers

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from nsa_kernels.cache.packed_latents import load_packed
 from nsa_kernels.common.addressing import (
     Context,
     cache_pointers,
@@ -81,7 +82,11 @@ def _qk(
 ) -> tuple:
     """q . k, and the keys [keys, dim] too if they are the values."""
     q, scores = queries.tile, None
-    if context.rest is not None:
+    if context.packed:
+        latents, rotary = load_packed(context.k, page, token, valid)
+        latents = dequantized(latents, q, context.dequantizes_once)
+        scores = tl.dot(queries.rest, rotary.to(q.dtype).T, input_precision="ieee")
+    elif context.rest is not None:
         k = load_columns(cache_pointers(context.rest, page, token, head), valid, context.rest)
         k = dequantized(k, q, context.dequantizes_once)
         scores = tl.dot(queries.rest, k, input_precision="ieee")
@@ -89,7 +94,9 @@ def _qk(
             scores *= queries.rest_scale
     pointers = cache_pointers(context.k, page, token, head)
     if context.latent:
-        latents = dequantized(load_tile(pointers, valid, context.k), q, context.dequantizes_once)
+        if not context.packed:
+            latents = load_tile(pointers, valid, context.k)
+            latents = dequantized(latents, q, context.dequantizes_once)
         return tl.dot(q, latents.T, scores, input_precision="ieee"), latents
     else:
         k = dequantized(load_columns(pointers, valid, context.k), q, context.dequantizes_once)

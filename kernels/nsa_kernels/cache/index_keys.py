@@ -32,6 +32,15 @@ def index_key_pointers(keys: IndexKeys, page: tl.tensor, token: tl.tensor) -> tu
     return (start + token * keys.dim)[:, None] + tl.arange(0, keys.dim)[None, :], scales + token
 
 
+@triton.jit
+def scales_for(tile: tl.tensor, LIMIT: tl.constexpr) -> tuple:
+    """The least power of two that brings each row within `LIMIT`, and its inverse."""
+    least = tl.div_rn(tl.maximum(tl.max(tl.abs(tile), 1), LEAST_MAGNITUDE), LIMIT)
+    exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # rounded up
+    inverse = 0x7F000000 - exponent
+    return exponent.to(tl.float32, bitcast=True), inverse.to(tl.float32, bitcast=True)
+
+
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
 def index_write_kernel(
     keys: IndexKeys,
@@ -48,10 +57,7 @@ def index_write_kernel(
     at = new + token.to(tl.int64)[:, None] * token_stride + tl.arange(0, keys.dim)[None, :]
     tile = tl.load(at, valid[:, None], other=0.0).to(tl.float32)
 
-    least = tl.div_rn(tl.maximum(tl.max(tl.abs(tile), 1), LEAST_MAGNITUDE), LIMIT)
-    exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # rounded up
-    scale = exponent.to(tl.float32, bitcast=True)
-    inverse = (0x7F000000 - exponent).to(tl.float32, bitcast=True)
+    scale, inverse = scales_for(tile, LIMIT)
     within = (slot % keys.page_size).to(tl.int32)
     keys_at, scales_at = index_key_pointers(keys, slot // keys.page_size, within)
     tl.store(keys_at, (tile * inverse[:, None]).to(keys.base.dtype.element_ty), valid[:, None])

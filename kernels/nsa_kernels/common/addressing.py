@@ -49,6 +49,7 @@ class Context(NamedTuple):
     # head is padded to a power of two, and whether `k` holds the values too.
     rest: Paged | None = None
     latent: tl.constexpr = tl.constexpr(False)
+    packed: tl.constexpr = tl.constexpr(False)  # whether its rows are those of `packed_latents`
 
 
 class Rows(NamedTuple):

@@ -7,11 +7,17 @@ import torch
 import triton
 
 from nsa_backend._core.batch import BatchMetadata
-from nsa_backend._core.latent_cache import IndexCache, LatentCache, check_latent_sizes
+from nsa_backend._core.latent_cache import (
+    IndexCache,
+    LatentCache,
+    PackedLatentCache,
+    check_latent_sizes,
+)
 from nsa_backend._methods.dsa import Dsa, DsaConfig
 from nsa_backend._methods.mla import ABSORBED, MlaConfig, store_latents
 from nsa_backend._serving.expansion import Heads, warm_up_expansion
 from nsa_backend._serving.layer import Layer, PlanCache, make_score_mod
+from nsa_kernels.cache.packed_latents import ROW_BYTES
 from nsa_kernels.common.gpus import Gpu
 
 from .cases import Case
@@ -30,6 +36,7 @@ class LatentLayer(ServedLayer):
     topk: int | None = None  # with DSA, whose indexer has the next two sizes
     index_heads: int = 64
     index_dim: int = 128
+    packed: bool = False  # whether the cache has the format fp8_ds_mla
 
     @classmethod
     def of(cls, config: Any, heads: int, **fields: Any) -> Self:
@@ -37,6 +44,8 @@ class LatentLayer(ServedLayer):
         check_latent_sizes(rank, rope_dim)
         expanded_dims = config.qk_nope_head_dim + rope_dim, config.v_head_dim
         layer = cls(heads, 1, (rank + rope_dim, rank), expanded_dims=expanded_dims, **fields)
+        if layer.packed and not (Dsa.recognises(config) and layer.dims == (576, 512)):
+            raise ValueError("fp8_ds_mla is for DSA with latents of 512 + 64")
         if not Dsa.recognises(config):
             return layer
         indexer = {"index_heads": config.index_n_heads, "index_dim": config.index_head_dim}
@@ -89,7 +98,7 @@ def _serve(spec: LatentLayer, cache: LatentCache) -> None:
     inputs, layer = {}, Layer(make_score_mod(0.1), _META, ABSORBED)
     if spec.topk:
         inputs["token_indices"] = _tensor(_TOKENS, spec.topk)
-        layer = Layer(layer.score_mod, _META, Dsa(DsaConfig(spec.topk)))
+        layer = Layer(layer.score_mod, _META, Dsa(DsaConfig(spec.topk, spec.packed)))
         _run_indexer(spec, inputs["token_indices"], cache.pages)
     else:
         heads = Heads(spec.heads, *spec.expanded_dims, spec.dtype.itemsize)
@@ -106,7 +115,11 @@ def latent_launches(gpu: Gpu, spec: LatentLayer) -> list[RecordedLaunch]:
     scale = _tensor(1, dtype=torch.float32) if spec.fp8 else 1.0
     with recording(gpu) as launches:
         for size in CACHE_BYTES:
-            pages, dtype = size // (spec.page_size * spec.dims[0]), spec.cache_dtype(gpu)
-            rows = _tensor(pages // dtype.itemsize + 1, spec.page_size, spec.dims[0], dtype=dtype)
-            _serve(spec, LatentCache(rows, spec.dims[1], scale))
+            width, dtype = ROW_BYTES if spec.packed else spec.dims[0], spec.cache_dtype(gpu)
+            pages = triton.cdiv(size, spec.page_size * width * dtype.itemsize)
+            rows = _tensor(pages, spec.page_size, width, dtype=dtype)
+            cache = (
+                PackedLatentCache(rows) if spec.packed else LatentCache(rows, spec.dims[1], scale)
+            )
+            _serve(spec, cache)
     return launches

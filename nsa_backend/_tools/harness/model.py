@@ -26,6 +26,7 @@ from .layers import ServedLayer
 from .model_options import attention_layers, check_layers_can_select, max_length, traits_of
 from .model_states import state_bytes
 
+_PACKED = "fp8_ds_mla"
 _SERVING_DEFAULTS = {
     "tensor_parallel_size": 1,
     "dtype": "auto",
@@ -41,7 +42,7 @@ _SERVING_DEFAULTS = {
 def add_serving_arguments(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--tensor-parallel-size", "-tp", type=int, metavar="N")
     parser.add_argument("--dtype", choices=("auto", "bfloat16", "float16"))
-    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8", "fp8_e4m3"))
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8", "fp8_e4m3", _PACKED))
     parser.add_argument("--speculative-tokens", type=int, choices=range(8), metavar="N")
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.set_defaults(**_SERVING_DEFAULTS)
@@ -115,8 +116,11 @@ def _plain_layer(config: Any, options: argparse.Namespace) -> ServedLayer:
         "max_len": getattr(config, "max_position_embeddings", None) or ServedLayer.max_len,
         "max_decode_len": 1 + options.speculative_tokens,
     }
+    packed = options.kv_cache_dtype == _PACKED
     if is_latent:
-        return LatentLayer.of(config, heads // ranks, **fields)
+        return LatentLayer.of(config, heads // ranks, packed=packed, **fields)
+    if packed:
+        raise ValueError(f"{_PACKED} is for DSA, and {options.model} has no latent attention")
     dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     v_dim = getattr(config, "v_head_dim", None) or dim
     if dim not in HEAD_DIMS or v_dim not in HEAD_DIMS:
@@ -150,6 +154,8 @@ def attention_cases(options: argparse.Namespace) -> list[Case]:
     """A case for each shape of layer, with no requests yet."""
     config = _read_config(options.model, options.trust_remote_code)
     layers, sparse = _layers(config, options), _trained_config(config.get_text_config())
+    if options.kv_cache_dtype == _PACKED:
+        raise ValueError(f"{_PACKED} runs on the configs of fp8, so tune with --kv-cache-dtype fp8")
     cases = []
     for _, layer in layers:
         case = Case(
