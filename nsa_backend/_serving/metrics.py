@@ -1,4 +1,4 @@
-"""The Prometheus metrics of selection. `docs/metrics.md` defines them.
+"""The Prometheus metrics of selection. `docs/sparse.md` defines them.
 
 Kernels count on the device, and no step reads the counts. Between steps, at most once in `PERIOD`
 seconds, each worker's `Meter` takes what is new, and `Metrics` adds that to the engine's registry.

@@ -1,4 +1,4 @@
-# Prometheus rules for a sparse server. docs/metrics.md says how to set the thresholds.
+# Prometheus rules for a sparse server. docs/sparse.md says how to set the thresholds.
 groups:
   - name: nsa_rocm
     rules:

@@ -1,7 +1,7 @@
 """A whole method in one file, which `Layer` and vLLM's adapter run with no change to either.
 
 In this toy, a query attends to its own block, and to the one earlier block whose first key matches
-it best. docs/extending.md walks through it.
+it best. docs/code-map.md walks through it.
 """
 
 from dataclasses import dataclass

@@ -33,7 +33,7 @@ def map_rows():
     return dict(re.findall(r"^\| `(\S+)/` \| (.*) \|$", text, re.MULTILINE))
 
 
-@pytest.mark.parametrize(("page", "folder"), [("features", "tests"), ("sglang", "tests/in_sglang")])
+@pytest.mark.parametrize(("page", "folder"), [("models", "tests"), ("sglang", "tests/in_sglang")])
 def test_each_feature_names_a_test(page, folder):
     table = (ROOT / f"docs/{page}.md").read_text().split("\n| Feature |")[1].split("\n\n")[0]
     rows = table.splitlines()[2:]
@@ -81,14 +81,15 @@ def test_the_map_puts_each_file_in_its_own_folder():
 
 
 def test_the_table_of_families_has_those_that_are_tested():
-    listed = re.findall(r"^\| [^|]+ \| `(\w+)` \|", (ROOT / "docs/models.md").read_text(), re.M)
+    text = (ROOT / "docs/models.md").read_text().split("## Features in vLLM")[0]
+    listed = re.findall(r"^\| [^|]+ \| `(\w+)` \|", text, re.M)
     only_in_vllm = "qwen3_5", "qwen3_5_moe", "minimax_m2", "nemotron_h"
     latent = "model_type", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"
     assert listed == ["model_type", *FAMILIES, *only_in_vllm, "minicpm", *latent]
 
 
 def test_the_reference_names_every_variant():
-    text = (ROOT / "docs/kernel-configs.md").read_text()
+    text = (ROOT / "docs/tools.md").read_text()
     assert not [name for name in VARIANTS if f"`{name}`" not in text]
 
 
@@ -96,7 +97,7 @@ def test_the_walk_through_quotes_the_code():
     files = "tests/methods/test_toy_method.py", "nsa_backend/_triton/plans.py"
     files += ("nsa_backend/_triton/stages/chunk_ends.py",)
     source = "".join((ROOT / file).read_text() for file in files)
-    examples = python_examples("docs/extending.md")
+    examples = python_examples("docs/code-map.md")
     assert examples
     for example in examples:
         assert example in source

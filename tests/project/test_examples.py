@@ -6,7 +6,7 @@ import torch
 from .test_docs import PAGES, ROOT, python_examples
 
 # These quote parts of tests, which `test_docs.py` and the emulator's tests stand for.
-EXCERPTS = "docs/extending.md", "docs/emulator.md"
+EXCERPTS = "docs/code-map.md", "docs/testing.md"
 WITH_REAL_WEIGHTS = "docs/transformers.md"
 
 

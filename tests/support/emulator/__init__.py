@@ -1,4 +1,4 @@
-"""An emulator of gfx942 and gfx950, for the assembly text that Triton emits. See docs/emulator.md.
+"""An emulator of gfx942 and gfx950, for the assembly text that Triton emits. See docs/testing.md.
 
 From a launch to its result:
 
