@@ -14,6 +14,7 @@ _TOOLS = {  # the module in `_tools`, and what it is for
     "doctor": ("doctor", "check the kernels' results on this machine"),
     "tune": ("tune", "time the kernel configs on this GPU, and keep the fastest"),
     "bench": ("bench", "time the kernels beside baselines"),
+    "report": ("report", "put the results of doctor and bench in one file, to send to us"),
     "throughput": ("throughput", "time a served model on each backend"),
     "eval": ("evaluation", "measure what sparse attention does to a model's answers"),
     "inspect": ("inspection", "compile the kernels for AMD, and read their code"),

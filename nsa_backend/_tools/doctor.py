@@ -115,13 +115,13 @@ def _verdict(case: Case, device: torch.device) -> tuple[bool, str]:
     return True, f"ok {errors['output']:.1e}"
 
 
-def _versions() -> str:
+def versions() -> dict[str, str]:
     found = {"torch": torch.__version__, "Triton": triton.__version__}
     for package in "nsa-rocm", "vllm", "sglang":
         with suppress(PackageNotFoundError):
             found[package] = version(package)
     runtimes = {"ROCm": torch.version.hip, "CUDA": torch.version.cuda}
-    return ", ".join(f"{name} {number}" for name, number in (found | runtimes).items() if number)
+    return {name: str(number) for name, number in (found | runtimes).items() if number}
 
 
 def _print_row(name: str, verdict: str, config: object) -> None:
@@ -146,7 +146,8 @@ def run(options: argparse.Namespace) -> int:
     results = [(case, key, *verdicts[_work(case)]) for case, key in checks]
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU"
-    show(f"{name}: {gpu.arch}, {gpu.units} units\n{_versions()}\nWith {tuning.describe(gpu)}:")
+    software = ", ".join(map(" ".join, versions().items()))
+    show(f"{name}: {gpu.arch}, {gpu.units} units\n{software}\nWith {tuning.describe(gpu)}:")
     for case, key, _, text in results:
         origin = " (tuned)" if key in tuning.tuned_configs(gpu) else ""
         _print_row(case.name, text, f"{tuning.config_for(gpu, key)}{origin}")

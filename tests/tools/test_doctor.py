@@ -14,6 +14,8 @@ pytestmark = pytest.mark.slow
 DRAWING = "sparse_decode-h64-bf16-r16-g4"
 TRAINED = "union-h64-bf16-r64"
 PROMPT = "prompt_scan-h128-bf16"
+LATENT = ["mla-h512-bf16-r16", "dsa-h512-bf16-r16"]
+LATENT += [pytest.param(name, marks=pytest.mark.sweep) for name in ("mla_", "index_score")]
 CHECKED_BY = {
     "cache/means.py": TRAINED,
     "selection/mean_scores.py": TRAINED,
@@ -34,7 +36,7 @@ def doctor(only):
 
 @pytest.mark.parametrize(
     "only",
-    [DRAWING, TRAINED, PROMPT, "sinks-fp16", "odd-heads", "packed-bf16", "logits-bf16"],
+    [DRAWING, TRAINED, PROMPT, "sinks-fp16", "odd-heads", "packed-bf16", "logits-bf16", *LATENT],
 )
 def test_right_kernels_pass(only):
     done = doctor(only)
