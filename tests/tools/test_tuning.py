@@ -372,8 +372,8 @@ def test_tune_takes_a_trained_model(gpu, table, tmp_path, shipped_loses):
 def test_a_model_that_cannot_be_tuned_is_named(tmp_path):
     with pytest.raises(ValueError, match="cannot read the config of"):
         case_of(tmp_path)
-    transformers.DeepseekV3Config().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="no GQA attention"):
+    transformers.MambaConfig().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no attention"):
         case_of(tmp_path)
 
 
