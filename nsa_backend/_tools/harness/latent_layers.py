@@ -22,10 +22,7 @@ from nsa_kernels.common.gpus import Gpu
 
 from .cases import Case
 from .launches import RecordedLaunch, recording
-from .layers import CACHE_BYTES, ServedLayer
-
-_META = torch.device("meta")
-_TOKENS, _REQUESTS = 2048, 8
+from .layers import CACHE_BYTES, META, REQUESTS, TOKENS, ServedLayer
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class LatentLayer(ServedLayer):
 
 
 def _tensor(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device=_META)
+    return torch.empty(shape, dtype=dtype, device=META)
 
 
 def _batch(spec: LatentLayer, requests: int, max_query_len: int) -> BatchMetadata:
@@ -81,33 +78,33 @@ def _batch(spec: LatentLayer, requests: int, max_query_len: int) -> BatchMetadat
 
 def _run_indexer(spec: LatentLayer, indices: torch.Tensor, pages: int) -> None:
     cache = IndexCache(_tensor(pages, spec.page_size, spec.index_dim + 4, dtype=torch.uint8))
-    keys = _tensor(_TOKENS, spec.index_dim, dtype=spec.dtype)
-    Dsa.store_index_keys(cache, keys, _tensor(_TOKENS, dtype=torch.int64))
-    q = _tensor(_TOKENS, spec.index_heads, spec.index_dim, dtype=cache.dtype)
-    weights = _tensor(_TOKENS, spec.index_heads, dtype=torch.float32)
-    for queries in 1, spec.max_decode_len, _TOKENS // _REQUESTS:
-        own, batch = slice(queries * _REQUESTS), _batch(spec, _REQUESTS, queries)
+    keys = _tensor(TOKENS, spec.index_dim, dtype=spec.dtype)
+    Dsa.store_index_keys(cache, keys, _tensor(TOKENS, dtype=torch.int64))
+    q = _tensor(TOKENS, spec.index_heads, spec.index_dim, dtype=cache.dtype)
+    weights = _tensor(TOKENS, spec.index_heads, dtype=torch.float32)
+    for queries in 1, spec.max_decode_len, TOKENS // REQUESTS:
+        own, batch = slice(queries * REQUESTS), _batch(spec, REQUESTS, queries)
         Dsa.select(indices[own], q[own], weights[own], cache, batch)
 
 
 def _serve(spec: LatentLayer, cache: LatentCache) -> None:
     """Run one step on meta tensors, as the adapter does. Warm-up adds the other kinds of step."""
     width, rank = spec.dims
-    parts = (_tensor(_TOKENS, size, dtype=spec.dtype) for size in (rank, width - rank))
-    store_latents(cache, next(parts), next(parts), _tensor(_TOKENS, dtype=torch.int64))
-    inputs, layer = {}, Layer(make_score_mod(0.1), _META, ABSORBED)
+    parts = (_tensor(TOKENS, size, dtype=spec.dtype) for size in (rank, width - rank))
+    store_latents(cache, next(parts), next(parts), _tensor(TOKENS, dtype=torch.int64))
+    inputs, layer = {}, Layer(make_score_mod(0.1), META, ABSORBED)
     if spec.topk:
-        inputs["token_indices"] = _tensor(_TOKENS, spec.topk)
-        layer = Layer(layer.score_mod, _META, Dsa(DsaConfig(spec.topk, spec.packed)))
+        inputs["token_indices"] = _tensor(TOKENS, spec.topk)
+        layer = Layer(layer.score_mod, META, Dsa(DsaConfig(spec.topk, spec.packed)))
         _run_indexer(spec, inputs["token_indices"], cache.pages)
     else:
         heads = Heads(spec.heads, *spec.expanded_dims, spec.dtype.itemsize)
         projected = spec.heads * (sum(spec.expanded_dims) - (width - rank))
         warm_up_expansion(
-            heads, _TOKENS, cache, lambda rows: rows.new_empty(len(rows), projected), spec.dtype
+            heads, TOKENS, cache, lambda rows: rows.new_empty(len(rows), projected), spec.dtype
         )
-    q, out = (_tensor(_TOKENS, spec.heads, dim, dtype=spec.dtype) for dim in spec.dims)
-    layer.attend(out, q, cache, PlanCache(_batch(spec, _REQUESTS, _TOKENS // _REQUESTS)), **inputs)
+    q, out = (_tensor(TOKENS, spec.heads, dim, dtype=spec.dtype) for dim in spec.dims)
+    layer.attend(out, q, cache, PlanCache(_batch(spec, REQUESTS, TOKENS // REQUESTS)), **inputs)
 
 
 def latent_launches(gpu: Gpu, spec: LatentLayer) -> list[RecordedLaunch]:

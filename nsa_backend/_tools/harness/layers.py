@@ -17,8 +17,8 @@ from nsa_kernels.variants import OPTIONS
 
 from .launches import RecordedLaunch, recording
 
-_META = torch.device("meta")
-_TOKENS, _REQUESTS = 2048, 8
+META = torch.device("meta")
+TOKENS, REQUESTS = 2048, 8
 CACHE_BYTES = 16 << 20, 5 << 30  # an engine profiles on a small cache, and serves on a large one
 
 
@@ -83,14 +83,14 @@ class ServedLayer:
 def serving_launches(gpu: Gpu, spec: ServedLayer) -> list[RecordedLaunch]:
     """Every launch of the layer, while an engine profiles, warms up and serves."""
     dtype, (key_dim, value_dim) = spec.cache_dtype(gpu), spec.dims
-    scale = torch.empty(1, device=_META) if spec.fp8 else 1.0
+    scale = torch.empty(1, device=META) if spec.fp8 else 1.0
     width = spec.token_bytes(gpu) // spec.kv_heads // dtype.itemsize
     sparse = spec.summaries if spec.is_global else None
     with recording(gpu) as launches:
         for size in CACHE_BYTES:
             pages = triton.cdiv(size, spec.page_size * spec.token_bytes(gpu))
             shape = pages, spec.kv_heads, spec.page_size, width
-            pool = torch.empty(shape, dtype=dtype, device=_META)
+            pool = torch.empty(shape, dtype=dtype, device=META)
             serve(spec, PagedKVCache._over_pool(pool, key_dim, value_dim, scale, scale, sparse))
     return launches
 
@@ -99,33 +99,33 @@ def serve(spec: ServedLayer, cache: PagedKVCache) -> None:
     """Run one step on meta tensors, as an adapter does. Warm-up adds the other kinds of step."""
 
     def tensor(*shape: int, dtype: torch.dtype = spec.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=_META)
+        return torch.empty(shape, dtype=dtype, device=META)
 
-    check_runnable(spec.dtype, cache.dtype, _META)
+    check_runnable(spec.dtype, cache.dtype, META)
     sinks = tensor(spec.heads) if spec.sinks else None
     slopes = tensor(spec.heads, dtype=torch.float32) if spec.alibi or spec.alibi_sqrt else None
     score_mod = make_score_mod(0.1, 30.0 * spec.softcap, sinks, slopes, spec.alibi_sqrt)
     method = method_of(spec.summaries if spec.selects else None)
-    layer = Layer(score_mod, _META, method, spec.window, spec.spans_in_window)
+    layer = Layer(score_mod, META, method, spec.window, spec.spans_in_window)
 
     flagged = method_of(spec.summaries).reads_is_decode
     batch = BatchMetadata(
-        tensor(_REQUESTS, triton.cdiv(spec.max_len, cache.page_size), dtype=torch.int32),
-        tensor(_REQUESTS + 1, dtype=torch.int32),
-        tensor(_REQUESTS, dtype=torch.int32),
-        max_query_len=_TOKENS - _REQUESTS + 1,
-        is_decode=tensor(_REQUESTS, dtype=torch.bool) if flagged else None,
-        force_exact=tensor(_REQUESTS, dtype=torch.bool) if flagged else None,
+        tensor(REQUESTS, triton.cdiv(spec.max_len, cache.page_size), dtype=torch.int32),
+        tensor(REQUESTS + 1, dtype=torch.int32),
+        tensor(REQUESTS, dtype=torch.int32),
+        max_query_len=TOKENS - REQUESTS + 1,
+        is_decode=tensor(REQUESTS, dtype=torch.bool) if flagged else None,
+        force_exact=tensor(REQUESTS, dtype=torch.bool) if flagged else None,
         max_decode_len=spec.max_decode_len,
         causal=spec.causal,
-        spans=tensor(_TOKENS, 2, dtype=torch.int32) if spec.spans else None,
+        spans=tensor(TOKENS, 2, dtype=torch.int32) if spec.spans else None,
         batch_invariant=spec.invariant,
     )
-    q, out = (tensor(_TOKENS, spec.heads, dim) for dim in spec.dims)
-    k, v = (tensor(_TOKENS, spec.kv_heads, dim) for dim in spec.dims)
+    q, out = (tensor(TOKENS, spec.heads, dim) for dim in spec.dims)
+    k, v = (tensor(TOKENS, spec.kv_heads, dim) for dim in spec.dims)
     if not spec.cached:
         layer.attend_uncached(out, q, k, v, batch)
         return
-    layer.write(cache, k, v, tensor(_TOKENS, dtype=torch.int64))
-    inputs = {"gates": tensor(_TOKENS, spec.heads, 3)} if "gates" in method.inputs else {}
+    layer.write(cache, k, v, tensor(TOKENS, dtype=torch.int64))
+    inputs = {"gates": tensor(TOKENS, spec.heads, 3)} if "gates" in method.inputs else {}
     layer.attend(out, q, cache, PlanCache(batch), **inputs)
