@@ -3,6 +3,7 @@
 import torch
 
 from nsa_backend import SparseConfig
+from support.mixed_load import PROBE_ENV
 from support.models import TINY, assert_greedy, checkpoint, complete, make_sparse, prompts
 
 SELECTION = {"budget": 256, "local": 2, "exact_below": 0}
@@ -42,7 +43,10 @@ FAMILIES = {
 
 def serve_in_float32(serve, folder, *arguments, **options):
     """On a GPU, the Triton kernel of vLLM's experts would multiply float32 as TF32."""
-    env = {"TRITON_F32_DEFAULT": "ieee"} if torch.cuda.is_available() else {}
+    env = {}
+    if torch.cuda.is_available():
+        env = PROBE_ENV | {"TRITON_F32_DEFAULT": "ieee"}
+        arguments = *arguments, "--worker-extension-cls=support.float32_worker.InFloat32"
     return serve(folder, "--dtype=float32", *arguments, env=env, **options)
 
 

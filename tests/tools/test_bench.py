@@ -179,7 +179,7 @@ def test_a_stored_row_still_prints():
 @pytest.mark.host
 def test_missing_baselines_are_named():
     found, missing = baselines.find_baselines()
-    assert found.keys() == {"TRITON_ATTN", "TRITON_MLA", "ROCM_ATTN_TRITON"}
+    assert found.keys() == {"TRITON_ATTN", "TRITON_MLA", "TRITON_DSA", "ROCM_ATTN_TRITON"}
     for_amd = {"ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN"}
     assert missing.keys() == for_amd | {
         "FLASH_ATTN_3",

@@ -16,6 +16,7 @@ from nsa_kernels.scheduling.prefixes import LEVELS, load_segment
 from .output import Output, row_number, store_output
 
 _ELEMENTS_PER_STEP = 8192
+_WIDE = 512  # a row of this many elements is enough for a program to load
 _MOST_PROGRAMS = 2048  # even those with no work take time to start
 _SPLITS_PER_STEP = tl.constexpr(64)
 
@@ -198,7 +199,7 @@ def merge(
     """Launch the merge. No job has more than `most_rows` of its `job_rows` in use."""
     # A query's rows go to at most four programs. More would each find too little to load.
     rows = max(1, job_rows // 16, min(triton.next_power_of_2(context.group.value), job_rows) // 4)
-    if context.latent.value:  # its rows are wide, and one KV head has all the KV splits
+    if context.v.padded_dim.value >= _WIDE:
         rows = max(1, rows // 4)
     kv_splits = max(1, _ELEMENTS_PER_STEP // (rows * context.v.padded_dim.value))
     parts = triton.cdiv(min(job_rows, most_rows), rows)

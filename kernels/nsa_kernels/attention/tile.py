@@ -14,6 +14,7 @@ from nsa_kernels.common.addressing import (
     load_tile,
 )
 from nsa_kernels.common.block_indices import RARITY_SHIFT
+from nsa_kernels.common.launch import goes_to_ptxas
 from nsa_kernels.common.score_mod import ScoreMod, alibi, soft_capped
 from nsa_kernels.common.softmax import Softmax, softmax_update, softmax_update_fixed
 
@@ -72,6 +73,19 @@ def _locate(kv: KVRange, key: tl.tensor, valid: tl.tensor, context: Context) -> 
 
 
 @triton.jit
+def _unchained(scores: tl.tensor) -> tl.tensor:
+    """Hide from Triton that these scores feed a later product, by way of a branch.
+
+    Hopper's tile of 64 rows of latents takes two warp groups. Triton divides a product that feeds
+    another only by its rows, so each group would compute all the scores. This way each takes half.
+    """
+    if goes_to_ptxas() and scores.shape[0] == 64:
+        if tl.program_id(0) >= 0:
+            scores = tl.inline_asm_elementwise("", "=f,0", [scores], tl.float32, False, pack=1)
+    return scores
+
+
+@triton.jit
 def _qk(
     queries: Queries,
     context: Context,
@@ -97,7 +111,9 @@ def _qk(
         if not context.packed:
             latents = load_tile(pointers, valid, context.k)
             latents = dequantized(latents, q, context.dequantizes_once)
-        return tl.dot(q, latents.T, scores, input_precision="ieee"), latents
+        if scores is not None:
+            scores = _unchained(scores)
+        return _unchained(tl.dot(q, latents.T, scores, input_precision="ieee")), latents
     else:
         k = dequantized(load_columns(pointers, valid, context.k), q, context.dequantizes_once)
         return tl.dot(q, k, scores, input_precision="ieee"), 0
