@@ -19,7 +19,7 @@ from .routing import DRAWING_QUERIES, Batch, Workload, workload_of
 
 _NO_TAIL, _MOST_SPLITS = tl.constexpr(UNBOUNDED), tl.constexpr(LARGEST_TARGET)
 _FULL_BODY, _FULL_TAIL = 0.9, tl.constexpr(0.8)  # the least that rounding down may keep
-_MANY_SPLITS = 16
+_MANY_SPLITS = 8
 
 
 class Rates(NamedTuple):
