@@ -175,7 +175,25 @@ def test_all_at_the_default_budget_has_the_default_of_prefill_too():
     assert setting.budgets_at(45000) == [1536, 16384] and setting.budgets_at(1 << 18)[1] == 87360
     measured = row(1536)
     measured.sparse, measured.settings = setting.mode, setting.server_settings
+    measured.prefill_read_share = 0.3
     assert advice_lines([measured]) == ['For "all", use the default budgets.']
+
+
+@pytest.mark.parametrize("read", [None, 1.0])
+def test_all_is_recommended_only_once_a_prompt_has_selected(read):
+    short, long = row(), row(length=65536)
+    short.sparse, short.prefill_read_share = "all", read
+    long.sparse, long.prefill_read_share = "all", 0.3
+    assert str(judge(short)) == "holds: but only decode selected" and str(judge(long)) == "holds"
+    assert recommend([short])["all"].budget is None
+    assert recommend([short, long])["all"].budget == 1024
+
+
+def test_text_that_repeats_can_fail_a_setting_but_not_pass_it():
+    good, bad = row(), row(shifts=[0.08] * 8)
+    good.text_repeats = bad.text_repeats = True
+    assert str(judge(good)).startswith("unclear: the built-in prose repeats")
+    assert judge(bad).outcome == "fails"
 
 
 @pytest.mark.parametrize(("given", "prefill"), [("{}", 1024), ('{"prefill_budget": 2048}', 2048)])
@@ -184,6 +202,7 @@ def test_the_advice_names_every_budget_that_was_measured(given, prefill):
     for setting in sparse_settings(["decode", "all"], [512, 1024], given):
         rows.append(each := row(setting.budget, lost=[5 * (setting.budget == 512)] * 8))
         each.sparse, each.settings = setting.mode, setting.server_settings
+        each.prefill_read_share = 0.3
     assert advice_lines(rows) == [
         'For "decode", use a budget of 1024.',
         f'For "all", use a budget of 1024 and a prefill_budget of {prefill}.',

@@ -22,7 +22,9 @@ def measure_documents(plan: Plan, report: Report) -> str:
             for document in documents:
                 trials.append(run_trial(server, plan, served, document))
                 for setting in plan.runs[served]:
-                    row = Row(setting, length, trials, exact[length], served)
+                    row = Row(
+                        setting, length, trials, exact[length], served, length in plan.repeating
+                    )
                     report.rows[setting, length] = row
                 report.save()
                 done = f"{len(trials)} of {len(documents)} documents"

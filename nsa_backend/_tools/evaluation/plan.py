@@ -58,6 +58,7 @@ class Plan:
 
         self.text: Text | None = None
         self.documents: dict[int, list[Document]] = {}  # by length
+        self.repeating: set[int] = set()  # the lengths at which the built-in prose repeats
         self.requests: Requests | None = None
 
     @cached_property
@@ -156,7 +157,8 @@ def _documents(plan: Plan, length: int) -> list[Document]:
         return documents + _passages(plan, plan.text, length, sequel)
     prose = len(encode(tokenizer, "".join(paragraphs())))
     if SIMILAR_LINES not in tasks and length > prose:
-        copying = f"so KL at {length} is of copying. Give a longer --text."
+        plan.repeating.add(length)
+        copying = f"so KL at {length} is of copying, and nothing can hold. Give a longer --text."
         note(f"The built-in prose repeats after {prose} tokens, {copying}")
     return documents
 

@@ -25,6 +25,7 @@ class Row:
         trials: Sequence[Trial],
         exact: Sequence[Trial],
         served: Setting | None = None,
+        text_repeats: bool = False,
     ) -> None:
         self.setting, self.length = str(setting), length
         self.sparse, self.backend = setting.mode, setting.backend
@@ -62,6 +63,7 @@ class Row:
             for base, trial in pairs
             if trial.predictions and trial is not base
         ]
+        self.text_repeats = text_repeats
         self.kl_by_step = [[step.kl for step in passage] for passage in steps]
         self.kl = positive_mean(self.kl_by_step) if steps else None
         self.kl_coverage = (

@@ -45,7 +45,14 @@ def judge(row: Row) -> Verdict:
         return Verdict("fails", f"loses over {MAX_LOSS:.0%} of the answers")
     if -row.change.low * row.questions > 2 * MAX_LOSS * exact or kl.high > 2 * MAX_KL:
         return Verdict("unclear", "the intervals are too wide; add documents")
-    return Verdict("holds")
+    if row.text_repeats:
+        return Verdict("unclear", "the built-in prose repeats at this length; give --text")
+    return Verdict("holds", "" if _tried_whole_mode(row) else "but only decode selected")
+
+
+def _tried_whole_mode(row: Row) -> bool:
+    """Under "all", prompts that are too short to select say nothing of sparse prefill."""
+    return row.sparse != "all" or (row.prefill_read_share or 1) < 1
 
 
 class Advice(NamedTuple):
@@ -57,12 +64,15 @@ class Advice(NamedTuple):
 
 
 def _smallest(judged: Iterable[tuple[_Size, Row]]) -> _Size | None:
-    """The smallest size that holds at every length, if no larger one fails."""
+    """The smallest size that was tried whole and holds at every length, if no larger one fails."""
     outcomes: dict[_Size, set[str]] = {}
+    tried = set()
     for size, row in judged:
         outcomes.setdefault(size, set()).add(judge(row).outcome)
+        if _tried_whole_mode(row):
+            tried.add(size)
     failed = max((size for size in outcomes if "fails" in outcomes[size]), default=0)
-    return min((s for s in outcomes if s > failed and outcomes[s] == {"holds"}), default=None)
+    return min((s for s in tried if s > failed and outcomes[s] == {"holds"}), default=None)
 
 
 def _advise(rows: Sequence[Row]) -> Advice:
