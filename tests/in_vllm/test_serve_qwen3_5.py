@@ -9,7 +9,7 @@ from nsa_backend import SparseConfig
 from support import qwen3_5
 from support.families import IN_VLLM, SELECTION, SETTINGS, serve_in_float32
 from support.images import ask, random_image
-from support.models import assert_greedy, complete, make_sparse, prompts
+from support.models import assert_greedy, complete, make_sparse, prompts, reference_logprobs
 from support.shipped import MTP
 
 ARGUMENTS = [*IN_VLLM, "--enable-prefix-caching", "--chat-template-content-format=openai"]
@@ -73,3 +73,30 @@ def test_greedy_output_is_that_without_the_mtp_head(serve, tmp_path, sparse):
     if sparse == "decode":
         make_sparse(model, SparseConfig(**SELECTION), LONG)
     assert_greedy(model, [long])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sparse", ["decode", "lossless"])
+def test_the_classes_that_vllm_has_for_gpus(serve, tmp_path, sparse):
+    """They take only 16 bits, so a token may lose to the best one by rounding."""
+    model = qwen3_5.checkpoint(tmp_path).half().float()
+    arguments = *ARGUMENTS, "--speculative-config", json.dumps(MTP), "--dtype=float16"
+    arguments += "--skip-tokenizer-init", "--language-model-only"
+    server = serve(tmp_path, *arguments, settings=SETTINGS | {"sparse": sparse, "exact_layers": 0})
+    short, long = complete(server, prompts(60, LONG), 24)
+    (cached,) = complete(server, [long.prompt], 24)
+    assert cached_tokens(server) > 0 and server.sparse_queries() > 0
+    assert_some_drafts_were_accepted(server)
+
+    def errors(completion):
+        truth = reference_logprobs(model, completion)
+        own = truth[range(24), completion.tokens]
+        return (own - torch.tensor(completion.logprobs)).abs(), truth.max(-1).values - own
+
+    for completion in [short] if sparse == "decode" else [short, long, cached]:
+        error, shortfall = errors(completion)
+        assert error.max() < 0.02 and shortfall.max() < 0.02
+    if sparse == "decode":  # a near-tie may go either way, so single steps can differ
+        from_exact = [errors(each)[0].median() for each in (long, cached)]
+        make_sparse(model, SparseConfig(**SELECTION), LONG)
+        assert max(errors(each)[0].median() for each in (long, cached)) < min(from_exact) / 3

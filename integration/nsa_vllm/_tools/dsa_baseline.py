@@ -1,4 +1,4 @@
-"""vLLM's Triton kernels for DSA's decode, which it runs on ROCm, as a benchmark baseline."""
+"""The Triton kernels that vLLM has for DSA on ROCm, as a baseline for decode."""
 
 from types import ModuleType
 
@@ -10,7 +10,10 @@ from nsa_backend._tools.harness.cases import Problem
 
 
 class _TritonDsa:
-    """The indexer's scores, vLLM's compiled top-k, the tokens' slots, and split-KV attention."""
+    """The indexer's scores, vLLM's compiled top-k, the tokens' slots, and attention over them.
+
+    Attention is vLLM's single-pass kernel, as its split-KV one cannot take 576 channels.
+    """
 
     def __init__(self, problem: Problem, topk: int, ops: ModuleType) -> None:
         self._problem, self._ops, requests = problem, ops, len(problem.seq_lens)
@@ -21,7 +24,6 @@ class _TritonDsa:
         self._index_cache = pool.view(pages, page_size, 1, -1)
         self._indices = problem.seq_lens.new_empty(requests, topk)
         self._list_starts = problem.query_start * topk
-        self._splits = ops.rocm_sparse_decode_bf16_num_splits(requests, problem.case.heads, topk)
 
     def __call__(self, out: torch.Tensor) -> None:
         from vllm.v1.attention.backends.mla import sparse_utils
@@ -39,8 +41,12 @@ class _TritonDsa:
             problem.query_start[:-1], table, indices, case.page_size, NUM_TOPK_TOKENS=topk
         )
         width, rank = case.dims
-        self._ops.rocm_sparse_attn_decode_bf16(
-            *(problem.q, problem.k.flatten(0, 1), problem.score_mod.scale),
+        self._ops.rocm_sparse_attn_prefill(
+            problem.q,
+            problem.k.flatten(0, 1),
+            indices=None,
+            topk_length=None,
+            scale=problem.score_mod.scale,
             head_dim=width,
             nope_head_dim=rank,
             rope_head_dim=width - rank,
@@ -48,7 +54,6 @@ class _TritonDsa:
             output=out,
             ragged_indices=slots.flatten(),
             ragged_indptr=self._list_starts,
-            num_splits=self._splits,
         )
 
     def selected_blocks(self) -> torch.Tensor:
