@@ -125,6 +125,20 @@ def test_gemma4_is_refused_only_where_its_images_attend_both_ways(resolve, tmp_p
     assert resolve("--disable-multimodal", kind=None).attention_backend == "nsa_rocm"
 
 
+def test_qwen3_5_keeps_its_radix_cache_with_selection(resolve, tmp_path, monkeypatch):
+    """As on a GPU. Without the overlap scheduler, SGLang pages its cache only if asked to."""
+    allows = "sglang.srt.arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer"
+    monkeypatch.setattr(allows, lambda: True)
+    text, architectures = TINY | {"num_hidden_layers": 4}, ["Qwen3_5ForConditionalGeneration"]
+    config = transformers.Qwen3_5Config(text_config=text, architectures=architectures)
+    config.save_pretrained(tmp_path)
+    for arguments in [], ["--disable-overlap-schedule", "--page-size=64"]:
+        resolved = resolve(*arguments, settings=SPARSE, kind=None)
+        assert resolved.page_size == 64 and not resolved.disable_radix_cache
+    with pytest.raises(ValueError, match="Give --page-size 64"):
+        resolve("--disable-overlap-schedule", settings=SPARSE, kind=None)
+
+
 def test_a_context_past_the_limit_is_refused(resolve):
     with pytest.raises(ValueError, match="at most 16777216 tokens, not 16777217: lower --context"):
         resolve(max_position_embeddings=2**24 + 1, **QWEN)

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from test_models import ARGUMENTS, GPT_OSS
 
+from in_sglang.test_models import ARGUMENTS, GPT_OSS
 from in_vllm.test_serve_features import SELECTION, SPARSE
 from nsa_backend import SparseConfig
 from support import forked

@@ -1,14 +1,16 @@
 """Stands in for SGLang's compiled kernels, which it imports even where it calls none.
 
 Speculation does call some. They are written here for chains of drafts, and refuse trees.
-Gemma 4 calls its norms through `torch.ops`.
+Gemma 4 calls its norms through `torch.ops`, and Qwen3.5's kernels are in `delta_net.py`.
 """
 
 import ctypes
 import sys
 
+import delta_net
 import torch
 
+sys.modules[f"{__name__}.mamba"] = delta_net
 sys.modules[f"{__name__}.speculative"] = sys.modules[__name__]
 
 
@@ -103,3 +105,5 @@ for _name in (
     "gemma_routing_post_topk_cpu",
 ):
     setattr(torch.ops.sgl_kernel, _name, __getattr__(_name))
+for _name, _operator in delta_net.OPERATORS.items():
+    setattr(torch.ops.sgl_kernel, _name, _operator)
