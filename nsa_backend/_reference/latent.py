@@ -75,13 +75,18 @@ def _packed_parts(cache: CacheView) -> tuple[torch.Tensor, torch.Tensor, torch.T
     return latents, scales.view(torch.float32), rotary.view(torch.bfloat16)
 
 
+def unpacked_pages(cache: CacheView, pages: torch.Tensor | slice) -> torch.Tensor:
+    """[pages, page_size, rank + rope_dim] in float32, from a cache in the format fp8_ds_mla."""
+    latents, scales, rotary = (part[pages].float() for part in _packed_parts(cache))
+    latents = (latents.unflatten(-1, (GROUPS.value, -1)) * scales[..., None]).flatten(-2)
+    return torch.cat([latents, rotary], dim=-1)
+
+
 def _unpacked(batch: BatchMetadata, cache: CacheView) -> tuple[BatchMetadata, CacheView]:
     """The same batch, over a copy in float32 of the pages that it names."""
     assert batch.block_table is not None
     pages, table = batch.block_table.clamp(0, len(cache.keys) - 1).unique(return_inverse=True)
-    latents, scales, rotary = (part[pages].float() for part in _packed_parts(cache))
-    latents = (latents.unflatten(-1, (GROUPS.value, -1)) * scales[..., None]).flatten(-2)
-    copy = LatentCache(torch.cat([latents, rotary], dim=-1))
+    copy = LatentCache(unpacked_pages(cache, pages))
     return batch._replace(block_table=table.int()), copy._view
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from nsa_backend._methods.dsa import DsaConfig
 from nsa_backend._methods.paths import runs_kernels
 from nsa_backend._triton import tuning
 from nsa_backend._triton.stages.dequantize import min_queries
@@ -26,8 +27,8 @@ from .harness.ours import Ours
 from .output import print_table, progress, show
 
 _SAMPLES = 40  # of each request's queries
-_UNCHECKED = "unite", "packed_write"  # for the caller's own blocks, and for fp8_ds_mla
-_HELPERS = [name for name, row in VARIANTS.items() if not row.reads and name not in _UNCHECKED]
+_UNCHECKED = "unite"  # which is for the caller's own blocks
+_HELPERS = [name for name, row in VARIANTS.items() if not row.reads and name != _UNCHECKED]
 """The variants that need no case of their own, since they run in the cases of the loops."""
 
 
@@ -65,6 +66,9 @@ def _checks(gpu: Gpu) -> Iterator[Check]:
         # Some programs then leave the range of their fixed shift, and run their tiles twice.
         yield Check(replace(mixed, name=f"borderline-logits-{dtype}", steepness=16), key)
         yield Check(replace(mixed, name=f"packed-{dtype}", packed=True, far=False), key)
+    for key in config_keys_of(gpu, 512, "fp8", ("dsa",)):
+        name = f"fp8_ds_mla-r{key.rows}"
+        yield Check(replace(case_for(key, "fp8"), name=name, sparse=DsaConfig(packed=True)), key)
     odd = replace(mixed, name="odd-heads-fp16", heads=14, kv_heads=2, head_dim=192, v_head_dim=80)
     yield Check(odd, ConfigKey("prefill", Shape(256, 128, 2, 2)))
 

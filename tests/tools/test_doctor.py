@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 DRAWING = "sparse_decode-h64-bf16-r16-g4"
 TRAINED = "union-h64-bf16-r64"
 PROMPT = "prompt_scan-h128-bf16"
-LATENT = ["mla-h512-bf16-r16", "dsa-h512-bf16-r16"]
+LATENT = ["mla-h512-bf16-r16", "dsa-h512-bf16-r16", "fp8_ds_mla-r16"]
 LATENT += [pytest.param(name, marks=pytest.mark.sweep) for name in ("mla_", "index_score")]
 CHECKED_BY = {
     "cache/means.py": TRAINED,

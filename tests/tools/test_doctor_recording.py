@@ -14,9 +14,8 @@ def test_every_case_records_the_launch_that_it_checks(arch):
     for case, key in doctor._checks(gpu):
         if (work := doctor._work(case)) not in recorded:
             recorded[work] = offline.launches_of(offline.Job(gpu, work))
-        assert {key.variant, "write"} <= {launch.key.variant for launch in recorded[work]}, (
-            case.name
-        )
+        write = "packed_write" if case.has_packed_latents else "write"
+        assert {key.variant, write} <= {launch.key.variant for launch in recorded[work]}, case.name
 
     packed = [launches for work, launches in recorded.items() if work.packed]
     assert packed

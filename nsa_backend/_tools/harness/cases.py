@@ -72,6 +72,10 @@ class Case:
         return isinstance(self.sparse, DsaConfig) or self.sparse == MlaConfig(absorbed=True)
 
     @property
+    def has_packed_latents(self) -> bool:
+        return isinstance(self.sparse, DsaConfig) and self.sparse.packed
+
+    @property
     def method(self) -> Method:
         return (
             Given(GivenConfig(self.block, self.chosen)) if self.chosen else method_of(self.sparse)

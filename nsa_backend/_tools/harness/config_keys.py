@@ -59,7 +59,7 @@ def _worth_compiling(variant: Variant, dim: int, dtype: str) -> bool:
     """Whether to cover a variant at this head size and dtype. Heads of 128 get the most dtypes."""
     if dim != 128 and not variant.by_width:
         return False
-    if variant.name == "packed_write":  # no case has that format, and `inspect --model` covers it
+    if variant.name == "packed_write":  # `doctor` and `inspect --model` cover that format
         return False
     if variant.for_mla:
         return dim in variant.widths and (dtype == "bf16" or variant.reads == "latents")

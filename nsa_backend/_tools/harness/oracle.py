@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nsa_backend._api.layouts import convert_cache
+from nsa_backend._reference.latent import unpacked_pages
 from nsa_backend._reference.topk import as_mask
 from nsa_kernels.common.draw_rule import TEAM
 
@@ -111,6 +112,9 @@ def _attention(
 
 def _write_error(ours: Ours) -> float:
     """The number of elements that differ."""
+    if ours.problem.case.has_packed_latents:
+        stored = unpacked_pages(ours.view, slice(ours.first_page, None))
+        return (stored != ours.problem.k[:, :, 0]).sum().item()
     view = convert_cache(ours.cache, "NHD")._view if ours.problem.case.packed else ours.view
     pairs = (
         (view.keys[:, :, 0, ..., 0], ours.problem.k),

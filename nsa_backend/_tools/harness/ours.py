@@ -7,13 +7,14 @@ import torch
 from nsa_backend._api.layouts import convert_cache
 from nsa_backend._core.batch import GENERATING_LEN, BatchMetadata
 from nsa_backend._core.cache import PagedKVCache, Scale
-from nsa_backend._core.latent_cache import IndexCache, LatentCache
+from nsa_backend._core.latent_cache import IndexCache, LatentCache, PackedLatentCache
 from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.method import Plan
 from nsa_backend._methods import paths
 from nsa_backend._methods.dsa import Dsa, DsaConfig
 from nsa_backend._methods.mla import store_latents
 from nsa_backend._triton.replay import Replays
+from nsa_kernels.cache.packed_latents import ROW_BYTES
 from nsa_kernels.common.gpus import gpu_of
 
 from .cases import INDEX_DIM, Problem
@@ -42,8 +43,10 @@ def _latent_cache(
     problem: Problem, pages: int, dtype: torch.dtype, scale: Scale, slots: torch.Tensor
 ) -> LatentCache:
     width, rank = problem.case.dims
-    pool = torch.zeros(pages, problem.case.page_size, width, dtype=dtype, device=slots.device)
-    cache, rows = LatentCache(pool, rank, scale), problem.k.flatten(0, 2)
+    packed, rows = problem.case.has_packed_latents, problem.k.flatten(0, 2)
+    shape = pages, problem.case.page_size, ROW_BYTES if packed else width
+    pool = torch.zeros(shape, dtype=dtype, device=slots.device)
+    cache = PackedLatentCache(pool) if packed else LatentCache(pool, rank, scale)
     store_latents(cache, rows[:, :rank], rows[:, rank:], slots)
     return cache
 
