@@ -30,13 +30,11 @@ def _install_for(process: Process, vllm_config: Any) -> None:
     features = _features_of(settings := _settings.settings_of(vllm_config))
     if settings.method.summary is not None:
         features |= _connectors.features_of(vllm_config.kv_transfer_config)
-    if vllm_config.model_config.use_mla:
-        if vllm_config.model_config.is_hybrid:  # vLLM gives these an MLA layer of their own
-            raise ValueError(
-                "nsa_rocm does not serve latent attention (MLA) beside state-space layers, as in "
-                "Kimi Linear and Kimi K3: choose another attention backend"
-            )
-        features |= {"mla", "dsa"} if settings.trained else {"mla"}
+    if (model := vllm_config.model_config).use_mla:
+        from ._latent import models
+
+        models.check_model(model, settings.trained, vllm_config.speculative_config)
+        features |= models.features_of(model, settings.trained)
     install_patches(process, features)
 
 

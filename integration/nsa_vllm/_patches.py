@@ -43,6 +43,7 @@ _ROUTES = (
     "speech_to_text.translation.protocol:TranslationRequest",
 )
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
+_KIMI = "vllm.models.kimi_k3"
 _LAYERS = "vllm.model_executor.layers"
 
 # By the feature that needs them, as `_entries` names it, and the processes that do.
@@ -138,18 +139,43 @@ PATCHES: dict[tuple[str, Process], list[Patch]] = {
             "nsa_vllm._latent.backend:choose_prefill_backend",
             "need no other backend for the prefill of latent attention",
         ),
-    ],
-    ("dsa", Process.WORKER): [
         Patch(
             "vllm.model_executor.model_loader.utils:_get_model_architecture",
-            "nsa_vllm._latent.indexer:choose_model",
-            "serve DSA through the model classes that take their backend from the flag",
+            "nsa_vllm._latent.models:choose_class",
+            "serve latent attention through model classes that leave it to the backend",
         ),
+    ],
+    ("dsa", Process.WORKER): [
         Patch(
             "vllm.model_executor.models.deepseek_v2:SparseAttnIndexer",
             "nsa_vllm._latent.indexer:indexer_class",
             "run DSA's indexer",
             replaces=True,
+        ),
+    ],
+    ("hy4", Process.WORKER): [
+        Patch(
+            "vllm.models.hy_v4.amd.model:warn_if_aiter_triton_sparse_mla_disabled",
+            "nsa_vllm._latent.models:say_nothing",
+            "leave out a warning about a kernel of AITER's that does not run",
+        ),
+        Patch(
+            "vllm.models.hy_v4.nvidia.attention:SparseAttnIndexer",  # which ROCm's class shares
+            "nsa_vllm._latent.indexer:indexer_class",
+            "run Hy4's indexer",
+            replaces=True,
+        ),
+    ],
+    ("kimi_linear", Process.WORKER): [
+        Patch(
+            f"{_KIMI}.amd.mla:KimiK3MultiHeadLatentAttentionWrapper._fused_qk_prep_supported",
+            "nsa_vllm._latent.models:never_fused",
+            "keep AITER's fused decode from Kimi Linear's latent attention",
+        ),
+        Patch(
+            f"{_KIMI}.amd.linear:KimiMoE.process_weights_after_loading",
+            "nsa_vllm._latent.models:only_on_rocm",
+            "load ROCm's class of Kimi Linear on other platforms too",
         ),
     ],
     ("nixl", Process.CORE | Process.WORKER): [
@@ -261,6 +287,51 @@ FOR_THE_CPU = [
         "cache a hybrid's prefixes with no GPU",
     ),
 ]
+
+_KDA = f"{_LAYERS}.mamba.gdn.kimi_gdn_linear_attn"
+_KDA_OPS = f"{_KIMI}.amd.ops.third_party.kda"
+_FOR_KDA = [
+    *(
+        Patch(
+            f"{_KDA}:{theirs}",
+            f"nsa_vllm._host.state_space:{ours}",
+            reason,
+            replaces=True,
+        )
+        for theirs, ours, reason in (
+            ("current_platform", "as_rocm", "run the kernels for KDA that ROCm runs"),
+            ("causal_conv1d_fn", "convolution_in_pytorch", "convolve prompts in PyTorch"),
+        )
+    ),
+    *(
+        Patch(target, f"nsa_vllm._host.state_space:{ours}", "run KDA's prefill in PyTorch")
+        for target, ours in (
+            (f"{_KDA}:gather_initial_states", "gather_states"),
+            (f"{_KDA_OPS}:chunk_kda_with_fused_gate", "kimi_delta_rule"),
+            (f"{_KDA}:scatter_states", "scatter_states"),
+        )
+    ),
+    *(
+        Patch(
+            f"{_KDA_OPS}.fused_recurrent:{name}",
+            f"nsa_vllm._host.state_space:interpretable_{name}",
+            "run KDA's decode in Triton's interpreter",
+        )
+        for name in ("exp", "log")
+    ),
+]
+
+# The CPU platform's as it builds a layer of this class. These modules are slow to import.
+FOR_LAYERS_ON_THE_CPU = {
+    "KimiGatedDeltaNetAttention": _FOR_KDA,
+    "HYV4MLAAttention": [
+        Patch(
+            "vllm.models.hy_v4.nvidia.attention:per_token_group_quant_fp8",
+            "nsa_vllm._host.quantisation:round_groups_to_fp8",
+            "round the queries of Hy4's indexer in PyTorch",
+        ),
+    ],
+}
 
 
 def install_patches(process: Process, features: Collection[str]) -> None:

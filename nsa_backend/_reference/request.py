@@ -97,8 +97,8 @@ class Request:
         k, v = self.read_run(0, len(keys))
         logits = self.logits(q, k, position[:, None] - keys)
         logits.masked_fill_(~(kept & (keys <= position[:, None]))[:, None], -torch.inf)
-        weights, row_lse = softmax(logits)
-        return weighted(weights, v), row_lse.flatten(0, 1).T
+        weights, row_lse = softmax(self.with_sinks(logits))
+        return weighted(weights[..., : len(keys)], v), row_lse.flatten(0, 1).T
 
     def places(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Where the summaries of those blocks are: the page, and the block within it."""

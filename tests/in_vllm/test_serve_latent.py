@@ -17,12 +17,12 @@ NEW = 6
 in_sweep = pytest.mark.sweep
 
 
-def completions_of(server):
+def completions_of(server, least_hits=640):
     """Chunks of both forms beside decodes, and then a prefix hit with a short and a long rest."""
     batch = prompts(20, 400, 90)
     completions = complete(server, batch, NEW)
     completions += complete(server, [batch[1], batch[1][:330] + batch[2]], NEW)
-    assert server.metric("vllm:prefix_cache_hits_total") >= 640
+    assert server.metric("vllm:prefix_cache_hits_total") >= least_hits
     if HAS_GPU:
         assert "Capturing CUDA graphs" in server.log.read_text()
     return completions
@@ -36,7 +36,10 @@ def test_mla_gives_the_models_logprobs(serve, tmp_path, kind):
     assert "nsa_rocm runs exact latent attention (MLA)" in server.log.read_text()
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v32", pytest.param("glm_moe_dsa", marks=in_sweep)])
+@pytest.mark.parametrize(
+    "kind",
+    ["deepseek_v32", *(pytest.param(kind, marks=in_sweep) for kind in ("glm_moe_dsa", "hy_v4"))],
+)
 def test_dsa_gives_the_models_logprobs(serve, tmp_path, kind):
     model = deepseek.round_indexer(deepseek.latent_checkpoint(tmp_path, kind))
     server = serve_in_float32(serve, tmp_path, *ARGUMENTS)
@@ -51,7 +54,17 @@ def test_dsa_gives_the_models_logprobs(serve, tmp_path, kind):
 
 
 @in_sweep
-@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.host)])
+def test_kimi_linear_gives_the_models_logprobs(serve, tmp_path, ranks):
+    """A prefix hit also needs the state of KDA's layer, which vLLM keeps at only some pages."""
+    model = deepseek.latent_checkpoint(tmp_path, "kimi_linear", first_k_dense_replace=1)
+    server = serve_in_float32(serve, tmp_path, *ARGUMENTS, f"--tensor-parallel-size={ranks}")
+    assert_greedy(model, completions_of(server, least_hits=384))
+    assert "nsa_rocm runs exact latent attention (MLA)" in server.log.read_text()
+
+
+@in_sweep
+@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32", "hy_v4"])
 def test_with_mtp_the_output_is_the_same(serve, tmp_path, kind):
     model = deepseek.round_indexer(deepseek.with_mtp(tmp_path, kind))
     speculation = "--speculative-config", json.dumps(deepseek.MTP)
@@ -63,8 +76,9 @@ def test_with_mtp_the_output_is_the_same(serve, tmp_path, kind):
 
 @in_sweep
 @pytest.mark.host
-@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32", "hy_v4"])
 def test_two_ranks_and_experts(serve, tmp_path, kind):
+    """Hy4's experts are clamped, which the CPU platform cannot do, so its layers have none."""
     model = deepseek.latent_checkpoint(tmp_path, kind, first_k_dense_replace=1)
     server = serve_in_float32(serve, tmp_path, *ARGUMENTS, "--tensor-parallel-size=2")
     deepseek.assert_greedy_but_for_fp8(deepseek.round_indexer(model), completions_of(server))
@@ -117,7 +131,24 @@ def test_what_is_not_served_is_refused_by_name(serve, tmp_path, arguments, setti
 
 
 @in_sweep
-def test_a_hybrid_is_refused(serve, tmp_path):
-    deepseek.latent_checkpoint(tmp_path, "kimi_linear", q_lora_rank=None)
-    with pytest.raises(Exception, match="beside state-space layers"):
-        serve_in_float32(serve, tmp_path, *ARGUMENTS)
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("kind", "config", "message"),
+    [
+        (
+            "kimi_linear",
+            {"linear_attn_config": deepseek.KDA | {"use_full_rank_gate": True}},
+            "only in Kimi Linear, and not in Kimi K3",
+        ),
+        (
+            "hy_v4",
+            {"layer_types": ["full_attention", "indexed_attention"]},
+            "all of a model's layers",
+        ),
+    ],
+    ids=["Kimi K3", "DSA in some layers"],
+)
+def test_a_variant_is_refused_by_name(serve, tmp_path, kind, config, message):
+    deepseek.latent_checkpoint(tmp_path, kind)
+    with pytest.raises(Exception, match=message):
+        serve_in_float32(serve, tmp_path, *ARGUMENTS, f"--hf-overrides={json.dumps(config)}")

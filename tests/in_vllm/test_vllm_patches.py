@@ -10,7 +10,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
 
 from nsa_backend import _patching
-from nsa_vllm._patches import ENTRIES, FOR_THE_CPU, PATCHES
+from nsa_vllm._patches import ENTRIES, FOR_LAYERS_ON_THE_CPU, FOR_THE_CPU, PATCHES
 from support import forked
 from support.deepseek import latent_checkpoint
 from support.draft_heads import with_mtp
@@ -27,19 +27,22 @@ def through(connector, **extra):
 
 
 # The least that a user asks for to need each feature's patches: our settings, and a connector.
+LATENT_KINDS = {"mla": "deepseek_v3", "dsa": "deepseek_v32"}  # each has a checkpoint of its own
+LATENT_KINDS |= {"hy4": "hy_v4", "kimi_linear": "kimi_linear"}
 NEEDED_BY = {
     "always": ({}, None),
     "selection": (SPARSE, None),
     "approximation": (SPARSE, None),
     "lossless": (SPARSE | {"sparse": "lossless"}, None),
     "head": (SPARSE | {"sparse": "lossless"}, None),  # and `start_without` adds a draft head
-    "mla": ({}, None),  # these two take a checkpoint of their own
-    "dsa": ({}, None),
+    **dict.fromkeys(LATENT_KINDS, ({}, None)),
     "offload": (SPARSE, through("OffloadingConnector", cpu_bytes_to_use=1 << 20)),
     "nixl": (SPARSE, through("NixlConnector")),
     "mori": (SPARSE, through("MoRIIOConnector")),
 }
 ROWS = [("always", patch) for patch in (*ENTRIES.values(), *FOR_THE_CPU)]
+HAS_LAYER = {"KimiGatedDeltaNetAttention": "kimi_linear", "HYV4MLAAttention": "hy4"}
+ROWS += [(HAS_LAYER[name], each) for name, rows in FOR_LAYERS_ON_THE_CPU.items() for each in rows]
 ROWS += [(feature, patch) for (feature, _), patches in PATCHES.items() for patch in patches]
 
 
@@ -66,7 +69,7 @@ def start_without(folder, row):
     take_away(pytest.MonkeyPatch(), patch)
     is_gone = not hasattr(EngineArgs, "create_engine_config")
     more = {"speculative_config": with_mtp(folder)[1]} if feature == "head" else {}
-    if kind := {"mla": "deepseek_v3", "dsa": "deepseek_v32"}.get(feature):
+    if kind := LATENT_KINDS.get(feature):
         latent_checkpoint(folder := folder / kind, kind)
     start_engine(folder, *NEEDED_BY[feature], create=create if is_gone else None, **more)
 

@@ -43,6 +43,17 @@ def test_an_fp8_cache_and_many_heads(path):
     DsaBatch(path, lengths[1:3], topk, heads=128, fp8=fp8_dtype(path, "e4m3")).check()
 
 
+def test_sinks(path):
+    """As Hy4 has them. The long context is split, and its sinks must count once."""
+    lengths, topk = [(3, 9), (1, path.size(900, 9000))], path.size(512, 2048)
+    batch = DsaBatch(path, lengths, topk, heads=20)
+    sinks, indices = 5 + batch.draw(20).float(), batch.select()
+    out, view = poisoned((4, 20, batch.rank), path.dtype, path.device), batch.latent_cache._view
+    plan = Dsa(DsaConfig(topk)).plan(batch.metadata(), LayerSpec.of(batch.q, view), 4)
+    plan.run(out, batch.q, view, ScoreMod(SCALE, None, None, sinks), token_indices=indices)
+    oracle.assert_close(out, batch.expected(batch.check_lists(indices), sinks=sinks))
+
+
 def check_packed(path):
     """The groups of a latent differ in size, and each has only the bits that fp8 keeps."""
     topk, fp8 = path.size(48, 2048), fp8_dtype(path, "e4m3")

@@ -1,6 +1,7 @@
 """Tiny checkpoints with latent attention, and transformers' indexer with DSA's rounding."""
 
 import json
+import re
 from unittest import mock
 
 import torch
@@ -19,17 +20,40 @@ INDEXER = dict(index_topk=TOPK, index_n_heads=16, index_head_dim=128)
 # DeepSeek-V3's attention, as one of 8 ranks has it.
 REAL = dict(kv_lora_rank=512, q_lora_rank=1536, num_attention_heads=16, num_key_value_heads=16)
 REAL |= dict(hidden_size=1024, max_position_embeddings=8192, dtype=torch.bfloat16)
+KDA = dict(kda_layers=[1], full_attn_layers=[2], num_heads=2, head_dim=64, short_conv_kernel_size=4)
 AS_SHIPPED = {
     "glm4_moe_lite": dict(mlp_layer_types=["dense", "sparse"], first_k_dense_replace=1),
     "glm_moe_dsa": dict(indexer_rope_interleave=True, index_topk_pattern="FS"),  # a shared top-k
-    "kimi_linear": dict(layer_types=["full_attention", "linear_attention"], mla_use_nope=True),
+    "hy_v4": dict(indexer_types=["full", "shared"], mlp_layer_types=["dense", "dense"])
+    | dict(qk_nope_head_dim=192, v_head_dim=256, rms_norm_eps=1e-6),
+    "kimi_linear": dict(linear_attn_config=KDA, mla_use_nope=True, q_lora_rank=None),
+}
+# transformers reads the published names of these weights, and does not write them back.
+PUBLISHED_NAMES = {
+    "hy_v4": {
+        r"hc_pre\.(hc_\w+_layer)": r"\1.hc_pre",
+        r"hc_pre\.hc_head": "hc_head",
+        r"mlp\.linear_gate": "mlp.gate_proj",
+    },
+    "kimi_linear": {r"block_sparse_moe\.(\w+_proj)": r"mlp.\1"},
 }
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
 
 def latent_checkpoint(folder, kind, **config):
-    indexer = INDEXER if kind in ("deepseek_v32", "glm_moe_dsa") else {}
-    return checkpoint(folder, kind, **SIZES | EXPERTS | indexer | AS_SHIPPED.get(kind, {}) | config)
+    indexer = INDEXER if kind in ("deepseek_v32", "glm_moe_dsa", "hy_v4") else {}
+    config = SIZES | EXPERTS | indexer | AS_SHIPPED.get(kind, {}) | config
+    model = checkpoint(folder, kind, **config)
+    _use_published_names(folder, kind)
+    return model
+
+
+def _use_published_names(folder, kind):
+    if renamings := PUBLISHED_NAMES.get(kind):
+        weights = load_file(file := folder / "model.safetensors")
+        for saved, published in renamings.items():
+            weights = {re.sub(saved, published, name): each for name, each in weights.items()}
+        save_file(weights, file)
 
 
 @torch.no_grad()
@@ -40,13 +64,19 @@ def with_mtp(folder, kind):
     for part in model.model.layers[1].mlp.down_proj, model.model.layers[1].self_attn.o_proj:
         part.weight *= 0.25
     model.save_pretrained(folder)
-    head = {name: weight.clone() for name, weight in model.model.layers[0].state_dict().items()}
-    head |= {f"{norm}.weight": torch.ones(size) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    _use_published_names(folder, kind)
+    weights, first = load_file(file := folder / "model.safetensors"), "model.layers.0."
+    head = {n.removeprefix(first): w.clone() for n, w in weights.items() if n.startswith(first)}
+    if kind == "hy_v4":  # whose head has no hyper-connections
+        head = {name: weight for name, weight in head.items() if not name.startswith("hc_")}
+        head["final_layernorm.weight"] = torch.ones(size)
+    else:
+        head["shared_head.norm.weight"] = torch.ones(size)
+        head["embed_tokens.weight"] = model.get_input_embeddings().weight.clone()
+        head["shared_head.head.weight"] = model.lm_head.weight.clone()
+    head |= {f"{norm}.weight": torch.ones(size) for norm in ("enorm", "hnorm")}
     head["eh_proj.weight"] = torch.eye(size, 2 * size)
-    head["embed_tokens.weight"] = model.get_input_embeddings().weight.clone()
-    head["shared_head.head.weight"] = model.lm_head.weight.clone()
-    file, head = folder / "model.safetensors", {f"model.layers.2.{n}": w for n, w in head.items()}
-    save_file(load_file(file) | head, file)
+    save_file(weights | {f"model.layers.2.{n}": w for n, w in head.items()}, file)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
     return model

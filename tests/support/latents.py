@@ -63,8 +63,8 @@ class LatentBatch(Batch):
         batch = self.table, self.starts, self.seq_lens
         return mla_attention(self.q, self.latent_cache, *batch, scale=SCALE, **options)
 
-    def expected(self, keep=None):
-        return super().expected(keep, scale=SCALE)
+    def expected(self, keep=None, **options):
+        return super().expected(keep, scale=SCALE, **options)
 
 
 class DsaBatch(LatentBatch):

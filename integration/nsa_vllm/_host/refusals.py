@@ -3,6 +3,7 @@
 import torch
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
@@ -23,8 +24,12 @@ def check_layer(module: torch.nn.Module | None, dtype: torch.dtype) -> None:
     if not isinstance(module, MambaBase):
         return
     name = type(module).__name__
-    if not isinstance(module, QwenGatedDeltaNetAttention | MambaMixer2):
+    if not isinstance(
+        module, QwenGatedDeltaNetAttention | KimiGatedDeltaNetAttention | MambaMixer2
+    ):
         raise _needs_gpu("state-space", name)
+    if isinstance(module, KimiGatedDeltaNetAttention) and module.gate_lower_bound is not None:
+        raise _needs_gpu("state-space", f"{name} with a bounded gate")
     if dtype == torch.bfloat16:
         raise ValueError(
             f"with no GPU, this model's state-space layers ({name}) run in Triton's interpreter, "

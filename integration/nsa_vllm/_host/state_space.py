@@ -1,11 +1,12 @@
-"""The prefill of gated DeltaNet and Mamba 2 in PyTorch, one token at a time.
+"""The prefill of gated DeltaNet, KDA and Mamba 2 in PyTorch, one token at a time.
 
 vLLM's chunked kernels tune themselves on a GPU, so they cannot be interpreted. Its kernels for
 decode, for verifying drafts and for copying states can, and those run as they are.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +17,34 @@ from torch.nn import functional
 def _per_head(grouped: torch.Tensor, heads: int) -> torch.Tensor:
     """[tokens, groups, dim] as [tokens, heads, dim]."""
     return grouped.float().repeat_interleave(heads // grouped.shape[1], 1)
+
+
+def _delta_rule(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    states: torch.Tensor,
+    runs: Iterable[tuple[int, int]],
+    normalise: bool,
+) -> torch.Tensor:
+    """Take each of `states` [requests, heads, value dim, key dim] through its run of tokens.
+
+    `g` [1, tokens, heads, key dim or 1] is the logarithm of each token's decay, and `beta` is how
+    much of its value it writes. The outputs are [1, tokens, heads, value dim].
+    """
+    queries, keys = (_per_head(x[0], v.shape[2]) for x in (q, k))
+    if normalise:
+        queries, keys = functional.normalize(queries, dim=-1), functional.normalize(keys, dim=-1)
+    queries, out = queries * q.shape[-1] ** -0.5, torch.empty_like(v)
+    for state, (first, end) in zip(states, runs, strict=True):
+        for token in range(first, end):
+            state *= g[0, token, :, None].exp()
+            error = v[0, token] - torch.linalg.vecdot(state, keys[token, :, None])
+            state += (beta[0, token, :, None] * error)[..., None] * keys[token, :, None]
+            out[0, token] = torch.linalg.vecdot(state, queries[token, :, None])
+    return out
 
 
 def gated_delta_rule(
@@ -30,21 +59,37 @@ def gated_delta_rule(
     use_qk_l2norm_in_kernel: bool,
     **chunking: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The outputs [1, tokens, heads, value dim], and states [requests, heads, value dim, key dim].
+    """The outputs and the last states, with one decay for each head."""
+    states, runs = initial_state.to(torch.float32, copy=True), pairwise(cu_seqlens.tolist())
+    out = _delta_rule(q, k, v, g[..., None], beta, states, runs, use_qk_l2norm_in_kernel)
+    return out, states.to(initial_state.dtype)
 
-    `g` is the logarithm of each token's decay, and `beta` is how much of its value it writes.
+
+def kimi_delta_rule(
+    _: object,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    raw_g: torch.Tensor,
+    raw_beta: torch.Tensor,
+    initial_state: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    **options: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same for Kimi's delta attention (KDA), which has a decay for each channel of a key.
+
+    For prefix caching, vLLM may also ask for the states some way into the runs.
     """
-    queries, keys = (_per_head(x[0], v.shape[2]) for x in (q, k))
-    if use_qk_l2norm_in_kernel:
-        queries, keys = functional.normalize(queries, dim=-1), functional.normalize(keys, dim=-1)
-    queries = queries * q.shape[-1] ** -0.5
-    out, states = torch.empty_like(v), initial_state.to(torch.float32, copy=True)
-    for state, (first, end) in zip(states, pairwise(cu_seqlens.tolist()), strict=True):
-        for token in range(first, end):
-            state *= g[0, token, :, None, None].exp()
-            error = v[0, token] - torch.linalg.vecdot(state, keys[token, :, None])
-            state += (beta[0, token, :, None] * error)[..., None] * keys[token, :, None]
-            out[0, token] = torch.linalg.vecdot(state, queries[token, :, None])
+    steps = functional.softplus(raw_g.float() + options["g_bias"].view(raw_g.shape[2:]))
+    inputs = q, k, v, -options["A_log"].exp()[:, None] * steps, raw_beta.float().sigmoid()
+    starts, normalise = cu_seqlens.tolist(), options["use_qk_l2norm_in_kernel"]
+    if (offsets := options.get("checkpoint_offsets")) is not None:
+        early = initial_state.to(torch.float32, copy=True)
+        ends = (cu_seqlens[:-1] + offsets).tolist()
+        _delta_rule(*inputs, early, zip(starts[:-1], ends, strict=True), normalise)
+        options["checkpoint_state"].copy_(early)
+    states = initial_state.to(torch.float32, copy=True)
+    out = _delta_rule(*inputs, states, pairwise(starts), normalise)
     return out, states.to(initial_state.dtype)
 
 
@@ -115,3 +160,12 @@ def find_states(find: Callable[..., Any], context: Any, lengths: torch.Tensor, *
 def interpretable_exp(_: object, x: Any) -> Any:
     """The interpreter replaces `tl.exp` for each launch, and misses a name bound to it earlier."""
     return tl.exp(x)
+
+
+def interpretable_log(_: object, x: Any) -> Any:
+    return tl.log(x)
+
+
+def as_rocm(_: object) -> SimpleNamespace:
+    """A platform for which vLLM chooses ROCm's kernels for KDA."""
+    return SimpleNamespace(is_rocm=lambda: True)

@@ -15,7 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from nsa_vllm._host.refusals import check_layer
 from nsa_vllm._names import VLLM
-from nsa_vllm._patches import FOR_THE_CPU
+from nsa_vllm._patches import FOR_LAYERS_ON_THE_CPU, FOR_THE_CPU
 
 _CACHE_BYTES = 2 << 30
 
@@ -46,6 +46,7 @@ class HostWorker(Worker):
 
         def check(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
             check_layer(module, self.model_config.dtype)
+            VLLM.install_patches(FOR_LAYERS_ON_THE_CPU.get(type(module).__name__, ()))
 
         with register_module_module_registration_hook(check):
             super().load_model(**options)

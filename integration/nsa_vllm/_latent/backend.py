@@ -42,7 +42,7 @@ class MlaBackend(_LatentPages):
 
 class DsaBackend(_LatentPages):
     supported_kv_cache_dtypes: ClassVar[list[str]] = [*CACHE_DTYPES, PACKED]
-    is_mla = is_sparse = staticmethod(lambda: True)
+    is_mla = is_sparse = supports_sink = staticmethod(lambda: True)
     get_impl_cls = staticmethod(lambda: DsaImpl)
     get_builder_cls = staticmethod(lambda: DsaMetadataBuilder)
 

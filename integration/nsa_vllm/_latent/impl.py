@@ -48,6 +48,7 @@ class MlaImpl(MLAAttentionImpl):
     """
 
     supports_pcp = False
+    _sinks: torch.Tensor | None = None
     _is_warm = False  # vLLM asks for the workspace again as it captures graphs
 
     def __init__(
@@ -103,7 +104,7 @@ class MlaImpl(MLAAttentionImpl):
 
     @cached_property
     def layer(self) -> Layer:
-        return Layer(make_score_mod(self.scale), self._device, self._method)
+        return Layer(make_score_mod(self.scale, sinks=self._sinks), self._device, self._method)
 
     @cached_property
     def _owner(self) -> Any:
@@ -193,16 +194,19 @@ class DsaImpl(MlaImpl):
         topk_indices_buffer: torch.Tensor,
         indexer: Any,
         index_group_builder: Any = None,
+        sinks: torch.Tensor | None = None,
         **rest: Any,
     ) -> None:
         super().__init__(**rest)
         if indexer is not None and not getattr(
             getattr(indexer, "indexer_op", None), "is_ours", False
         ):
+            model = get_current_vllm_config().model_config.architecture
             raise ValueError(
-                f"this model's DSA has an indexer of its own, {type(indexer).__name__}, and "
-                f"nsa_rocm has only that of DeepSeek-V3.2 and GLM-5: {USE_ANOTHER}"
+                f"{model} has an indexer of its own, and nsa_rocm runs only those of "
+                f"DeepSeek-V3.2, GLM-5 and Hy4's text model: {USE_ANOTHER}"
             )
+        self._sinks = sinks
         self.topk_indices_buffer = topk_indices_buffer  # a draft may be given its target's
 
     def record_logical_topk_ready(self) -> None:

@@ -1,11 +1,9 @@
-"""DSA's indexer in vLLM: the op that stands in for vLLM's, and the model classes that call it."""
+"""DSA's indexer in vLLM: the op that stands in for vLLM's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
-from vllm import ModelRegistry
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
@@ -16,20 +14,7 @@ from nsa_backend._serving import Dsa
 from .backend import IndexerBackend
 
 _OP = "nsa_rocm::run_indexer"
-_PORTABLE_MODELS = {
-    "DeepseekV32ForCausalLM": "deepseek_v2:DeepseekV3ForCausalLM",
-    "GlmMoeDsaForCausalLM": "deepseek_v2:GlmMoeDsaForCausalLM",
-    "DeepseekV32MTPModel": "deepseek_mtp:DeepSeekMTP",
-}
-"""vLLM's classes for platforms with no fused ones. Its CUDA and ROCm classes ignore the flag."""
-
 _caches = WeakIdKeyDictionary()
-
-
-def choose_model(choose: Callable[..., Any], model_config: Any) -> Any:
-    for name in _PORTABLE_MODELS.keys() & model_config.architectures:
-        ModelRegistry.register_model(name, f"vllm.model_executor.models.{_PORTABLE_MODELS[name]}")
-    return choose(model_config)
 
 
 @torch.library.custom_op(_OP, mutates_args=["indices"], tags=[torch.Tag.cudagraph_unsafe])
