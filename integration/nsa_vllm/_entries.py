@@ -31,10 +31,10 @@ def _install_for(process: Process, vllm_config: Any) -> None:
     if settings.method.summary is not None:
         features |= _connectors.features_of(vllm_config.kv_transfer_config)
     if (model := vllm_config.model_config).use_mla:
-        from ._latent import models
+        from . import _latent_models
 
-        models.check_model(model, settings.trained, vllm_config.speculative_config)
-        features |= models.features_of(model, settings.trained)
+        _latent_models.check_model(model, settings.trained, vllm_config.speculative_config)
+        features |= _latent_models.features_of(model, settings.trained)
     install_patches(process, features)
 
 

@@ -141,7 +141,7 @@ PATCHES: dict[tuple[str, Process], list[Patch]] = {
         ),
         Patch(
             "vllm.model_executor.model_loader.utils:_get_model_architecture",
-            "nsa_vllm._latent.models:choose_class",
+            "nsa_vllm._latent_models:choose_class",
             "serve latent attention through model classes that leave it to the backend",
         ),
     ],
@@ -156,7 +156,7 @@ PATCHES: dict[tuple[str, Process], list[Patch]] = {
     ("hy4", Process.WORKER): [
         Patch(
             "vllm.models.hy_v4.amd.model:warn_if_aiter_triton_sparse_mla_disabled",
-            "nsa_vllm._latent.models:say_nothing",
+            "nsa_vllm._latent_models:say_nothing",
             "leave out a warning about a kernel of AITER's that does not run",
         ),
         Patch(
@@ -169,12 +169,12 @@ PATCHES: dict[tuple[str, Process], list[Patch]] = {
     ("kimi_linear", Process.WORKER): [
         Patch(
             f"{_KIMI}.amd.mla:KimiK3MultiHeadLatentAttentionWrapper._fused_qk_prep_supported",
-            "nsa_vllm._latent.models:never_fused",
+            "nsa_vllm._latent_models:never_fused",
             "keep AITER's fused decode from Kimi Linear's latent attention",
         ),
         Patch(
             f"{_KIMI}.amd.linear:KimiMoE.process_weights_after_loading",
-            "nsa_vllm._latent.models:only_on_rocm",
+            "nsa_vllm._latent_models:only_on_rocm",
             "load ROCm's class of Kimi Linear on other platforms too",
         ),
     ],

@@ -27,12 +27,16 @@ def features_of(model: Any, has_dsa: bool) -> set[str]:
 
 
 def check_model(model: Any, has_dsa: bool, speculation: Any) -> None:
-    """Refuse the models and the drafts that do not attend through vLLM's usual MLA layer alone."""
+    """Refuse, before any layer is built, the variants that attend in ways of their own."""
     if model.is_hybrid and (has_dsa or not _is_kimi_linear(model)):
         raise ValueError(
             "nsa_rocm serves latent attention (MLA) beside state-space layers only in Kimi Linear, "
             f"and not in Kimi K3 or any other model, such as this {model.architecture}: "
             f"{USE_ANOTHER}"
+        )
+    if model.architecture.startswith(("HYV4Flash", "HYV4VL")):
+        raise ValueError(
+            f"nsa_rocm serves only Hy4's text model, and not {model.architecture}: {USE_ANOTHER}"
         )
     if getattr(speculation, "method", None) == "dfly":  # whose lists of keys have gaps
         raise ValueError(f"nsa_rocm does not serve Hy4's DFly drafts: use MTP, or {USE_ANOTHER}")
