@@ -10,7 +10,7 @@ from nsa_backend._methods.dsa import Dsa
 from nsa_backend._methods.exact import EXACT
 from nsa_backend._methods.mla import ABSORBED, store_latents
 from nsa_backend._methods.nsa import NSA_DEFAULTS
-from nsa_backend._methods.paths import check_runnable
+from nsa_backend._methods.paths import check_runnable, compiles_kernels
 from nsa_kernels.common.gpus import gpu_of
 
 from .exact_request import EXACT_OPTION, asks_for_exact, forces_exact

@@ -155,7 +155,7 @@ class Expansion:
                 result, q[tokens], self._expand(each, cache, project, q.dtype), score_mod
             )
             assert found is not None
-            if each.continues:
+            if each.continues:  # every query saw keys on both sides, so no sum is empty
                 out[tokens] = (
                     out[tokens].float().lerp_(result.float(), (found - lse).sigmoid()[..., None])
                 )

@@ -23,6 +23,7 @@ from nsa_backend._serving import (
     PackedLatentCache,
     check_latent_sizes,
     check_runnable,
+    compiles_kernels,
     make_score_mod,
     refuse_options,
     start_up_lines,
@@ -134,7 +135,7 @@ class MlaImpl(MLAAttentionImpl):
         sizes = self._dtype.itemsize, self._cache_dtype.itemsize
         spec = LayerSpec(self.num_heads, 1, (self.head_size, self.kv_lora_rank), *sizes)
         self.layer.reserve_workspace(self._device, spec, self._limits)
-        if not self.is_sparse and self._device.type == "cuda" and not self._is_warm:
+        if not self.is_sparse and compiles_kernels(self._device) and not self._is_warm:
             self._is_warm, shape = True, (1, BLOCK_SIZE, self.head_size)
             page = torch.zeros(shape, dtype=self._cache_dtype, device=self._device)
             cache = LatentCache(page, self.kv_lora_rank, 2.0)  # a scale takes more room

@@ -22,7 +22,10 @@ _caches = WeakIdKeyDictionary()
 def _run_indexer(
     indices: torch.Tensor, q: torch.Tensor, k: torch.Tensor, weights: torch.Tensor, cache_name: str
 ) -> None:
-    """Store the step's keys, and list each query's top-k in the first rows of `indices`."""
+    """Store the step's keys, and list each query's top-k in the first rows of `indices`.
+
+    Every step launches the same kernels, so the first step of vLLM's warm-up compiles them all.
+    """
     context = get_forward_context()
     if not isinstance(context.attn_metadata, dict):  # vLLM is measuring memory, or warming up
         return

@@ -13,6 +13,8 @@ from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 
+from nsa_backend._serving import expansion
+
 from .device import emulating
 
 
@@ -22,6 +24,7 @@ class _EmulatedWorker(HostWorker):
     def init_device(self):
         self._for_life, self._phases = ExitStack(), {}
         self._runs = self._for_life.enter_context(emulating(self.arch))
+        expansion.EXPANDED_BYTES = 1 << 20  # since MLA's warm-up fills that much
         super().init_device()
 
     def determine_available_memory(self):
