@@ -307,8 +307,7 @@ _FOR_KDA = [
         Patch(target, f"nsa_vllm._host.state_space:{ours}", "run KDA's prefill in PyTorch")
         for target, ours in (
             (f"{_KDA}:gather_initial_states", "gather_states"),
-            (f"{_KDA_OPS}:chunk_kda_with_fused_gate", "kimi_delta_rule"),
-            (f"{_KDA}:scatter_states", "scatter_states"),
+            (f"{_KDA_OPS}.chunk:chunk_kda_with_fused_gate_fwd", "kimi_delta_rule"),
         )
     ),
     *(

@@ -56,7 +56,7 @@ def test_dsa_gives_the_models_logprobs(serve, tmp_path, kind):
 @in_sweep
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.host)])
 def test_kimi_linear_gives_the_models_logprobs(serve, tmp_path, ranks):
-    """A prefix hit also needs the state of KDA's layer, which vLLM keeps at only some pages."""
+    """A prefix hit also needs the states of KDA's layers, which vLLM keeps at only some pages."""
     model = deepseek.latent_checkpoint(tmp_path, "kimi_linear", first_k_dense_replace=1)
     server = serve_in_float32(serve, tmp_path, *ARGUMENTS, f"--tensor-parallel-size={ranks}")
     assert_greedy(model, completions_of(server, least_hits=384))

@@ -20,13 +20,15 @@ INDEXER = dict(index_topk=TOPK, index_n_heads=16, index_head_dim=128)
 # DeepSeek-V3's attention, as one of 8 ranks has it.
 REAL = dict(kv_lora_rank=512, q_lora_rank=1536, num_attention_heads=16, num_key_value_heads=16)
 REAL |= dict(hidden_size=1024, max_position_embeddings=8192, dtype=torch.bfloat16)
-KDA = dict(kda_layers=[1], full_attn_layers=[2], num_heads=2, head_dim=64, short_conv_kernel_size=4)
+KDA = dict(num_heads=2, head_dim=64, short_conv_kernel_size=4)
+KDA |= dict(kda_layers=[1, 3], full_attn_layers=[2])
 AS_SHIPPED = {
     "glm4_moe_lite": dict(mlp_layer_types=["dense", "sparse"], first_k_dense_replace=1),
     "glm_moe_dsa": dict(indexer_rope_interleave=True, index_topk_pattern="FS"),  # a shared top-k
     "hy_v4": dict(indexer_types=["full", "shared"], mlp_layer_types=["dense", "dense"])
     | dict(qk_nope_head_dim=192, v_head_dim=256, rms_norm_eps=1e-6),
-    "kimi_linear": dict(linear_attn_config=KDA, mla_use_nope=True, q_lora_rank=None),
+    "kimi_linear": dict(linear_attn_config=KDA, num_hidden_layers=3, mla_use_nope=True)
+    | dict(q_lora_rank=None),
 }
 # transformers reads the published names of these weights, and does not write them back.
 PUBLISHED_NAMES = {

@@ -78,18 +78,18 @@ def kimi_delta_rule(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The same for Kimi's delta attention (KDA), which has a decay for each channel of a key.
 
-    For prefix caching, vLLM may also ask for the states some way into the runs.
+    vLLM has normalised q and k. For prefix caching, it may ask for states within the runs too.
     """
     steps = functional.softplus(raw_g.float() + options["g_bias"].view(raw_g.shape[2:]))
     inputs = q, k, v, -options["A_log"].exp()[:, None] * steps, raw_beta.float().sigmoid()
-    starts, normalise = cu_seqlens.tolist(), options["use_qk_l2norm_in_kernel"]
+    starts = cu_seqlens.tolist()
     if (offsets := options.get("checkpoint_offsets")) is not None:
         early = initial_state.to(torch.float32, copy=True)
         ends = (cu_seqlens[:-1] + offsets).tolist()
-        _delta_rule(*inputs, early, zip(starts[:-1], ends, strict=True), normalise)
+        _delta_rule(*inputs, early, zip(starts[:-1], ends, strict=True), normalise=False)
         options["checkpoint_state"].copy_(early)
     states = initial_state.to(torch.float32, copy=True)
-    out = _delta_rule(*inputs, states, pairwise(starts), normalise)
+    out = _delta_rule(*inputs, states, pairwise(starts), normalise=False)
     return out, states.to(initial_state.dtype)
 
 
