@@ -318,6 +318,11 @@ _FOR_KDA = [
         )
         for name in ("exp", "log")
     ),
+    Patch(
+        f"{_LAYERS}.mamba.ops.scatter_states:scatter_states._dispatch_fn",
+        "nsa_vllm._host.state_space:plan_scatter",
+        "store KDA's states with no GPU",
+    ),
 ]
 
 # The CPU platform's as it builds a layer of this class. These modules are slow to import.

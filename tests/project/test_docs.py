@@ -84,7 +84,15 @@ def test_the_table_of_families_has_those_that_are_tested():
     text = (ROOT / "docs/models.md").read_text().split("## Features in vLLM")[0]
     listed = re.findall(r"^\| [^|]+ \| `(\w+)` \|", text, re.M)
     only_in_vllm = "qwen3_5", "qwen3_5_moe", "minimax_m2", "nemotron_h"
-    latent = "model_type", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"
+    latent = (
+        "model_type",
+        "deepseek_v3",
+        "deepseek_v32",
+        "glm4_moe_lite",
+        "glm_moe_dsa",
+        "hy_v4",
+        "kimi_linear",
+    )
     assert listed == ["model_type", *FAMILIES, *only_in_vllm, "minicpm", *latent]
 
 

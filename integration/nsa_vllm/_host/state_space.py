@@ -157,6 +157,11 @@ def find_states(find: Callable[..., Any], context: Any, lengths: torch.Tensor, *
     return find(context, lengths.as_subclass(_SaysItIsOnAGpu), *rest)
 
 
+def plan_scatter(plan: Callable[..., Any], cache: torch.Tensor, *rest: Any) -> Any:
+    """vLLM 0.35 asserts the same of the cache of states."""
+    return plan(cache.as_subclass(_SaysItIsOnAGpu), *rest)
+
+
 def interpretable_exp(_: object, x: Any) -> Any:
     """The interpreter replaces `tl.exp` for each launch, and misses a name bound to it earlier."""
     return tl.exp(x)
