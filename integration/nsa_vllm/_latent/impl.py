@@ -23,6 +23,7 @@ from nsa_backend._serving import (
     PackedLatentCache,
     check_latent_sizes,
     check_runnable,
+    compiles_kernels,
     make_score_mod,
     refuse_options,
     start_up_lines,
@@ -48,6 +49,7 @@ class MlaImpl(MLAAttentionImpl):
     """
 
     supports_pcp = False
+    _sinks: torch.Tensor | None = None
     _is_warm = False  # vLLM asks for the workspace again as it captures graphs
 
     def __init__(
@@ -103,7 +105,7 @@ class MlaImpl(MLAAttentionImpl):
 
     @cached_property
     def layer(self) -> Layer:
-        return Layer(make_score_mod(self.scale), self._device, self._method)
+        return Layer(make_score_mod(self.scale, sinks=self._sinks), self._device, self._method)
 
     @cached_property
     def _owner(self) -> Any:
@@ -133,7 +135,7 @@ class MlaImpl(MLAAttentionImpl):
         sizes = self._dtype.itemsize, self._cache_dtype.itemsize
         spec = LayerSpec(self.num_heads, 1, (self.head_size, self.kv_lora_rank), *sizes)
         self.layer.reserve_workspace(self._device, spec, self._limits)
-        if not self.is_sparse and self._device.type == "cuda" and not self._is_warm:
+        if not self.is_sparse and compiles_kernels(self._device) and not self._is_warm:
             self._is_warm, shape = True, (1, BLOCK_SIZE, self.head_size)
             page = torch.zeros(shape, dtype=self._cache_dtype, device=self._device)
             cache = LatentCache(page, self.kv_lora_rank, 2.0)  # a scale takes more room
@@ -193,16 +195,19 @@ class DsaImpl(MlaImpl):
         topk_indices_buffer: torch.Tensor,
         indexer: Any,
         index_group_builder: Any = None,
+        sinks: torch.Tensor | None = None,
         **rest: Any,
     ) -> None:
         super().__init__(**rest)
         if indexer is not None and not getattr(
             getattr(indexer, "indexer_op", None), "is_ours", False
         ):
+            model = get_current_vllm_config().model_config.architecture
             raise ValueError(
-                f"this model's DSA has an indexer of its own, {type(indexer).__name__}, and "
-                f"nsa_rocm has only that of DeepSeek-V3.2 and GLM-5: {USE_ANOTHER}"
+                f"{model} has an indexer of its own, and nsa_rocm runs only those of "
+                f"DeepSeek-V3.2, GLM-5 and Hy4's text model: {USE_ANOTHER}"
             )
+        self._sinks = sinks
         self.topk_indices_buffer = topk_indices_buffer  # a draft may be given its target's
 
     def record_logical_topk_ready(self) -> None:
