@@ -82,7 +82,8 @@ def test_the_classes_that_vllm_has_for_gpus(serve, tmp_path, sparse):
     model = qwen3_5.checkpoint(tmp_path).half().float()
     arguments = *ARGUMENTS, "--speculative-config", json.dumps(MTP), "--dtype=float16"
     arguments += "--skip-tokenizer-init", "--language-model-only"
-    server = serve(tmp_path, *arguments, settings=SETTINGS | {"sparse": sparse, "exact_layers": 0})
+    selection = SELECTION | {"budget": 64}  # so that selecting changes far more than rounding does
+    server = serve(tmp_path, *arguments, settings={"sparse": sparse, "exact_layers": 0} | selection)
     short, long = complete(server, prompts(60, LONG), 24)
     (cached,) = complete(server, [long.prompt], 24)
     assert cached_tokens(server) > 0 and server.sparse_queries() > 0
@@ -98,5 +99,5 @@ def test_the_classes_that_vllm_has_for_gpus(serve, tmp_path, sparse):
         assert error.max() < 0.02 and shortfall.max() < 0.02
     if sparse == "decode":  # a near-tie may go either way, so single steps can differ
         from_exact = [errors(each)[0].median() for each in (long, cached)]
-        make_sparse(model, SparseConfig(**SELECTION), LONG)
+        make_sparse(model, SparseConfig(**selection), LONG)
         assert max(errors(each)[0].median() for each in (long, cached)) < min(from_exact) / 3

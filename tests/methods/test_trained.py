@@ -65,7 +65,8 @@ def expected_output(batch, gates):
         if gates is None:
             parts.append(oracle_trained.infllm(q, k, v, config, kept=kept))
         else:
-            parts.append(oracle_trained.nsa(q, k, v, gates[own], config, kept=kept))
+            stored = torch.float64 if batch.cache.dtype.itemsize == 1 else batch.cache.dtype
+            parts.append(oracle_trained.nsa(q, k, v, gates[own], config, None, kept, stored))
     return torch.cat(parts)
 
 

@@ -105,19 +105,24 @@ def selected(q, k, v, kept, block_size, scale=None):
     return _attend(q, k, v, seen, scale)
 
 
-def compressed(q, k, v, block_size, scale=None):
+def compressed(q, k, v, block_size, scale=None, means_dtype=torch.float64):
     """Attention to the means of the blocks that are complete, and its log-sum-exp."""
     (k_means, last), (v_means, _) = (_window_means(x, block_size, block_size) for x in (k, v))
-    return _attend(q, k_means, v_means, last <= _positions(q, k), scale)
+    return _attend(
+        q, k_means.to(means_dtype), v_means.to(means_dtype), last <= _positions(q, k), scale
+    )
 
 
-def nsa(q, k, v, gates, config, scale=None, kept=None):
-    """gates [n, heads, 3] weigh the compressed, selected and window branches."""
+def nsa(q, k, v, gates, config, scale=None, kept=None, means_dtype=torch.float64):
+    """gates [n, heads, 3] weigh the compressed, selected and window branches.
+
+    The means are rounded to `means_dtype`, as a cache holds them and as they are in training.
+    """
     if kept is None:
         kept = chosen(scores(q, k, config, scale), config)
     distance = _positions(q, k) - torch.arange(len(k), device=q.device)
     branches = (
-        compressed(q, k, v, config.block_size, scale),
+        compressed(q, k, v, config.block_size, scale, means_dtype),
         selected(q, k, v, kept, config.block_size, scale),
         _attend(q, k, v, (distance >= 0) & (distance < config.window), scale),
     )
