@@ -85,7 +85,12 @@ class Batches:
             table[:requests, : firsts.shape[1]] = self._slots_in(name, firsts) // self._page_size
             sizes = starts[: requests + 1], lengths, longest
             steps[name] = BatchMetadata(
-                table[:requests], *sizes, is_decode, decode_len, force_exact=force_exact
+                table[:requests],
+                *sizes,
+                is_decode,
+                decode_len,
+                force_exact=force_exact,
+                max_seq_len=context,
             )
         return steps
 

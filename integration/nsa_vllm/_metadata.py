@@ -154,6 +154,7 @@ class NSARocmMetadataBuilder(AttentionMetadataBuilder):
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             exact=self._lossless and not self.is_for_drafts,
             force_exact=self._upload_force_exact(batch),
+            max_seq_len=int(batch.max_seq_len),
         )
         plans = PlanCache(ours)
         return NSARocmMetadata(

@@ -29,3 +29,4 @@ class BatchMetadata(NamedTuple):
     with_lse: bool = False  # whether a plan must return the log-sum-exp
     exact: bool = False  # whether even the layers that can select attend to every key
     force_exact: torch.Tensor | None = None  # [requests] bool: the same, for single requests
+    max_seq_len: int = MAX_CONTEXT  # an upper bound, which spares a plan the stages beyond it

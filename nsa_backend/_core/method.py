@@ -93,6 +93,11 @@ class Method(ABC, Generic[Config]):
         """No query selects in a shorter context than this."""
         return 0
 
+    @property
+    def thresholds(self) -> set[int]:
+        """The values of `BatchMetadata.max_seq_len` below which a plan has fewer launches."""
+        return set()
+
     def check_model(self, kv_heads: int, ranks: int, window: int | None) -> None:
         """Raise `ValueError` if the method cannot serve its own checkpoint on `ranks` GPUs."""
 

@@ -126,8 +126,12 @@ class Sketch(Method[SparseConfig], config=SparseConfig):
 
     @property
     def selects_from(self) -> int:
+        return min(self.thresholds)
+
+    @property
+    def thresholds(self) -> set[int]:
         rules = self.config._decode_rule, self.config._prefill_rule
-        return min(rule.selects_from for rule in rules if rule)
+        return {rule.selects_from for rule in rules if rule}
 
     def summarise(self, cache: CacheView, slots: torch.Tensor) -> None:
         path_for(cache.device).write_sketches(cache, slots)

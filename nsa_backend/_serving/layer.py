@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from nsa_backend._core.batch import BatchMetadata
+from nsa_backend._core.batch import MAX_CONTEXT, BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.cache_view import CacheView
 from nsa_backend._core.latent_cache import LatentCache
@@ -21,10 +21,10 @@ from nsa_backend._methods.exact import EXACT
 from nsa_backend._methods.paths import compiles_kernels, store
 from nsa_backend._triton.replay import Replays
 from nsa_backend._triton.stages.decode import turn_steps
-from nsa_kernels.common.gpus import gpu_of
+from nsa_kernels.common.gpus import Gpu, gpu_of
 from nsa_kernels.common.launch import constant
 from nsa_kernels.common.score_mod import ScoreMod
-from nsa_kernels.variants import WARM_UP_STEPS
+from nsa_kernels.variants import PROMPT_END_LEN, WARM_UP_STEPS
 
 
 def make_score_mod(
@@ -37,6 +37,17 @@ def make_score_mod(
     """Build the score modifiers. A softcap of 0 turns capping off."""
     cap = float(softcap) if softcap else None
     return ScoreMod(float(scale), cap, alibi_slopes, sinks, constant(alibi_sqrt))
+
+
+def _is_capturing(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def warm_up_steps(gpu: Gpu, spec: LayerSpec, method: Method) -> list[tuple[int, int, int]]:
+    """The requests, `max_query_len` and `max_seq_len` of a step of each kind."""
+    steps = [(*step, MAX_CONTEXT) for step in (*WARM_UP_STEPS, *turn_steps(gpu, spec))]
+    prompts = [step for step in WARM_UP_STEPS if step.max_query_len >= PROMPT_END_LEN]
+    return steps + [(*step, length - 1) for length in method.thresholds for step in prompts]
 
 
 class _SharedPlan(NamedTuple):
@@ -147,6 +158,8 @@ class Layer:
             raise ValueError("non-causal attention cannot select blocks")
         if self.method.selects and batch.batch_invariant:
             raise ValueError("batch-invariant attention cannot select blocks")
+        if _is_capturing(batch.seq_lens):  # the graph will replay on other lengths
+            batch = batch._replace(max_seq_len=MAX_CONTEXT)
         return self.method.plan(batch, spec, tokens)
 
     def _warm_up(
@@ -163,13 +176,15 @@ class Layer:
         kind = batch.exact, batch.max_decode_len
         if identity == self._warm_for.get(kind) or not compiles_kernels(q.device):
             return
-        if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        if _is_capturing(q):
             return
         self._warm_for[kind] = identity
         zeros = batch.seq_lens.new_zeros(3)
-        for requests, longest in *WARM_UP_STEPS, *turn_steps(gpu_of(q.device), spec):
+        for requests, longest, bound in warm_up_steps(gpu_of(q.device), spec, self.method):
             starts, lengths = zeros[: requests + 1], zeros[:requests]
-            empty = batch._replace(query_start=starts, seq_lens=lengths, max_query_len=longest)
+            empty = batch._replace(
+                query_start=starts, seq_lens=lengths, max_query_len=longest, max_seq_len=bound
+            )
             if batch.is_decode is not None:
                 empty = empty._replace(is_decode=zeros.bool())
             if batch.force_exact is not None:

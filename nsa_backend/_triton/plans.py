@@ -35,7 +35,7 @@ class SketchPlan(StagedPlan):
     def list_stages(step: Step, decode: DrawRule, prefill: DrawRule | None) -> list[Stage | None]:
         exact = Cascade.if_needed(step, decode) or Decode.if_needed(step)
         short_runs = SparseDecode(step, decode, exact)
-        if prefill is not None and SparsePrefill.is_needed(step):
+        if prefill and SparsePrefill.is_needed(step) and step.may_reach(prefill.selects_from):
             return [short_runs, SparsePrefill(step, prefill), ChunkEnds(step)]
         return [short_runs, Prefill.if_needed(step), Dequantize.if_needed(step)]
 

@@ -20,6 +20,7 @@ from nsa_kernels.common.work_list import LARGEST_TARGET, UNBOUNDED, WorkList
 from nsa_kernels.configs.shipped import shape_of
 from nsa_kernels.scheduling.routing import Routing
 from nsa_kernels.scheduling.schedule import ScheduleRequest
+from nsa_kernels.variants import PROMPT_END_LEN
 
 from .tuning import config_for
 
@@ -37,6 +38,13 @@ class Step:
         """The longest context that the block table can address."""
         assert self.batch.block_table is not None
         return self.batch.block_table.shape[1] * self.layer.page_size
+
+    def may_reach(self, length: int) -> bool:
+        """Whether some context may be that long.
+
+        Only a step with a prompt is told apart. It runs eagerly, so each launch costs host time.
+        """
+        return self.batch.max_seq_len >= length or self.batch.max_query_len < PROMPT_END_LEN
 
     def config(self, variant: str, rows: int = 0) -> KernelConfig:
         return config_for(self.gpu, ConfigKey(variant, self.shape, rows), self.paged)

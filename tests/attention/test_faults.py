@@ -20,12 +20,11 @@ from nsa_backend._core.layer_spec import LayerSpec
 from nsa_backend._core.method import method_of
 from nsa_backend._methods import paths
 from nsa_backend._methods.infllm import InfLLMConfig
-from nsa_backend._serving.layer import Layer, PlanCache
-from nsa_backend._triton.stages import cascade, decode, dequantize
+from nsa_backend._serving.layer import Layer, PlanCache, warm_up_steps
+from nsa_backend._triton.stages import cascade, dequantize
 from nsa_kernels.common.gpus import gpu_of
 from nsa_kernels.common.score_mod import ScoreMod
 from nsa_kernels.scheduling import schedule
-from nsa_kernels.variants import WARM_UP_STEPS
 from support import oracle
 from support.batches import Batch, poisoned
 
@@ -190,6 +189,7 @@ def test_nothing_compiles_after_warm_up(gpu, sparse, monkeypatch):
         batch = BatchMetadata(
             pool.table.repeat(requests, 1), starts, lengths, queries, max_decode_len=1
         )
+        batch = batch._replace(max_seq_len=length)
         inputs = dict.fromkeys(layer.method.inputs, q[..., :3])
         layer.attend(torch.empty_like(q), q, pool.cache, PlanCache(batch), **inputs)
 
@@ -225,19 +225,20 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatc
 
     def kinds(steps):
         seen.clear()
-        for requests, longest in steps:
+        for requests, longest, bound in steps:
             zeros = torch.zeros(requests, 512, dtype=torch.int32)
             step = BatchMetadata(zeros, zeros[0], zeros[:, 0], longest, max_decode_len=1)
-            method_of(sparse).plan(step, spec, tokens=64)
+            method_of(sparse).plan(step._replace(max_seq_len=bound), spec, tokens=64)
         return set(seen)
 
     monkeypatch.setattr(paths, "runs_kernels", lambda device: True)
     monkeypatch.setattr(schedule, "plan", record)
     monkeypatch.setattr(dequantize, "place", mock.Mock())
     monkeypatch.setattr(cascade, "find_prefixes", mock.Mock())
-    longest = [*range(1, 140), 511, 512, 2047, 2048]
-    warm_up = *WARM_UP_STEPS, *decode.turn_steps(gpu_of(torch.device("cpu")), spec)
-    assert kinds(warm_up) == kinds(itertools.product((1, 2, 9), longest))
+    longest = [*range(1, 67), 100, 127, 128, 129, 511, 512, 2047, 2048]
+    bounds = [1, *(4**power for power in range(3, 8)), 1 << 24]
+    warm_up = warm_up_steps(gpu_of(torch.device("cpu")), spec, method_of(sparse))
+    assert kinds(warm_up) == kinds(itertools.product((1, 2, 9), longest, bounds))
 
 
 @each_mode

@@ -64,10 +64,12 @@ def launches_by_step(gpu, config, batch_invariant, dtype):
     names = [launch.key.variant for launch in warm_up]
     planners = [name in ("prefix", "place", "plan") for name in names]
     starts = [at for at, plans in enumerate(planners) if plans and not (at and planners[at - 1])]
-    *steps, turn, turns = (warm_up[start:end] for start, end in pairwise([*starts, None]))
-    found |= zip(WARM_UP_STEPS, steps, strict=True)
-    variants = {launch.key.variant for step in steps for launch in step}
-    assert {launch.key.variant for launch in turn + turns} <= variants
+    steps = [warm_up[start:end] for start, end in pairwise([*starts, None])]
+    assert len(steps) == len(WARM_UP_STEPS) + 2 + 4 * len(method.thresholds)
+    found |= zip(WARM_UP_STEPS, steps, strict=False)
+    variants = {launch.key.variant for step in WARM_UP_STEPS for launch in found[step]}
+    further = {launch.key.variant for step in steps[len(WARM_UP_STEPS) :] for launch in step}
+    assert further - variants <= {"place", "dequantize", "widened"}  # for short fp8 prompts
     return found
 
 

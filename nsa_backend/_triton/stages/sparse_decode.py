@@ -8,7 +8,7 @@ import triton
 from nsa_kernels.attention.merge import merge
 from nsa_kernels.common.draw_rule import TEAM, DrawRule
 from nsa_kernels.common.launch import constant
-from nsa_kernels.common.work_list import LARGEST_TARGET
+from nsa_kernels.common.work_list import LARGEST_TARGET, UNBOUNDED
 from nsa_kernels.configs import shipped
 from nsa_kernels.scheduling.routing import DRAWING_QUERIES, Routing
 from nsa_kernels.scheduling.schedule import ScheduleRequest
@@ -32,11 +32,13 @@ class SparseDecode(Stage):
     """Launches `total`, `sparse_decode` and `merge`, beside `exact`.
 
     That is the stage for the short runs that do not draw. One of the two mostly has no work, so in
-    a graph they take a stream each.
+    a graph they take a stream each. If no context is long enough to draw, only `total` is launched,
+    since it also counts the step's queries.
     """
 
     def __init__(self, step: Step, rule: DrawRule, exact: Stage | None) -> None:
         self._step, self._rule, self.exact = step, rule, exact
+        self._may_draw = step.may_reach(rule.selects_from)
         layer, longest = step.layer, step.batch.max_decode_len
         config = step.config("sparse_decode", shipped.DRAW_ROWS)
         self.job_queries = queries_per_job(layer.group, longest, config)
@@ -59,7 +61,7 @@ class SparseDecode(Stage):
     def route(self, routing: Routing) -> Routing:
         batch = self._step.batch
         return (self.exact.route(routing) if self.exact else routing)._replace(
-            selects_from=self._rule.selects_from,
+            selects_from=self._rule.selects_from if self._may_draw else UNBOUNDED,
             max_decode_len=batch.max_decode_len,
             is_decode=batch.is_decode,
             force_exact=batch.force_exact,
@@ -90,11 +92,8 @@ class SparseDecode(Stage):
         if call.counts_everything:
             call = call._replace(out=call.out._replace(counters=call.counters))
         out, q, cache, context, _, score_mod, counters, _ = call
-        config, work, job_rows = (
-            self.drawing.config,
-            self.drawing.work,
-            self.drawing.request.params.rows,
-        )
+        config, work = self.drawing.config, self.drawing.work
+        job_rows = self.drawing.request.params.rows
         prepared = Prepared(self._codes.new(call), self._facts.new(call), constant(job_rows))
         marks, drawn = self._lists
         lists = lists or Lists(marks.new(call), drawn.new(call), ROUND_TOKENS)
@@ -103,8 +102,9 @@ class SparseDecode(Stage):
         def run_kernels() -> None:
             total, merging = self._step.config("total"), self._step.config("merge")
             find_totals(prepared, q, context, score_mod, rule, work, counters, total)
-            scored = prepared, q, cache.summary_view, context, score_mod, rule
-            draw_and_attend(out, partials, lists, *scored, work, config)
-            merge(out, partials, context, work, config.rows, merging, most_rows=job_rows)
+            if self._may_draw:
+                scored = prepared, q, cache.summary_view, context, score_mod, rule
+                draw_and_attend(out, partials, lists, *scored, work, config)
+                merge(out, partials, context, work, config.rows, merging, most_rows=job_rows)
 
         return run_kernels
