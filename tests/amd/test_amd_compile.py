@@ -15,6 +15,8 @@ import triton
 
 from nsa_backend import NSAConfig, SparseConfig
 from nsa_backend._cli import main
+from nsa_backend._methods.dsa import DsaConfig
+from nsa_backend._methods.mla import MlaConfig
 from nsa_backend._tools.amd import assembly, rules
 from nsa_backend._tools.harness import offline
 from nsa_backend._tools.harness.cases import Case, Problem
@@ -212,11 +214,19 @@ UNUSUAL = {
     "small blocks": replace(PROMPT, sparse=NSAConfig(16, 128), head_dim=192, v_head_dim=128),
     "wide float32 NSA": replace(PROMPT, sparse=NSAConfig(), dtype=torch.float32, head_dim=256),
 }
+LATENTS = Case("", ((1, 5000), (4, 900)), 16, 1, 576, v_head_dim=512, dtype=torch.float32)
+EXPANDED = replace(PROMPT, heads=8, head_dim=192, v_head_dim=128, dtype=torch.float32)
+MLA_IN_FLOAT32 = {
+    "absorbed": replace(LATENTS, sparse=MlaConfig()),
+    "narrow": replace(LATENTS, sparse=MlaConfig(), head_dim=320, v_head_dim=256),
+    "DSA": replace(LATENTS, sparse=DsaConfig()),
+    "expanded": replace(EXPANDED, sparse=MlaConfig(absorbed=False)),
+}
 
 
 def lds_of_each_kernel(gpu, name):
     with recording(gpu) as launches:
-        ours = Ours(Problem(UNUSUAL[name], META))
+        ours = Ours(Problem((UNUSUAL | MLA_IN_FLOAT32)[name], META))
         if name == "packed e5m2":
             cache = empty_cache("packed", 1 << 16, 64, 8, 128, 128, torch.float8_e5m2, META)
             ours.view = cache._view
@@ -239,6 +249,14 @@ def test_unusual_launches_fit_lds(arch):
         assert names.count("attend_kernel") == 2 + shares + third, name
         assert names.count("sparse_decode_kernel") == draws, name
         assert max(size for _, size in kernels) <= LDS_BYTES[arch], (name, kernels)
+
+
+@pytest.mark.sweep
+@each_target
+def test_mla_in_float32_fits_lds(arch):
+    measure = partial(lds_of_each_kernel, KNOWN_GPUS[arch])
+    for kernels in offline.in_workers(measure, list(MLA_IN_FLOAT32)):
+        assert 0 < max(size for _, size in kernels) <= LDS_BYTES[arch], kernels
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ import pytest
 import transformers
 
 from nsa_backend._cli import main
+from nsa_backend._tools.harness.latent_layers import LatentLayer, latent_launches
 from nsa_backend._tools.harness.model_options import max_length, traits_of
+from nsa_kernels.common.gpus import KNOWN_GPUS
 from nsa_kernels.configs.shipped import AMD_TARGETS
 
 pytestmark = pytest.mark.compiles
@@ -355,3 +357,13 @@ def test_the_packed_format_of_dsa(inspect, arch, ranks):
     options = "-tp", ranks, "--kv-cache-dtype", "fp8_ds_mla"
     _, names = inspect(transformers.DeepseekV32Config(), *options, arch=arch)
     assert {name.split("-")[0] for name in names} >= {"packed_write", "dsa"}
+
+
+@in_sweep
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+def test_hy4_is_inspected_with_its_sinks(inspect, arch):
+    config = transformers.HYV4Config(learnable_sink=True)
+    launches = latent_launches(KNOWN_GPUS[arch], LatentLayer.of(config, heads=8))
+    score_mods = [x for launch in launches for x in launch.arguments if hasattr(x, "sinks")]
+    assert score_mods and all(each.sinks is not None for each in score_mods)
+    assert any(name.startswith("dsa") for name in inspect(config, "-tp", "8", arch=arch)[1])

@@ -122,8 +122,12 @@ def amd_table() -> dict[tuple[str, TableKey], KernelConfig]:
 
 def _amd_config(gpu: Gpu, key: ConfigKey) -> KernelConfig:
     config = amd_table()[gpu.arch, table_key(key)]
-    too_wide = key.shape.width > table_key(key)[1]  # as only float32 can be
-    if too_wide and VARIANTS[key.variant].kernel in ("attend", "score"):
+    variant = VARIANTS[key.variant]
+    # Only float32 can be. The width of MLA's keys leaves out their rotary part.
+    too_wide = key.shape.width > table_key(key)[1] or (
+        variant.for_mla and key.shape.query_bytes > 2
+    )
+    if too_wide and variant.kernel in ("attend", "score"):
         config = config._replace(rows=16, keys=16, stages=1)
     return config
 

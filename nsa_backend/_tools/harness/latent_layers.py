@@ -45,8 +45,9 @@ class LatentLayer(ServedLayer):
             raise ValueError("fp8_ds_mla is for DSA with latents of 512 + 64")
         if not Dsa.recognises(config):
             return layer
+        sinks = getattr(config, "learnable_sink", False)  # as in Hy4
         indexer = {"index_heads": config.index_n_heads, "index_dim": config.index_head_dim}
-        return replace(layer, topk=config.index_topk, **indexer)
+        return replace(layer, topk=config.index_topk, sinks=sinks, **indexer)
 
     def cases(self, base: Case) -> list[Case]:
         """`base` in each form of attention that the layer runs."""
@@ -92,7 +93,8 @@ def _serve(spec: LatentLayer, cache: LatentCache) -> None:
     width, rank = spec.dims
     parts = (_tensor(TOKENS, size, dtype=spec.dtype) for size in (rank, width - rank))
     store_latents(cache, next(parts), next(parts), _tensor(TOKENS, dtype=torch.int64))
-    inputs, layer = {}, Layer(make_score_mod(0.1), META, ABSORBED)
+    sinks = _tensor(spec.heads, dtype=torch.float32) if spec.sinks else None
+    inputs, layer = {}, Layer(make_score_mod(0.1, sinks=sinks), META, ABSORBED)
     if spec.topk:
         inputs["token_indices"] = _tensor(TOKENS, spec.topk)
         layer = Layer(layer.score_mod, META, Dsa(DsaConfig(spec.topk, spec.packed)))
