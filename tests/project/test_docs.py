@@ -83,7 +83,7 @@ def test_the_map_puts_each_file_in_its_own_folder():
 def test_the_table_of_families_has_those_that_are_tested():
     text = (ROOT / "docs/models.md").read_text().split("## Features in vLLM")[0]
     listed = re.findall(r"^\| [^|]+ \| `(\w+)` \|", text, re.M)
-    only_in_vllm = "qwen3_5", "qwen3_5_moe", "minimax_m2", "nemotron_h"
+    shipped = "qwen3_5", "qwen3_5_moe", "minimax_m2", "nemotron_h"
     latent = (
         "model_type",
         "deepseek_v3",
@@ -93,7 +93,7 @@ def test_the_table_of_families_has_those_that_are_tested():
         "hy_v4",
         "kimi_linear",
     )
-    assert listed == ["model_type", *FAMILIES, *only_in_vllm, "minicpm", *latent]
+    assert listed == ["model_type", *FAMILIES, *shipped, "minicpm", *latent]
 
 
 def test_the_reference_names_every_variant():
