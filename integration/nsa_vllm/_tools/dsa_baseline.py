@@ -4,7 +4,6 @@ from types import ModuleType
 
 import torch
 
-from nsa_backend._methods.dsa import DsaConfig
 from nsa_backend._tools.harness.baselines import Baseline, Run
 from nsa_backend._tools.harness.cases import Problem
 
@@ -66,7 +65,7 @@ def triton_dsa() -> Baseline:
 
     def prepare(problem: Problem) -> Run | None:
         case = problem.case
-        if not isinstance(case.sparse, DsaConfig) or case.max_query_len > 1 or case.page_size % 64:
+        if case.method.name != "dsa" or case.max_query_len > 1 or case.page_size % 64:
             return None
         if not workspace.is_workspace_manager_initialized():
             workspace.init_workspace_manager(problem.q.device)
