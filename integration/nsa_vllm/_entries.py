@@ -59,9 +59,14 @@ def enter_frontend(create: Callable[..., Any], arguments: Any, *rest: Any, **mor
     if _surely(lambda: is_chosen_by(arguments)):
         install_patches(Process.FRONTEND, {"always"})  # which first refuses an untested vLLM
         from ._arguments import take_settings
+        from ._settings import settings_of
 
         install_patches(Process.FRONTEND, _features_of(take_settings(arguments)))
-    elif _has_settings(arguments):
+        vllm_config = create(arguments, *rest, **more)
+        # Only now is the checkpoint known, and one that was trained sparse selects with no setting.
+        install_patches(Process.FRONTEND, _features_of(settings_of(vllm_config)))
+        return vllm_config
+    if _has_settings(arguments):
         message = "nsa_rocm's settings do nothing without --attention-backend nsa_rocm."
         logging.getLogger(VLLM.logger).warning(message)
     return create(arguments, *rest, **more)

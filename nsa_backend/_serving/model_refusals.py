@@ -26,7 +26,8 @@ def check_can_draft(model: ModelTraits) -> None:
     if model.is_hybrid or model.is_attention_free:
         raise lossless_refusal(  # a rejected draft could not be taken out of their state
             "state-space layers and no draft head",
-            'give an MTP, EAGLE or EAGLE 3 head, or set "sparse": "decode" or "off"',
+            'give an MTP, EAGLE or EAGLE 3 head in --speculative-config, or set "sparse": '
+            '"decode" or "off"',
         )
     refused = {
         "a model that generates no text": model.runner_type != "generate",

@@ -153,6 +153,7 @@ class ServerConfig:
             idle = "pooling is always exact"
         elif (least := self.method.selects_from) > max_len:
             idle = f"that takes a context of {least} tokens, and the longest is {max_len}"
+            idle += " (exact_below and the budget set the first)"
         elif depths == []:
             idle = "every layer has a window"
         elif depths and not layers:

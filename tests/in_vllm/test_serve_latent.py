@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from conftest import HAS_GPU
-from support import deepseek
+from support import deepseek, metrics
 from support.families import serve_in_float32
 from support.models import assert_greedy, complete, prompts, reference_logprobs
 
@@ -45,6 +45,7 @@ def test_dsa_gives_the_models_logprobs(serve, tmp_path, kind):
     server = serve_in_float32(serve, tmp_path, *ARGUMENTS)
     deepseek.assert_greedy_but_for_fp8(model, completions := completions_of(server))
     assert server.sparse_queries() >= 400 - deepseek.TOPK
+    metrics.assert_sparse_queries_are_exported(server)
 
     for layer in model.model.layers:  # and the test would fail if the indexer's choice were ignored
         if layer.self_attn.indexer is not None:

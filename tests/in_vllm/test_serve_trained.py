@@ -8,6 +8,7 @@ import torch
 
 from nsa_backend import NSAConfig
 from nsa_backend._methods.infllm import InfLLMConfig
+from support import metrics
 from support.models import assert_greedy, complete, prompts, reference_logprobs
 from support.models_trained import (
     fla_checkpoint,
@@ -49,6 +50,7 @@ def assert_every_route_is_the_models(server, model, selects_from, dense):
     cold = [decoded, whole, chunked]
     queries = selecting(cold, selects_from) + selecting([hit], selects_from, cached=384)
     assert server.sparse_queries() == queries
+    metrics.assert_sparse_queries_are_exported(server)
     assert whole.logprobs == pytest.approx(decoded.logprobs[-1:], abs=1e-4)
     assert hit.logprobs == pytest.approx(chunked.logprobs, abs=1e-4)
     assert_greedy(model, [brief, *cold, hit])

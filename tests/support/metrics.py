@@ -29,6 +29,12 @@ def settled(server, done):
     return found
 
 
+def assert_sparse_queries_are_exported(server):
+    """For a checkpoint that was trained sparse, whose server needs no setting for its series."""
+    expected = {"sparse_queries_total": pytest.approx(server.sparse_queries())}
+    assert settled(server, expected.__eq__) == expected
+
+
 def assert_metrics_are_the_counts(server, field, heads, layers, has_statistics=False):
     """The server has `SETTINGS` and chunks of 384. `field` holds a request's extra options.
 
