@@ -57,9 +57,14 @@ def as_device(name: str, value: Any) -> torch.device:
         raise ValueError(f"{name}={value!r} cannot be used: {error}") from None
 
 
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether work on this tensor now goes into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def can_read(tensor: torch.Tensor) -> bool:
     """Whether the host can read a tensor now. A meta tensor has no data, and capture bars syncs."""
-    return not (tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return not (tensor.is_meta or is_capturing(tensor))
 
 
 def require_count(name: str, value: object, least: int) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from nsa_backend._core.arguments import is_capturing
 from nsa_backend._core.batch import MAX_CONTEXT, BatchMetadata
 from nsa_backend._core.cache import PagedKVCache
 from nsa_backend._core.cache_view import CacheView
@@ -37,10 +38,6 @@ def make_score_mod(
     """Build the score modifiers. A softcap of 0 turns capping off."""
     cap = float(softcap) if softcap else None
     return ScoreMod(float(scale), cap, alibi_slopes, sinks, constant(alibi_sqrt))
-
-
-def _is_capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def warm_up_steps(gpu: Gpu, spec: LayerSpec, method: Method) -> list[tuple[int, int, int]]:
@@ -158,7 +155,7 @@ class Layer:
             raise ValueError("non-causal attention cannot select blocks")
         if self.method.selects and batch.batch_invariant:
             raise ValueError("batch-invariant attention cannot select blocks")
-        if _is_capturing(batch.seq_lens):  # the graph will replay on other lengths
+        if is_capturing(batch.seq_lens):  # the graph will replay on other lengths
             batch = batch._replace(max_seq_len=MAX_CONTEXT)
         return self.method.plan(batch, spec, tokens)
 
@@ -176,7 +173,7 @@ class Layer:
         kind = batch.exact, batch.max_decode_len
         if identity == self._warm_for.get(kind) or not compiles_kernels(q.device):
             return
-        if _is_capturing(q):
+        if is_capturing(q):
             return
         self._warm_for[kind] = identity
         zeros = batch.seq_lens.new_zeros(3)

@@ -44,7 +44,7 @@ def test_the_launches_follow_the_bound(monkeypatch, bound, capturing, drawing):
     batch = Batch(replace(TORCH, dtype=torch.float16), [(1, 390), (200, 399)], sparse=ALL)
     with recording(KNOWN_GPUS["gfx942"]) as launches:
         attend(batch, layer := new_layer(batch), bound)  # which warms up
-        monkeypatch.setattr(serving, "_is_capturing", lambda tensor: capturing)
+        monkeypatch.setattr(serving, "is_capturing", lambda tensor: capturing)
         launches.clear()
         attend(batch, layer, bound)
     assert {launch.key.variant for launch in launches} & (DECODE | PREFILL) == drawing
