@@ -111,7 +111,9 @@ def test_a_long_prompt_on_real_weights_and_tuned_configs(serve, tmp_path):
     # The prompt's last 2048 tokens and the answer, as prefill scores them.
     whole, count = prompt + answer.tokens, 2048 + len(answer.tokens)
     ours, baseline = (prompt_logprobs(server.__enter__(), whole)[-count:] for server in servers)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).cuda()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, use_kernels=False
+    ).cuda()
     tokens = torch.tensor([whole], device="cuda")
     # With GQA in float32, PyTorch would hold every logit of a layer at once.
     grouping = "transformers.integrations.sdpa_attention.use_gqa_in_sdpa"
