@@ -235,7 +235,7 @@ def test_warm_up_plans_every_kind_of_step(sparse, group, cache_bytes, monkeypatc
     monkeypatch.setattr(schedule, "plan", record)
     monkeypatch.setattr(dequantize, "place", mock.Mock())
     monkeypatch.setattr(cascade, "find_prefixes", mock.Mock())
-    longest = [*range(1, 67), 100, 127, 128, 129, 511, 512, 2047, 2048]
+    longest = [*range(1, 140), 511, 512, 2047, 2048]
     bounds = [1, *(4**power for power in range(3, 8)), 1 << 24]
     warm_up = warm_up_steps(gpu_of(torch.device("cpu")), spec, method_of(sparse))
     assert kinds(warm_up) == kinds(itertools.product((1, 2, 9), longest, bounds))
